@@ -1,0 +1,1 @@
+"""A fast inference engine and server for RWKV-7 language models."""

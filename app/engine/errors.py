@@ -1,0 +1,13 @@
+"""The two ways a request can fail: through its own fault, or through the engine's."""
+
+
+class RequestError(ValueError):
+    """A request is invalid. `param` names the field at fault, where there is one."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineError(RuntimeError):
+    """A valid request could not be finished."""

@@ -1,0 +1,15 @@
+"""What to load, and how to run it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """None leaves the choice to the engine. A bad value raises `LoadError` when the engine starts."""
+
+    model: str | None = None
+    tokenizer: str | None = None  # "world", "bytes" or a file
+    device: str | None = None  # "cpu", "cuda" or "cuda:N"
+    dtype: str | None = None  # "float16" or "float32"
+    state_dtype: str | None = None
+    max_batch: int | None = None

@@ -1,0 +1,1 @@
+"""Conversations that continue from their recurrent state."""
