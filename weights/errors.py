@@ -1,5 +1,21 @@
 """The error of everything between a model's name and its weights in memory."""
 
+from collections.abc import Collection
+
 
 class LoadError(Exception):
     """A model cannot be loaded. The message is one line with the cause and the remedy."""
+
+
+def brief(error: BaseException) -> str:
+    """What a library's error says, cut down to fit inside a one-line message."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(" .") if lines else type(error).__name__
+
+
+def some(names: Collection[str], limit: int = 3) -> str:
+    """A few of the names, and how many more there are."""
+    shown = ", ".join(repr(name) for name in sorted(names)[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

@@ -1,0 +1,62 @@
+"""A model's weights, in one naming and orientation whatever layout they were stored in."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import Tensor
+
+from rwkv7.weights import layouts
+from rwkv7.weights.config import check_config
+from rwkv7.weights.errors import LoadError, brief
+from rwkv7.weights.folder import CONFIG, checkpoint_file
+from rwkv7.weights.formats import is_pickle, map_tensors
+from rwkv7.weights.schema import validate
+from rwkv7.weights.shape import ModelShape
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoint:
+    """The sizes of a model, and its tensors on demand."""
+
+    def __init__(self, shape: ModelShape, read: Callable[[str], Tensor]) -> None:
+        self.shape = shape
+        self._read = read
+
+    def tensor(self, name: str) -> Tensor:
+        """One tensor in its stored dtype, under the name and orientation of the original `.pth` layout.
+
+        Per-channel vectors, `att.r_k` included, are flat. The result may be a strided view of a mapped file:
+        copy it, and never write to it.
+        """
+        return self._read(name)
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Map a checkpoint file, or the one in a folder, and check every tensor's name and shape."""
+    try:
+        file = checkpoint_file(path)
+        stored = map_tensors(file)
+        shape, tensors = validate(_in_original_layout(stored, file), str(file))
+    except OSError as error:
+        unreadable = error.filename or path
+        raise LoadError(f"Cannot read {unreadable} ({brief(error)}); check the path and its permissions.") from error
+    if layouts.is_fla(stored) and shape.head_size != 64:
+        log.warning(
+            "%s has heads of %d, for which flash-linear-attention scales the group norm's epsilon. "
+            "The official 64e-5 is used here, so results will differ slightly from that library's.",
+            file,
+            shape.head_size,
+        )
+    return Checkpoint(shape, tensors.__getitem__)
+
+
+def _in_original_layout(stored: dict[str, Tensor], file: Path) -> dict[str, Tensor]:
+    if layouts.is_fla(stored):
+        check_config(file.with_name(CONFIG))
+        return layouts.from_fla(stored)
+    if layouts.is_native(stored):
+        check_config(file.with_name(CONFIG))
+        return layouts.from_native(stored)
+    return stored if is_pickle(file) else layouts.from_converted(stored, str(file))

@@ -1,0 +1,118 @@
+"""The tensors that an RWKV-7 model has, and the check that a file holds exactly those."""
+
+import re
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from rwkv7.weights.errors import LoadError, some
+from rwkv7.weights.shape import ModelShape, Ranks
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+# Layer 0 is the source of the value residual and never mixes it in. Some files carry these all the same.
+UNUSED = frozenset(f"blocks.0.att.v{i}" for i in range(3))
+# Other networks, by a tensor name that gives each away. The first match counts.
+RELATIVES = {
+    r"\.qkv\.": "an RWKV-7b model, with softmax attention",
+    r"\.ffn\.s_emb": "an RWKV-7a model, with DeepEmbed",
+    r"\.time_maa_|\.x_proj\.": "an RWKV-6 model",
+    r"\.time_faaaa": "an RWKV-5 model",
+    r"\.time_mix_k": "an RWKV-4 or RWKV-5 model",
+}
+
+
+def tensor_shapes(shape: ModelShape) -> dict[str, tuple[int, ...]]:
+    """Every tensor's canonical name and shape."""
+    width = shape.width
+    vectors = [f"{norm}.{part}" for norm in ("ln1", "ln2", "att.ln_x") for part in ("weight", "bias")]
+    vectors += [f"att.x_{c}" for c in "rwkvag"]
+    vectors += ["att.w0", "att.a0", "att.v0", "att.k_k", "att.k_a", "att.r_k", "ffn.x_k"]
+    block: dict[str, tuple[int, ...]] = dict.fromkeys(vectors, (width,))
+    for c, rank in zip("wavg", shape.ranks, strict=True):
+        block |= {f"att.{c}1": (width, rank), f"att.{c}2": (rank, width)}
+    block |= {f"att.{m}.weight": (width, width) for m in ("receptance", "key", "value", "output")}
+    block |= {"ffn.key.weight": (shape.hidden, width), "ffn.value.weight": (width, shape.hidden)}
+
+    shapes = {f"blocks.{layer}.{name}": dims for layer in range(shape.layers) for name, dims in block.items()}
+    shapes |= {f"{norm}.{part}": (width,) for norm in ("blocks.0.ln0", "ln_out") for part in ("weight", "bias")}
+    shapes |= dict.fromkeys(("emb.weight", "head.weight"), (shape.vocab, width))
+    return {name: dims for name, dims in shapes.items() if name not in UNUSED}
+
+
+def validate(tensors: Mapping[str, Tensor], origin: str) -> tuple[ModelShape, dict[str, Tensor]]:
+    """Read a model's sizes off its tensors, check every tensor against them, and flatten the vectors."""
+    _refuse_other_kinds(tensors.keys(), origin)
+    layers = len({match[1] for name in tensors if (match := re.match(r"blocks\.(\d+)\.", name))})
+    _check_names(tensors.keys(), layers, origin)
+    shape = _measure(tensors, layers, origin)
+    checked = {}
+    for name, dims in tensor_shapes(shape).items():
+        tensor = tensors[name]
+        if tensor.dtype not in DTYPES:
+            raise LoadError(f"{origin} stores {name} as {tensor.dtype}; use the model's unquantised release.")
+        if name.endswith(".r_k"):
+            fits = tensor.shape == (shape.heads, shape.head_size) and tensor.numel() == shape.width
+        else:
+            fits = tensor.shape == dims or (len(dims) == 1 and tensor.shape in ((1, *dims), (1, 1, *dims)))
+        if not fits:
+            raise _misshapen(name, tensor, origin)
+        checked[name] = tensor.flatten() if len(dims) == 1 else tensor
+    return shape, checked
+
+
+def _refuse_other_kinds(names: Collection[str], origin: str) -> None:
+    for pattern, relative in RELATIVES.items():
+        if any(re.search(pattern, name) for name in names):
+            raise LoadError(f"{origin} is {relative}; only plain RWKV-7 runs here, so use a file named rwkv7-….")
+    states = [name for name in names if name.endswith(".time_state")]
+    if states and len(states) == len(names):
+        raise LoadError(f"{origin} is a tuned state, not a model; give the checkpoint that it was tuned on.")
+    if states:
+        raise LoadError(
+            f"{origin} has a tuned state merged in (time_state), which cannot be applied from there; "
+            "use the base checkpoint, or save a copy without the time_state tensors."
+        )
+    if not any(name.endswith((".att.r_k", ".att.k_k")) for name in names):
+        raise LoadError(
+            f"{origin} is not an RWKV-7 model (it has no att.r_k tensor); "
+            "use an RWKV-7 checkpoint, and if it comes in shards, name their folder."
+        )
+
+
+def _check_names(names: Collection[str], layers: int, origin: str) -> None:
+    expected = tensor_shapes(ModelShape(layers, 0, 0, 0, 0, Ranks(0, 0, 0, 0))).keys()  # names depend on depth alone
+    if missing := expected - names:
+        raise LoadError(f"{origin} lacks {some(missing)}; download it again, or if it is one shard, name its folder.")
+    if unknown := set(names) - expected - UNUSED:
+        raise LoadError(
+            f"{origin} has tensors that RWKV-7 does not ({some(unknown)}), and skipping them would give wrong "
+            "answers; use a plain RWKV-7 checkpoint, with any adapter merged in."
+        )
+
+
+def _measure(tensors: Mapping[str, Tensor], layers: int, origin: str) -> ModelShape:
+    def sides(name: str) -> tuple[int, int]:
+        tensor = tensors[name]
+        if tensor.ndim != 2 or tensor.numel() == 0:
+            raise _misshapen(name, tensor, origin)
+        return tensor.shape[0], tensor.shape[1]
+
+    vocab, width = sides("emb.weight")
+    decay, rate, gate = (sides(f"blocks.0.att.{c}1")[1] for c in "wag")
+    residual = sides("blocks.1.att.v1")[1] if layers > 1 else 0
+    return ModelShape(
+        layers=layers,
+        width=width,
+        head_size=sides("blocks.0.att.r_k")[1],
+        hidden=sides("blocks.0.ffn.key.weight")[0],
+        vocab=vocab,
+        ranks=Ranks(decay, rate, residual, gate),
+    )
+
+
+def _misshapen(name: str, tensor: Tensor, origin: str) -> LoadError:
+    return LoadError(
+        f"In {origin}, {name} has shape {tuple(tensor.shape)}, which does not fit the other tensors; "
+        "convert or download the model again."
+    )

@@ -1,0 +1,114 @@
+"""From the values of `--model` and `--tokenizer` to a checkpoint and its tokenizer."""
+
+import logging
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
+from rwkv7.weights.errors import LoadError, brief
+from rwkv7.weights.folder import CHECKPOINT_SUFFIXES, STANDARD_NAMES, checkpoint_file
+from rwkv7.weights.releases import G1_REPOSITORY, SIZES
+from rwkv7.weights.synthetic import synthetic_checkpoint
+from rwkv7.weights.tokenizer import Tokenizer
+from rwkv7.weights.vocabulary import check_fit, find_tokenizer, open_tokenizer
+
+log = logging.getLogger(__name__)
+
+DEMO = Path(__file__).parent / "demo"
+HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.*))?", re.ASCII)
+# Seconds to wait for an answer from the hub. The default model has the demo to fall back on, so it waits less.
+PATIENCE = 20.0
+DEFAULT_PATIENCE = 4.0
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # a short id, as listed by /v1/models
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    origin: str  # the fullest file or repository name, which tells a World release from a G1 one
+
+
+@dataclass(frozen=True)
+class _Weights:
+    name: str
+    origin: str
+    checkpoint: Checkpoint
+    folder: Path | None  # where to look for a tokenizer
+
+
+def open_model(model: str | None, tokenizer: str | None, device: str) -> ModelSource:
+    """Find a model, downloading it if need be. Only the default, `None`, falls back to the demo."""
+    chosen = None if tokenizer is None else open_tokenizer(tokenizer)  # a typo should not cost a download
+    try:
+        if model is not None:
+            weights = _find(model, device)
+        else:
+            size = "0.4b" if device == "cpu" else "1.5b"
+            try:
+                weights = _release(size, DEFAULT_PATIENCE)
+            except (LoadError, OSError) as error:
+                log.warning("Running the bundled demo model, a toy, in place of the default (%s). %s", size, error)
+                weights, chosen = _demo(), None  # a tokenizer meant for the default cannot fit the demo
+        rows = weights.checkpoint.shape.vocab
+        chosen = chosen or find_tokenizer(rows, weights.folder)
+    except OSError as error:
+        unreadable = error.filename or model
+        raise LoadError(f"Cannot read {unreadable} ({brief(error)}); check the path and its permissions.") from error
+    check_fit(chosen, rows)
+    return ModelSource(weights.name, weights.checkpoint, chosen, weights.origin)
+
+
+def _find(model: str, device: str) -> _Weights:
+    if model == "demo":
+        return _demo()
+    if model.startswith("synthetic:"):
+        size = model.removeprefix("synthetic:")
+        name = f"synthetic:{size.upper()}"
+        return _Weights(name, name, synthetic_checkpoint(size, device), None)
+    if model.upper() in SIZES:
+        return _release(model.lower(), PATIENCE)
+    if os.path.exists(path := os.path.expanduser(model)):
+        return _local(Path(os.path.abspath(path)))  # links stay unresolved: in the hub's cache they lead to bare hashes
+    match = HUB_NAME.fullmatch(model)
+    if match and not match["repo"].lower().endswith(CHECKPOINT_SUFFIXES):  # models/x.pth is a mistyped path
+        return _from_hub(match["repo"], match["file"] or None)
+    raise LoadError(
+        f"There is no file or folder {model!r}; give a path, owner/repo, owner/repo/file, "
+        f"a size ({', '.join(SIZES).lower()}), demo or synthetic:SIZE."
+    )
+
+
+def _demo() -> _Weights:
+    return _Weights("demo", "demo", open_checkpoint(DEMO), DEMO)
+
+
+def _local(path: Path) -> _Weights:
+    file = checkpoint_file(path)
+    name = path.name if path.is_dir() else path.stem
+    # Folders further up say nothing about the model, and a stray "world" in one would choose the wrong template.
+    origin = f"{_folder_name(file.parent)}/{file.name}" if file.name in STANDARD_NAMES else file.name
+    return _Weights(name, origin, open_checkpoint(file), file.parent)
+
+
+def _folder_name(folder: Path) -> str:
+    """A folder's name, or the repository's if the folder is a snapshot in the hub's cache."""
+    cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", folder.as_posix())
+    return cached[1].replace("--", "/") if cached else folder.name
+
+
+def _release(size: str, patience: float) -> _Weights:
+    from rwkv7.weights import hub  # slow to import, and local models do without it
+
+    file = hub.fetch_release(size, patience)
+    return _Weights(file.stem, f"{G1_REPOSITORY}/{file.name}", open_checkpoint(file), file.parent)
+
+
+def _from_hub(repo_id: str, name: str | None) -> _Weights:
+    from rwkv7.weights import hub
+
+    file = hub.fetch(repo_id, name, PATIENCE)
+    short = repo_id if name is None or name in STANDARD_NAMES else file.stem
+    return _Weights(short, f"{repo_id}/{name or file.name}", open_checkpoint(file), file.parent)

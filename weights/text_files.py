@@ -1,0 +1,26 @@
+"""Reading the text files that come with a checkpoint."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rwkv7.weights.errors import LoadError, brief
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise LoadError(f"Cannot read {path} ({brief(error)}); check the path and its permissions.") from error
+    except UnicodeDecodeError as error:
+        raise LoadError(f"{path} is not UTF-8 text; save it as UTF-8 or download it again.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except ValueError as error:
+        raise LoadError(f"{path} is not valid JSON ({brief(error)}); repair it or download it again.") from error
+    if not isinstance(content, dict):
+        raise LoadError(f"{path} does not hold a JSON object; download it again.")
+    return content
