@@ -1,1 +1,30 @@
-"""A fast inference engine and server for RWKV-7 language models."""
+"""A fast inference engine and server for RWKV-7 language models. The names exported here are the public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = ["LLM", "Completion", "EngineError", "LoadError", "RequestError", "SamplingParams"]
+
+_HOMES = {
+    "LLM": "rwkv7.llm",
+    "Completion": "rwkv7.llm",
+    "EngineError": "rwkv7.engine.errors",
+    "LoadError": "rwkv7.weights.errors",
+    "RequestError": "rwkv7.engine.errors",
+    "SamplingParams": "rwkv7.engine.params",
+}
+
+if TYPE_CHECKING:
+    from rwkv7.engine.errors import EngineError, RequestError
+    from rwkv7.engine.params import SamplingParams
+    from rwkv7.llm import LLM, Completion
+    from rwkv7.weights.errors import LoadError
+else:
+    # Importing any subpackage runs this file, and `rwkv7 --help` should not wait for the engine.
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

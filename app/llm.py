@@ -1,0 +1,180 @@
+"""The Python API."""
+
+import os
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, overload
+
+from rwkv7.chat.prompts import is_batch, parse_prompts
+from rwkv7.chat.reply import Reply
+from rwkv7.engine.errors import RequestError
+from rwkv7.engine.options import EngineOptions
+from rwkv7.engine.params import SamplingParams
+from rwkv7.sessions.job import Job
+from rwkv7.sessions.service import Service
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """What a model generated for one prompt.
+
+    Attributes:
+        text: The reply, without the stop string or stop token that ended it.
+        token_ids: Every generated token, those that stopped the reply included.
+        finish_reason: "stop" at the model's own ending or a stop of yours; "length" at `max_tokens`.
+        prompt_tokens: The length of the prompt, with a session's whole history.
+        cached_tokens: The part of that which was not read again.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    cached_tokens: int
+
+
+class LLM:
+    """A loaded model. Calls from several threads share one batch.
+
+    Args:
+        model: A file, a folder, `owner/repo`, `owner/repo/file`, a size such as "1.5b", "demo" or "synthetic:1.5B".
+        template: "g1" or "world". By default "world" if the checkpoint's name says so.
+        tokenizer: "world", "bytes" or a file. By default it follows from the checkpoint.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        dtype: "float16" or "float32", for the weights.
+        state_dtype: The same for the recurrent state.
+        max_batch: The most sequences that run at once; others wait their turn.
+
+    Raises:
+        LoadError: The model cannot be loaded with these options.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        template: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
+        state_dtype: str | None = None,
+        max_batch: int | None = None,
+    ) -> None:
+        options = EngineOptions(
+            model=None if model is None else os.fspath(model),
+            tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+            device=device,
+            dtype=dtype,
+            state_dtype=state_dtype,
+            max_batch=max_batch,
+        )
+        self._service = Service.load(options, template)
+        self._close = weakref.finalize(self, self._service.close)  # also runs when the program exits
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of strings
+        self,
+        prompt: str | Sequence[int],
+        params: SamplingParams | None = None,
+        *,
+        session_id: str | None = None,
+        add_special_tokens: bool = True,
+    ) -> Completion: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Sequence[str | Sequence[int]],
+        params: SamplingParams | None = None,
+        *,
+        session_id: str | None = None,
+        add_special_tokens: bool = True,
+    ) -> list[Completion]: ...
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] | Sequence[str | Sequence[int]],
+        params: SamplingParams | None = None,
+        *,
+        session_id: str | None = None,
+        add_special_tokens: bool = True,
+    ) -> Completion | list[Completion]:
+        """Continue a text or a list of token ids. A list of prompts runs as a batch and gives a list, in order.
+
+        With `session_id`, the prompt follows that session's earlier prompts and replies. `add_special_tokens=False`
+        leaves out the token 0 that otherwise comes first.
+        """
+        job = self._complete(prompt, params, session_id, add_special_tokens)
+        completions = [_completion(reply) for reply in job.wait()]
+        return completions if is_batch(prompt) else completions[0]
+
+    def stream(
+        self,
+        prompt: str | Sequence[int],
+        params: SamplingParams | None = None,
+        *,
+        session_id: str | None = None,
+        add_special_tokens: bool = True,
+    ) -> Generator[str, None, None]:
+        """Like `generate` for one prompt, yielding text as it comes. Closing or dropping the stream cancels it."""
+        if is_batch(prompt):
+            raise RequestError("stream takes one prompt: a string or a non-empty list of token ids", "prompt")
+        yield from self._complete(prompt, params, session_id, add_special_tokens).stream()
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        params: SamplingParams | None = None,
+        *,
+        session_id: str | None = None,
+    ) -> Completion:
+        """Reply to messages such as `{"role": "user", "content": "Hi"}`. A final assistant message is continued.
+
+        With `session_id`, pass only the new messages: the session holds the earlier ones.
+        """
+        return _completion(self._service.chat(messages, _checked(params), session_id=session_id).wait()[0])
+
+    def stream_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        params: SamplingParams | None = None,
+        *,
+        session_id: str | None = None,
+    ) -> Generator[str, None, None]:
+        """Like `chat`, yielding text as it comes. Closing or dropping the stream cancels it."""
+        yield from self._service.chat(messages, _checked(params), session_id=session_id).stream()
+
+    def close(self) -> None:
+        """Stop the engine and free its memory. Calls that are still running raise `EngineError`."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _complete(
+        self, prompt: object, params: SamplingParams | None, session_id: str | None, add_special_tokens: bool
+    ) -> Job:
+        return self._service.complete(
+            parse_prompts(prompt), _checked(params), session_id=session_id, add_special_tokens=add_special_tokens
+        )
+
+
+def _checked(params: SamplingParams | None) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise RequestError(f"params must be SamplingParams, not {type(params).__name__}", "params")
+    return params or SamplingParams()
+
+
+def _completion(reply: Reply) -> Completion:
+    assert reply.finish_reason is not None
+    return Completion(
+        text=reply.text,
+        token_ids=reply.token_ids,
+        finish_reason=reply.finish_reason,
+        prompt_tokens=reply.prompt_tokens,
+        cached_tokens=reply.cached_tokens,
+    )

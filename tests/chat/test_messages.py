@@ -1,0 +1,61 @@
+import numpy
+import pytest
+
+from rwkv7 import RequestError
+from rwkv7.chat.messages import Message, parse_messages
+from rwkv7.chat.prompts import is_batch, parse_prompts
+
+
+def test_developer_parts_and_null_content():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [
+        {"role": "developer", "content": "s"},
+        {"role": "user", "content": parts, "name": "ada"},
+        {"role": "assistant", "content": None, "tool_calls": None, "refusal": None},
+    ]
+    assert parse_messages(messages) == [Message("system", "s"), Message("user", "a\nb"), Message("assistant", "")]
+
+
+@pytest.mark.parametrize(
+    ("messages", "param"),
+    [
+        ([], "messages"),
+        ("Hi", "messages"),
+        ({"role": "user", "content": "Hi"}, "messages"),
+        (["Hi"], "messages[0]"),
+        ([{"content": "Hi"}], "messages[0].role"),
+        ([{"role": ["user"], "content": "Hi"}], "messages[0].role"),
+        ([{"role": "user", "content": "Hi"}, {"role": "tool", "content": "1"}], "messages[1].role"),
+        ([{"role": "user"}], "messages[0].content"),
+        ([{"role": "user", "content": ["Hi"]}], "messages[0].content[0]"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0].type"),
+        ([{"role": "user", "content": [{"type": "text", "text": 1}]}], "messages[0].content[0].text"),
+        ([{"role": "assistant", "tool_calls": [{"id": "1"}]}], "messages[0].tool_calls"),
+    ],
+)
+def test_a_bad_message_is_named(messages, param):
+    with pytest.raises(RequestError) as caught:
+        parse_messages(messages)
+    assert caught.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("given", "prompts", "batch"),
+    [
+        ("a", ["a"], False),
+        ([1, 2], [[1, 2]], False),
+        (range(2), [[0, 1]], False),
+        (list(numpy.arange(2)), [[0, 1]], False),
+        (["a", [1]], ["a", [1]], True),
+        ([], [], True),
+    ],
+)
+def test_forms_of_prompt(given, prompts, batch):
+    assert parse_prompts(given) == prompts
+    assert is_batch(given) == batch
+
+
+@pytest.mark.parametrize("prompt", [None, 1, b"a", [1, "a"], ["a", 1], [1.0], [True], [[[1]]], {"a": 1}])
+def test_a_bad_prompt_is_refused(prompt):
+    with pytest.raises(RequestError, match="prompt must be"):
+        parse_prompts(prompt)

@@ -1,0 +1,81 @@
+"""A stand-in for the engine that says what a test tells it to, and records what it was asked."""
+
+import itertools
+import queue
+
+from rwkv7.engine.errors import EngineError
+from rwkv7.engine.messages import Update
+from rwkv7.weights.tokenizer import ByteTokenizer
+
+
+class ScriptedEngine:
+    """Answers each request with the tokens of `script` and then token 0.
+
+    While `script` is None, requests stay open: they appear in `held`, and the test answers them with `send`.
+    """
+
+    name = origin = "scripted"
+
+    def __init__(self, script=None, tokenizer=None):
+        self.script = script
+        self.tokenizer = tokenizer or ByteTokenizer()
+        self.healthy = True
+        self.requests = []
+        self.held = queue.Queue()
+        self.cancelled = queue.Queue()
+        self._ids = itertools.count()
+        self._receivers = {}
+
+    @property
+    def generating(self):
+        """The requests that asked for tokens, as against those that only fill the state cache."""
+        return [request for request in self.requests if request.sampling.max_tokens]
+
+    @property
+    def last_prompt(self):
+        return self.tokenizer.decode(self.generating[-1].prompt)
+
+    def submit(self, request, deliver):
+        if not self.healthy:
+            raise EngineError("The engine is closed.")
+        request_id = next(self._ids)
+        self.requests.append(request)
+        self._receivers[request_id] = deliver
+        if request.sampling.max_tokens == 0:
+            self.send(request_id, None, "", "length")
+        elif self.script is None:
+            self.held.put(request_id)
+        else:
+            self._play(request_id, request.sampling)
+        return request_id
+
+    def submit_all(self, requests, deliver):
+        return [self.submit(request, deliver) for request in requests]
+
+    def send(self, request_id, *fields, **named):
+        self._receivers[request_id](Update(request_id, *fields, **named))
+
+    def cancel(self, request_id):
+        self.cancelled.put(request_id)
+
+    def close(self):
+        self.healthy = False
+
+    def _play(self, request_id, sampling):
+        tokens = [*self.tokenizer.encode(self.script), 0]
+        shown = 0
+        for count, token in enumerate(tokens, start=1):
+            text, finish = self.tokenizer.decode(tokens[:count]).rstrip("\ufffd"), None
+            if cuts := [text.index(stop) for stop in sampling.stop if stop in text]:
+                text, finish = text[: min(cuts)], "stop"
+            elif token == 0:
+                finish = "stop"
+            elif count == sampling.max_tokens:
+                finish = "length"
+            else:  # hold back what may become a stop string
+                starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in sampling.stop))
+                text = text[: next(starts, len(text))]
+            self.send(request_id, token, text[shown:], finish)
+            shown = len(text)
+            if finish:
+                return
