@@ -1,0 +1,36 @@
+"""Waking many tasks from an engine thread at the price of one wake-up of their event loop."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable
+
+
+class Waker:
+    """Sets events of one event loop from other threads.
+
+    An engine step updates hundreds of streams. `call_soon_threadsafe` for each would cost more than their events do.
+    """
+
+    def __init__(self) -> None:
+        self._due: deque[asyncio.Event] = deque()
+        self._scheduled = False
+
+    def setter(self, event: asyncio.Event) -> Callable[[], None]:
+        """`event.set` for other threads. Call this in the event loop."""
+        loop = asyncio.get_running_loop()
+
+        def wake() -> None:
+            self._due.append(event)
+            if not self._scheduled:
+                self._scheduled = True
+                with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody waits any more
+                    loop.call_soon_threadsafe(self._set_due)
+
+        return wake
+
+    def _set_due(self) -> None:
+        # Lowered first: an event added from here on is either seen below or schedules another call.
+        self._scheduled = False
+        while self._due:
+            self._due.popleft().set()

@@ -1,0 +1,284 @@
+"""The wire format, on real uvicorn, with an engine that the test controls."""
+
+import json
+import socket
+import threading
+
+import httpx
+import openai
+import pytest
+import uvicorn
+from scripted_engine import ScriptedEngine
+
+from rwkv7.chat.template import TEMPLATES
+from rwkv7.server.address import bind, listen
+from rwkv7.server.app import create_app
+from rwkv7.sessions.service import Service
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HI = [{"role": "user", "content": "Hi"}]
+VALID = {CHAT: {"messages": HI}, TEXT: {"prompt": "Hi"}}
+
+
+@pytest.fixture(scope="module")
+def running():
+    engine = ScriptedEngine()
+    server = uvicorn.Server(uvicorn.Config(create_app(Service(engine, TEMPLATES["g1"]), "m"), log_config=None))
+    listener = bind("127.0.0.1", 0)
+    url = listen(listener, 16)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    with httpx.Client(base_url=url, timeout=20, trust_env=False) as http:
+        yield engine, http, openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=20)
+    server.should_exit = True
+    thread.join(20)
+
+
+@pytest.fixture
+def engine(running):
+    running[0].__init__(">\nHello")
+    return running[0]
+
+
+@pytest.fixture
+def http(running, engine):
+    return running[1]
+
+
+@pytest.fixture
+def client(running, engine):
+    return running[2]
+
+
+def events(response):
+    """Read events as the strictest clients do: by lines, with Unicode's idea of a line."""
+    for line in response.iter_lines():
+        if line:
+            assert line.startswith("data: ") and line.isascii()
+            yield "[DONE]" if line == "data: [DONE]" else json.loads(line.removeprefix("data: "))
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    return response.json()["error"]
+
+
+def open_request(http, body):
+    """Send a chat request on a bare socket, so that the test can hang up at any moment."""
+    data = json.dumps(body).encode()
+    connection = socket.create_connection((http.base_url.host, http.base_url.port))
+    connection.sendall(
+        b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (CHAT.encode(), len(data), data)
+    )
+    return connection
+
+
+def test_whole_responses_fit_openais_own_schemas(http):
+    chat = openai.types.chat.ChatCompletion.model_validate(http.post(CHAT, json=VALID[CHAT]).json())
+    assert (chat.model, chat.choices[0].message.content, chat.choices[0].finish_reason) == ("m", "Hello", "stop")
+    assert (chat.usage.prompt_tokens, chat.usage.completion_tokens, chat.usage.total_tokens) == (36, 8, 44)
+    text = openai.types.Completion.model_validate(http.post(TEXT, json={"prompt": "a", "max_tokens": 3}).json())
+    assert (text.choices[0].text, text.choices[0].finish_reason) == (">\nH", "length")
+    assert openai.types.Model.model_validate(http.get("/v1/models").json()["data"][0]).id == "m"
+
+
+def test_a_stream_sends_each_token_at_once(http, engine):
+    engine.script = None
+    body = {"messages": HI, "stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
+    with http.stream("POST", CHAT, json=body) as response:
+        assert response.headers["content-type"].startswith("text/event-stream")
+        request_id, stream, chunks = engine.held.get(timeout=20), events(response), []
+        for update in [(62, ">"), (1, 'a\u2028\x85"\\\n🦜'), (0, "", "stop", 3)]:
+            engine.send(request_id, *update)
+            chunks.append(next(stream))
+        usage, done = stream
+
+    choices = [chunk["choices"][0] for chunk in chunks]
+    assert [(choice["delta"], choice["token_ids"], choice["finish_reason"]) for choice in choices] == [
+        ({"role": "assistant", "content": ""}, [62], None),
+        ({"content": 'a\u2028\x85"\\\n🦜'}, [1], None),
+        ({"content": ""}, [0], "stop"),
+    ]
+    assert len({openai.types.chat.ChatCompletionChunk.model_validate(chunk).id for chunk in [*chunks, usage]}) == 1
+    assert (usage["choices"], usage["usage"]["completion_tokens"], done) == ([], 3, "[DONE]")
+    assert usage["usage"]["prompt_tokens_details"] == {"cached_tokens": 3}
+
+
+def test_waiting_tokens_share_an_event(http):
+    chunk, done = events(http.post(TEXT, json={"prompt": "a", "stream": True, "return_token_ids": True}))
+    assert (chunk["choices"][0]["text"], chunk["choices"][0]["token_ids"], done) == (
+        ">\nHello",
+        [*b">\nHello", 0],
+        "[DONE]",
+    )
+
+
+def test_the_clients_stream_helper_assembles_choices(client):
+    with client.chat.completions.stream(model="m", messages=HI, n=2) as stream:
+        choices = stream.get_final_completion().choices
+    assert [(choice.message.role, choice.message.content) for choice in choices] == [("assistant", "Hello")] * 2
+
+
+def test_several_prompts_and_choices(http, engine):
+    response = http.post(TEXT, json={"prompt": ["a", [0, 5], ""], "n": 2, "seed": 7})
+    result = openai.types.Completion.model_validate(response.json())
+    assert [choice.index for choice in result.choices] == list(range(6))
+    assert [request.prompt for request in engine.requests] == [[0, 97]] * 2 + [[0, 5]] * 2 + [[0]] * 2
+    assert [request.sampling.seed for request in engine.requests] == [7, 8] * 3
+    assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (5, 48)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, {"max_tokens": 16, "temperature": 1, "top_p": 1, "presence_penalty": 0, "stop": ()}),
+        ({"max_tokens": 5, "max_completion_tokens": 9}, {"max_tokens": 9}),
+        ({"max_tokens": 0, "max_completion_tokens": None}, {"max_tokens": 0}),
+        ({"temperature": 0, "top_p": 0.3, "top_k": 4}, {"temperature": 0, "top_p": 0.3, "top_k": 4}),
+        ({"alpha_presence": 1, "alpha_frequency": 2}, {"presence_penalty": 1, "frequency_penalty": 2}),
+        ({"presence_penalty": 0, "alpha_presence": 1}, {"presence_penalty": 0}),
+        ({"alpha_decay": 0.5}, {"penalty_decay": 0.5}),
+        ({"penalty_decay": 0.9, "ignore_eos": True}, {"penalty_decay": 0.9, "ignore_eos": True}),
+        ({"logit_bias": {"7": -100}}, {"logit_bias": {7: -100}}),
+        ({"stop": "a", "stop_token_ids": [1], "stop_tokens": ["2", 3]}, {"stop": ("a", "2"), "stop_token_ids": (1, 3)}),
+    ],
+)
+def test_fields_reach_the_engine(http, engine, fields, expected):
+    assert http.post(TEXT, json={"prompt": "a"} | fields).status_code == 200
+    assert {name: getattr(engine.requests[0].sampling, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize("route", [CHAT, TEXT])
+def test_the_leading_token_can_be_left_out(http, engine, route):
+    http.post(route, json=VALID[route])
+    http.post(route, json=VALID[route] | {"add_special_tokens": False})
+    assert engine.requests[0].prompt == [0, *engine.requests[1].prompt]
+
+
+@pytest.mark.parametrize("route", [CHAT, TEXT])
+def test_unknown_null_and_neutral_fields_pass(http, route):
+    unknown = {"mirostat": 2, "repetition_penalty": 1.0, "user": "ada", "store": False}
+    null = dict.fromkeys(["model", "n", "stop", "stream", "stream_options", "logprobs", "seed", "session_id"])
+    neutral = {"tools": [], "tool_choice": "auto", "echo": False, "response_format": {"type": "text"}, "best_of": 1}
+    assert http.post(route, json=VALID[route] | unknown | null | neutral).status_code == 200
+
+
+def test_half_a_surrogate_pair_is_read_as_a_replacement_mark(http, engine):
+    assert http.post(TEXT, content=rb'{"prompt": "a\ud83e"}').status_code == 200
+    assert engine.last_prompt == "a\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("route", "name", "value"),
+    [
+        (CHAT, "messages", []),
+        (CHAT, "messages", None),
+        (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
+        (CHAT, "tool_choice", "required"),
+        (CHAT, "logprobs", True),
+        (CHAT, "reasoning_effort", "high"),
+        (CHAT, "chat_template_kwargs", {"enable_thinking": True}),
+        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "session_id", "../x"),
+        (CHAT, "n", 0),
+        (CHAT, "n", 129),
+        (CHAT, "stream", "yes"),
+        (CHAT, "stream_options", {"include_usage": 1}),
+        (TEXT, "prompt", []),
+        (TEXT, "prompt", [1.5]),
+        (TEXT, "prompt", [""] * 16385),
+        (TEXT, "logprobs", 0),
+        (TEXT, "echo", True),
+        (TEXT, "suffix", "end"),
+        (TEXT, "max_tokens", -1),
+        (TEXT, "max_tokens", True),
+        (TEXT, "temperature", float("nan")),
+        (TEXT, "temperature", 10**400),
+        (TEXT, "top_p", 1.5),
+        (TEXT, "seed", 2**64),
+        (TEXT, "stop", [""]),
+        (TEXT, "stop", 1),
+        (TEXT, "logit_bias", {"a": 1}),
+        (TEXT, "logit_bias", {"1": 101}),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_field_gets_a_400_that_names_it(http, engine, route, name, value):
+    error = error_of(http.post(route, content=json.dumps(VALID[route] | {name: value})), 400)
+    assert error["param"] == name and name in error["message"]
+    assert not engine.requests
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"{}", b"\xff\xfe\xfd", b"[" * 100_000], ids=lambda b: str(b[:4]))
+def test_a_malformed_body_gets_a_400(http, body):
+    assert error_of(http.post(CHAT, content=body), 400)["type"] == "invalid_request_error"
+
+
+def test_unknown_model_route_and_method(http, client):
+    with pytest.raises(openai.NotFoundError, match="use 'm'") as caught:
+        client.chat.completions.create(model="gpt-4", messages=HI)
+    assert caught.value.code == "model_not_found"
+    assert "/v1/embeddings" in error_of(http.post("/v1/embeddings"), 404)["message"]
+    response = http.get(CHAT)
+    error_of(response, 405)
+    assert response.headers["allow"] == "POST"
+
+
+def test_a_dead_engine_gives_503(http, engine):
+    assert http.get("/health").status_code == 200
+    engine.healthy = False
+    error_of(http.get("/health"), 503)
+    error_of(http.post(CHAT, json={"messages": HI, "stream": True}), 503)
+
+
+def test_a_failure_in_mid_stream_reaches_the_client(client, engine):
+    engine.script = None
+    stream = client.chat.completions.create(model="m", messages=HI, n=2, stream=True)
+    failing, other = engine.held.get(timeout=20), engine.held.get(timeout=20)
+    engine.send(failing, None, "", error="it broke")
+    with pytest.raises(openai.APIError, match="it broke"):
+        list(stream)
+    assert other in {engine.cancelled.get_nowait(), engine.cancelled.get_nowait()}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("tokens", [0, 1])
+def test_hanging_up_cancels_the_request_and_its_turn(http, engine, stream, tokens):
+    body = {"messages": HI, "stream": stream, "session_id": f"hang-up-{stream}-{tokens}"}
+    engine.script = None
+    with open_request(http, body):
+        request_id = engine.held.get(timeout=20)
+        for _ in range(tokens):
+            engine.send(request_id, 1, "a")
+        assert error_of(http.post(CHAT, json=body), 409)["code"] == "session_conflict"
+    assert engine.cancelled.get(timeout=20) == request_id
+
+    engine.script = "Hello"
+    assert http.post(CHAT, json=body).status_code == 200
+    assert engine.requests[1].prompt == engine.requests[0].prompt
+
+
+def test_the_header_and_the_field_name_the_same_session(http, engine):
+    http.post(CHAT, json={"messages": HI, "stream": True}, headers={"X-Session-Id": "same"})
+    http.post(CHAT, json={"messages": HI, "session_id": "same"})
+    assert engine.last_prompt.startswith("User: Hi\n\nAssistant: Hello\n\nUser: Hi")
+    error_of(http.post(CHAT, json={"messages": HI, "session_id": "same"}, headers={"X-Session-Id": "other"}), 400)
+
+
+def test_the_server_answers_while_a_large_prompt_is_tokenised(http, engine):
+    entered, release = threading.Event(), threading.Event()
+    encode = engine.tokenizer.encode
+
+    def slow_encode(text):
+        entered.set()
+        release.wait(60)
+        return encode(text)
+
+    engine.tokenizer.encode = slow_encode
+    engine.script = None
+    with open_request(http, {"messages": [{"role": "user", "content": "a" * 100_000}]}):
+        assert entered.wait(20)
+        assert http.get("/health").status_code == 200
+    release.set()
+    assert engine.held.get(timeout=20) == engine.cancelled.get(timeout=20)

@@ -1,0 +1,58 @@
+"""A real `rwkv7 serve` process on a free loopback port."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+RWKV7 = [sys.executable, "-P", "-m", "rwkv7"]
+
+
+@dataclass
+class Server:
+    url: str  # without /v1
+    process: subprocess.Popen
+    log: Path
+
+    def client(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=60)
+
+
+def environment(**variables):
+    """This process's environment without the user's own settings, and with the hub switched off."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RWKV7_")}
+    return inherited | {"HF_HUB_OFFLINE": "1"} | variables
+
+
+@contextlib.contextmanager
+def serve(model, *options, env=None, timeout=300):
+    """Run `rwkv7 serve --model MODEL OPTIONS` until the block ends."""
+    command = [*RWKV7, "serve", "--model", str(model), "--port", "0", *options]
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "server.log"
+        with log.open("wb") as output:
+            process = subprocess.Popen(command, stdout=output, stderr=output, env=environment(**(env or {})))
+        try:
+            yield Server(_wait_for_url(process, log, timeout), process, log)
+        finally:
+            process.terminate()
+            try:
+                process.wait(20)
+            finally:
+                process.kill()
+
+
+def _wait_for_url(process, log, timeout):
+    deadline = time.monotonic() + timeout
+    while process.poll() is None and time.monotonic() < deadline:
+        if found := re.search(r"^Serving .* at (http://\S+)/v1$", log.read_text(errors="replace"), re.MULTILINE):
+            return found[1]
+        time.sleep(0.05)
+    raise RuntimeError(f"The server did not start:\n{log.read_text(errors='replace')}")
