@@ -1,1 +1,33 @@
-"""The command line."""
+"""The command line. Commands import the engine and the server only when they run, which keeps `--help` quick."""
+
+import sys
+
+import typer
+
+from rwkv7.cli.chat import chat
+from rwkv7.cli.generate import generate
+from rwkv7.cli.serve import serve
+from rwkv7.cli.terminal import notice, set_up_terminal
+from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.server.address import AddressError
+from rwkv7.weights.errors import LoadError
+
+app = typer.Typer(
+    help="Run RWKV-7 language models. Start with: rwkv7 chat --model demo",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (generate, chat, serve):
+    app.command()(command)
+
+
+def main() -> None:
+    set_up_terminal()
+    try:
+        app(prog_name="rwkv7")
+    except (LoadError, RequestError, EngineError, AddressError) as error:
+        notice(f"Error: {error}")
+        sys.exit(1)

@@ -1,0 +1,62 @@
+"""Generated text goes to standard output, and everything else to standard error."""
+
+import io
+import logging
+import sys
+import time
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rwkv7.sessions.job import Job
+
+# A terminal would obey these, so a model that writes them gets a replacement mark.
+_CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n\r"}
+
+
+class _NoticeFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        return label + super().format(record)
+
+
+def set_up_terminal() -> None:
+    """Show the package's notices, and survive a reply that the output's encoding cannot spell."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_NoticeFormatter())
+    logger = logging.getLogger("rwkv7")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+
+
+def notice(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def print_reply(job: "Job") -> None:
+    """Run a job, printing its text as it comes and then its speed."""
+    on_terminal = sys.stdout.isatty()
+    reply = job.replies[0]
+    started = time.perf_counter()
+    first: tuple[float, int] | None = None
+    line_open = False
+    try:
+        with closing(job.stream()) as stream:
+            for text in stream:
+                first = first or (time.perf_counter(), len(reply.token_ids))
+                line_open = not text.endswith("\n")
+                print(text.translate(_CONTROLS) if on_terminal else text, end="", flush=True)
+    finally:
+        if line_open:
+            print(flush=True)
+
+    figures = [f"{reply.prompt_tokens} tokens in" + (f" ({reply.cached_tokens} cached)" if reply.cached_tokens else "")]
+    figures.append(f"{len(reply.token_ids)} out" + (" (the limit)" if reply.finish_reason == "length" else ""))
+    if first:
+        first_time, first_count = first
+        figures.append(f"first text in {(first_time - started) * 1000:,.0f} ms")
+        if later := len(reply.token_ids) - first_count:
+            figures.append(f"{later / (time.perf_counter() - first_time):,.1f} tokens/s")
+    notice(f"[{', '.join(figures)}]")
