@@ -1,0 +1,50 @@
+"""What a launch may assume of the GPU, and how one kernel overlaps the next.
+
+From Hopper on, a kernel can start while the one before it still runs (programmatic dependent launch). It may then
+read only what no earlier kernel of the same forward pass writes (weights, batch tables, its own layer's state), and
+must call `wait_for_inputs` before it reads anything else, writes anything, or ends.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from rwkv7.kernels.language import cuda, tl, triton
+
+
+@dataclass(frozen=True)
+class Card:
+    processors: int
+    shared_memory: int  # bytes that one program may use
+    overlaps: bool  # programmatic dependent launch
+
+    @classmethod
+    def of(cls, device: torch.device) -> Card:
+        card = torch.cuda.get_device_properties(device)
+        return cls(card.multi_processor_count, card.shared_memory_per_block_optin, overlaps=card.major >= 9)
+
+    @property
+    def overlap(self) -> dict[str, bool]:
+        """Launch arguments for a kernel that takes `OVERLAP`."""
+        return {"OVERLAP": self.overlaps, "launch_pdl": self.overlaps}
+
+
+@triton.jit
+def start_next_kernel(OVERLAP: tl.constexpr):
+    if OVERLAP:
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_inputs(OVERLAP: tl.constexpr):
+    if OVERLAP:
+        cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch(lines, OVERLAP: tl.constexpr):
+    """Ask the L2 cache for these addresses, so that memory stays busy while the program waits for its inputs."""
+    if OVERLAP:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)

@@ -1,0 +1,15 @@
+"""What one sequence brings to a batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+SAMPLED = -1  # as a token: the one last sampled for the slot, which the host may not have seen yet
+
+
+class Feed(NamedTuple):
+    """New tokens for one sequence."""
+
+    slot: int
+    position: int  # tokens that the state has read before these
+    tokens: Sequence[int]
+    predict: bool = True  # whether the logits after the last token are wanted

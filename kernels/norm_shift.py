@@ -1,0 +1,77 @@
+"""Layer norm and token shift.
+
+    u = LN(x)        out[i] = u + (previous u − u) · mixes[i]
+
+Before a sequence's first row, the previous u is `state[slot]`; its last row's u is left there.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from rwkv7.kernels.batch import Batch
+from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
+from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.norm import Norm, layer_norm, layer_norm_plain
+
+
+class Shift(NamedTuple):
+    norm: Norm
+    mixes: torch.Tensor  # (mixes, width)
+
+
+@triton.jit
+def _norm_shift(
+    x, shift, state, slots, last_rows, out, out_stride,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, MIXES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    start_next_kernel(OVERLAP)
+    row = tl.program_id(0)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    slot, last = tl.load(slots + row), tl.load(last_rows + row)
+    weight, bias = tl.load(shift.norm.weight + columns, inside), tl.load(shift.norm.bias + columns, inside)
+    mixes = ()
+    for i in tl.static_range(MIXES):
+        mixes += (tl.load(shift.mixes + i * WIDTH + columns, inside),)
+    state += slot.to(tl.int64) * WIDTH + columns
+    previous = tl.load(state, inside & (last >= 0), other=0.0).to(tl.float32)
+    wait_for_inputs(OVERLAP)
+
+    # A sequence's first row also writes its state, so no other program touches what this one has to read.
+    other = tl.where(last >= 0, last, row - 1)
+    needs_other = (slot >= 0) & (other != row)
+    mine = tl.load(x + row * WIDTH + columns, inside, other=0.0)
+    theirs = tl.load(x + other * WIDTH + columns, inside & needs_other, other=0.0)
+    u = layer_norm(mine, weight, bias, inside, WIDTH)
+    other_u = u
+    if needs_other:
+        other_u = layer_norm(theirs, weight, bias, inside, WIDTH)
+    if last >= 0:
+        tl.store(state, other_u, inside)
+    else:
+        previous = other_u
+    for i in tl.static_range(MIXES):
+        tl.store(out + i * out_stride + row * WIDTH + columns, u + (previous - u) * mixes[i].to(tl.float32), inside)
+
+
+def norm_shift(card: Card, x: torch.Tensor, shift: Shift, state: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
+    """x: (rows, width); state: (slots, width); out: (mixes, rows, width)."""
+    rows, width = x.shape
+    block = triton.next_power_of_2(width)
+    _norm_shift[(rows,)](
+        x, shift, state, batch.slots, batch.last_rows, out, out.stride(0),
+        width, block, len(shift.mixes), num_warps=min(max(block // 256, 1), 16), **card.overlap,
+    )  # fmt: skip
+
+
+def norm_shift_plain(x: torch.Tensor, shift: Shift, state: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
+    u = layer_norm_plain(x, shift.norm)
+    firsts = (batch.last_rows >= 0).nonzero()[:, 0]
+    slots = batch.slots[firsts]
+    previous = u.roll(1, 0)
+    previous[firsts] = state[slots].float()
+    state[slots] = u[batch.last_rows[firsts]].to(state.dtype)
+    out[: len(shift.mixes)] = torch.lerp(u, previous, shift.mixes[:, None].float())

@@ -1,0 +1,59 @@
+"""The operations of a forward pass as two interchangeable sets: the Triton kernels, and their twins."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rwkv7.kernels.accumulate import accumulate, accumulate_plain
+from rwkv7.kernels.batch import Batch
+from rwkv7.kernels.card import Card
+from rwkv7.kernels.embed import embed, embed_plain
+from rwkv7.kernels.expand import Expansion, expand, expand_plain
+from rwkv7.kernels.norm import Norm, norm_rows, norm_rows_plain
+from rwkv7.kernels.norm_shift import Shift, norm_shift, norm_shift_plain
+from rwkv7.kernels.project import project, project_plain
+from rwkv7.kernels.projection import Projection
+from rwkv7.kernels.split_sum import SplitScratch
+from rwkv7.kernels.wkv import WkvInputs, WkvWeights
+from rwkv7.kernels.wkv_chunk import ChunkScratch, wkv_chunk, wkv_chunk_plain
+from rwkv7.kernels.wkv_step import wkv_step, wkv_step_plain
+
+
+class Ops(NamedTuple):
+    """Each writes its last argument."""
+
+    embed: Callable[[Tensor, Tensor, Batch, Tensor], None]
+    norm_shift: Callable[[Tensor, Shift, Tensor, Batch, Tensor], None]
+    project: Callable[[Tensor, Projection, Tensor], None]
+    expand: Callable[[Tensor, Expansion, Tensor], None]
+    wkv_step: Callable[[WkvInputs, WkvWeights, Tensor, Batch, Tensor], None]
+    wkv_chunk: Callable[[WkvInputs, WkvWeights, Tensor, Batch, Tensor], None]
+    accumulate: Callable[[Tensor, Tensor, Tensor], None]
+    norm_rows: Callable[[Tensor, Tensor, Norm, Tensor], None]
+
+
+PLAIN = Ops(
+    embed_plain,
+    norm_shift_plain,
+    project_plain,
+    expand_plain,
+    wkv_step_plain,
+    wkv_chunk_plain,
+    accumulate_plain,
+    norm_rows_plain,
+)
+
+
+def fused(card: Card, splits: SplitScratch, chunks: ChunkScratch) -> Ops:
+    return Ops(
+        partial(embed, card),
+        partial(norm_shift, card),
+        partial(project, card),
+        partial(expand, card),
+        partial(wkv_step, card),
+        partial(wkv_chunk, card, chunks),
+        partial(accumulate, card, splits),
+        partial(norm_rows, card),
+    )

@@ -1,0 +1,40 @@
+"""Storing an fp32 state in fp16 without bias.
+
+A slow decay changes the state by less than half an fp16 step, so rounding to nearest would freeze it. Instead a dither
+is added to the 13 bits that fp16 drops, and they are cut off. The dither depends on the element and on how many tokens
+the sequence has read, never on its slot or its neighbours. From token to token it advances by the golden ratio, so its
+errors cancel sooner than random ones would.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from rwkv7.kernels.language import tl, triton
+
+# Fractions of 2³², as int32: 1/φ, and the reciprocals of the plastic number and its square, which spread a plane evenly.
+PER_TOKEN, PER_ROW, PER_COLUMN = -1640531527, -1052793407, -1847521883
+_PER_TOKEN, _PER_ROW, _PER_COLUMN = tl.constexpr(PER_TOKEN), tl.constexpr(PER_ROW), tl.constexpr(PER_COLUMN)
+
+
+@triton.jit
+def store_state(pointer, state, position, row, column):
+    """Store a tile. `row` counts value indices through all heads, `column` key indices."""
+    if pointer.dtype.element_ty == tl.float16:
+        phase = (position * _PER_TOKEN + row * _PER_ROW)[:, None] + (column * _PER_COLUMN)[None, :]
+        bits = state.to(tl.uint32, bitcast=True) + (phase.to(tl.uint32, bitcast=True) >> 19)
+        # A GPU's NaN has every bit set, so the dither would carry it over into a zero.
+        state = tl.where(state == state, (bits >> 13 << 13).to(tl.float32, bitcast=True), state)
+    tl.store(pointer, state)
+
+
+def round_state_plain(state: torch.Tensor, positions: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """state: fp32 (sequences, heads, values, keys); positions: int32 (sequences,)."""
+    if dtype != torch.float16:
+        return state
+    _, heads, size, _ = state.shape
+    index = torch.arange(heads * size, dtype=torch.int32, device=state.device)
+    phase = (positions * PER_TOKEN).view(-1, 1, 1, 1) + (index * PER_ROW).view(heads, size, 1)
+    dither = ((phase + index[:size] * PER_COLUMN) >> 19) & 0x1FFF
+    cut = ((state.contiguous().view(torch.int32) + dither) & ~0x1FFF).view(torch.float32)
+    return torch.where(state.isnan(), state, cut).half()

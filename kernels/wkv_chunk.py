@@ -1,0 +1,244 @@
+"""Prefill: the update of `wkv.py` over whole prompts, in the chunked WY form.
+
+Within a chunk, with g the running sum of the log-decay, scale the rows:
+
+    Ã = −κ·e^(g − log w)     R̃ = r·e^g     B̃ = κ·rate·e^(−g)     K̃ = k·e^(−g)     B̂, K̂ = B̃, K̃ times e^(last g)
+
+    X = (I − strict(Ã B̃ᵀ))⁻¹          W = X Ã             U = X strict(Ã K̃ᵀ) V
+    Q = R̃ + tril(R̃ B̃ᵀ) W              Y₀ = tril(R̃ B̃ᵀ) U + tril(R̃ K̃ᵀ) V
+    M = Wᵀ B̂                           N = Uᵀ B̂ + Vᵀ K̂
+
+None of that depends on the state, so all chunks are *prepared* at once. A *scan* then carries the state through a
+prompt's chunks with one product each, S ← S·e^(last g) + S M + N, and all chunks are *read out* at once from the state
+that each began with: Y = Q Sᵀ + Y₀.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from rwkv7.kernels.batch import CHUNK, Batch
+from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
+from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.rounding import round_state_plain, store_state
+from rwkv7.kernels.wkv import (
+    HEAD,
+    HEAD_SIZE,
+    Heads,
+    WkvInputs,
+    WkvWeights,
+    group_norm,
+    load_float,
+    read_out_plain,
+    to_heads_plain,
+    to_keys,
+    to_log_decay,
+    to_value,
+)
+from rwkv7.kernels.wkv_step import locate_head
+
+_CHUNK = tl.constexpr(CHUNK)
+_LEVELS = tl.constexpr(CHUNK.bit_length() - 1)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_LIFT = tl.constexpr(2.0**14)  # keeps the slowest log-decays out of fp16's subnormal range
+_PLAIN_CHUNK = 32  # a CPU pays for every operation, and those within a chunk grow with its length
+
+
+class ChunkScratch(NamedTuple):
+    queries: torch.Tensor  # Q, fp16 (rows, width)
+    local: torch.Tensor  # Y₀, likewise
+    bonus: torch.Tensor  # likewise
+    transitions: torch.Tensor  # M, fp16 (chunks, heads, keys, keys)
+    states: torch.Tensor  # N, which the scan replaces with the state before the chunk
+    decays: torch.Tensor  # e^(last g), fp32 (chunks, width)
+
+
+@triton.jit
+def _half(x):
+    return x.to(tl.float16)
+
+
+@triton.jit
+def _tf32(x):
+    """Round to tf32, which has the range that e^(±g) needs. Tensor cores would cut the bits off, with a bias."""
+    return ((x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _invert(lower):
+    """(I − lower)⁻¹ by substitution on doubling blocks. A power series would cancel on repeated tokens."""
+    t = tl.arange(0, _CHUNK)
+    apart = t[:, None] ^ t[None, :]  # its highest bit is the level at which two tokens' blocks join
+    inverse = _half(tl.where(apart == 0, 1.0, tl.where(apart == 1, lower, 0.0)))
+    lower = _half(lower)
+    for level in tl.static_range(1, _LEVELS):
+        joined = tl.dot(_half(tl.dot(inverse, lower)), inverse)
+        inverse = tl.where(apart >> level == 1, _half(joined), inverse)
+    return inverse
+
+
+@triton.jit
+def _prepare(
+    inputs, weights, chunk_rows, chunk_sizes, scratch, WIDTH: tl.constexpr, STRIDE: tl.constexpr, OVERLAP: tl.constexpr
+):
+    start_next_kernel(OVERLAP)
+    chunk = tl.program_id(1)
+    first, size = tl.load(chunk_rows + chunk), tl.load(chunk_sizes + chunk)
+    wait_for_inputs(OVERLAP)
+    if size < 0:
+        return
+    t = tl.arange(0, _CHUNK)
+    channel = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
+    live = (t < size)[:, None]
+    at = (first + t)[:, None] * STRIDE + channel[None, :]
+    gates = inputs.gates + (first + t)[:, None] * (4 * WIDTH) + channel[None, :]
+    to = (first + t)[:, None] * WIDTH + channel[None, :]
+    causal, strict = t[:, None] >= t[None, :], t[:, None] > t[None, :]
+
+    # Rows past the end get no decay, key or value, and so leave the state as it is.
+    decay_gate, rate_gate = tl.load(gates, live, 0.0), tl.load(gates + WIDTH, live, 0.0)
+    r, k = tl.load(inputs.projected + at, live, 0.0), tl.load(inputs.projected + at + WIDTH, live, 0.0)
+    v = to_value(
+        tl.load(inputs.projected + at + 2 * WIDTH, live, 0.0),
+        tl.load(inputs.first_projected + at + 2 * WIDTH, live, 0.0),
+        tl.load(gates + 2 * WIDTH, live, 0.0),
+        tl.load(weights.residual_bias + channel),
+    )
+    v = _half(v)
+    lifted = _half(tl.where(live, to_log_decay(decay_gate, tl.load(weights.decay_bias + channel)) * _LIFT, 0.0))
+    g = tl.dot(_half(causal), lifted) * (_LOG2_E / _LIFT)  # in base 2 from here on
+    log_decay = lifted.to(tl.float32) * (_LOG2_E / _LIFT)
+    total_decay = tl.exp2(tl.sum(log_decay, 0))
+    tl.store(scratch.decays + chunk * WIDTH + channel, total_decay)
+
+    removal, replacement, k = to_keys(
+        k, rate_gate,
+        tl.load(weights.rate_bias + channel), tl.load(weights.removal_scale + channel), tl.load(weights.key_rate + channel),
+    )  # fmt: skip
+    r = r.to(tl.float32)
+    tl.store(scratch.bonus + to, v * tl.sum(r * k * load_float(weights.bonus + channel), 1, keep_dims=True), live)
+    growth = tl.exp2(-g)
+    b, k = replacement * growth, k * growth
+    b_end, k_end = _half(b * total_decay), _half(k * total_decay)
+    b, k = _tf32(b).T, _tf32(k).T
+    a, r = -removal * tl.exp2(g - log_decay), r * tl.exp2(g)
+
+    ab = tl.where(strict, tl.dot(_tf32(a), b), 0.0)
+    ak = _half(tl.where(strict, tl.dot(_tf32(a), k), 0.0))
+    rb = _half(tl.where(causal, tl.dot(_tf32(r), b), 0.0))
+    rk = _half(tl.where(causal, tl.dot(_tf32(r), k), 0.0))
+    a, r = _half(a), _half(r)
+    inverse = _invert(ab)
+    w = _half(tl.dot(inverse, a))
+    u = _half(tl.dot(_half(tl.dot(inverse, ak)), v))
+
+    tl.store(scratch.queries + to, tl.dot(rb, w, r.to(tl.float32)), live)
+    tl.store(scratch.local + to, tl.dot(rb, u, tl.dot(rk, v)), live)
+    tl.store(locate_head(scratch.transitions, chunk, channel, WIDTH), tl.dot(w.T, b_end))
+    tl.store(locate_head(scratch.states, chunk, channel, WIDTH), tl.dot(u.T, b_end, tl.dot(v.T, k_end)))
+
+
+@triton.jit
+def _scan(state, batch, scratch, WIDTH: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr):
+    start_next_kernel(OVERLAP)
+    prompt = tl.program_id(1)
+    slot = tl.load(batch.prompt_slots + prompt)
+    if slot < 0:
+        wait_for_inputs(OVERLAP)
+        return
+    channel = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
+    first, count = tl.load(batch.first_chunks + prompt), tl.load(batch.chunk_counts + prompt)
+    position = tl.load(batch.prompt_ends + prompt)
+    pointer = locate_head(state, slot, channel, WIDTH)
+    matrix = load_float(pointer)
+    wait_for_inputs(OVERLAP)
+
+    for chunk in tl.range(first, first + count, num_stages=STAGES):
+        chunk = tl.cast(chunk, tl.int32)
+        transition = tl.load(locate_head(scratch.transitions, chunk, channel, WIDTH))
+        added = load_float(locate_head(scratch.states, chunk, channel, WIDTH))
+        decay = tl.load(scratch.decays + chunk * WIDTH + channel)
+        before = _half(matrix)
+        matrix = tl.dot(before, transition, matrix * decay[None, :] + added)
+        tl.store(locate_head(scratch.states, chunk, channel, WIDTH), before)
+    store_state(pointer, matrix, position, channel, tl.arange(0, HEAD))
+
+
+@triton.jit
+def _read_out(gates, weights, chunk_rows, chunk_sizes, scratch, out, WIDTH: tl.constexpr, OVERLAP: tl.constexpr):
+    start_next_kernel(OVERLAP)
+    chunk = tl.program_id(1)
+    first, size = tl.load(chunk_rows + chunk), tl.load(chunk_sizes + chunk)
+    wait_for_inputs(OVERLAP)
+    if size < 0:
+        return
+    t = tl.arange(0, _CHUNK)
+    channel = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
+    live = (t < size)[:, None]
+    at = (first + t)[:, None] * WIDTH + channel[None, :]
+    matrix = tl.load(locate_head(scratch.states, chunk, channel, WIDTH))
+    queries, local = tl.load(scratch.queries + at, live, 0.0), tl.load(scratch.local + at, live, 0.0)
+    bonus = tl.load(scratch.bonus + at, live)
+    gate = tl.load(gates + ((first + t)[:, None] * 4 + 3) * WIDTH + channel[None, :], live)
+    y = tl.dot(queries, matrix.T, local.to(tl.float32))
+    y = group_norm(y, tl.load(weights.norm_weight + channel), tl.load(weights.norm_bias + channel))
+    tl.store(out + at, (y + bonus.to(tl.float32)) * gate.to(tl.float32), live)
+
+
+def wkv_chunk(
+    card: Card,
+    scratch: ChunkScratch,
+    inputs: WkvInputs,
+    weights: WkvWeights,
+    state: torch.Tensor,
+    batch: Batch,
+    out: torch.Tensor,
+) -> None:
+    """Advance the batch's prompts. state: (slots, heads, values, keys); out: (rows, width)."""
+    width = out.shape[1]
+    heads = width // HEAD_SIZE
+    chunks = (batch.chunk_rows, batch.chunk_sizes)
+    every_chunk = (heads, len(batch.chunk_rows))
+    _prepare[every_chunk](inputs, weights, *chunks, scratch, width, inputs.projected.stride(0), **card.overlap)
+    _scan[(heads, len(batch.prompt_slots))](state, batch, scratch, width, STAGES=4, **card.overlap)
+    _read_out[every_chunk](inputs.gates, weights, *chunks, scratch, out, width, **card.overlap)
+
+
+def wkv_chunk_plain(
+    inputs: WkvInputs, weights: WkvWeights, state: torch.Tensor, batch: Batch, out: torch.Tensor
+) -> None:
+    for prompt, slot in enumerate(batch.prompt_slots.tolist()):
+        if slot < 0:
+            break
+        first = int(batch.chunk_rows[batch.first_chunks[prompt]])
+        rows = slice(first, int(batch.last_rows[first]) + 1)
+        heads = to_heads_plain(inputs, weights, rows, state.shape[-1])
+        y, matrix = _read_prompt_plain(heads, state[slot].float())
+        state[slot] = round_state_plain(matrix[None], batch.prompt_ends[prompt : prompt + 1], state.dtype)[0]
+        out[rows] = read_out_plain(y, heads, inputs.gates[rows, 3], weights)
+
+
+def _read_prompt_plain(heads: Heads, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return S r for every token, and the last S."""
+    tokens = len(heads.r)
+    size = min(tokens, _PLAIN_CHUNK)
+    # (chunks, heads, tokens, head size)
+    r, log_decay, k, v, removal, replacement = (
+        F.pad(x, (0, 0, 0, 0, 0, -tokens % size)).unflatten(0, (-1, size)).transpose(1, 2).contiguous() for x in heads
+    )
+    g = log_decay.cumsum(2)
+    decay = g.exp()
+    a, r, b, k = -removal * (g - log_decay).exp(), r * decay, replacement / decay, k / decay
+    identity = torch.eye(size, device=r.device)
+    inverse = torch.linalg.solve_triangular(-(a @ b.mT), identity, upper=False, unitriangular=True)
+    w, u = inverse @ a, inverse @ (a @ k.mT).tril_(-1) @ v
+    rb, y, added = (r @ b.mT).tril_(), (r @ k.mT).tril_() @ v, v.mT @ k
+    # Forming Q and M would cost a CPU more than it saves, so the loop works from W and U.
+    for chunk in range(len(r)):
+        removed = torch.baddbmm(u[chunk], w[chunk], state.mT)
+        y[chunk].baddbmm_(r[chunk], state.mT).baddbmm_(rb[chunk], removed)
+        state = (state + added[chunk]).baddbmm_(removed.mT, b[chunk]).mul_(decay[chunk, :, -1:])
+    return y.transpose(1, 2).flatten(0, 1)[:tokens], state

@@ -1,0 +1,120 @@
+"""Decode: one token's update of the WKV state, in place. `wkv.py` has the formula."""
+
+from __future__ import annotations
+
+import torch
+
+from rwkv7.kernels.batch import Batch
+from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
+from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.rounding import round_state_plain, store_state
+from rwkv7.kernels.wkv import (
+    HEAD,
+    HEAD_SIZE,
+    WkvInputs,
+    WkvWeights,
+    group_norm,
+    read_out_plain,
+    to_heads_plain,
+    to_keys,
+    to_log_decay,
+    to_value,
+)
+
+
+@triton.jit
+def locate_head(state, slot, channel, WIDTH: tl.constexpr):
+    """Pointers to one head's matrix."""
+    return state + slot.to(tl.int64) * (WIDTH * HEAD) + (channel[:, None] * HEAD + tl.arange(0, HEAD)[None, :])
+
+
+@triton.jit
+def load_weights(weights, channel):
+    loaded = ()
+    for i in tl.static_range(len(weights)):
+        loaded += (tl.load(weights[i] + channel),)
+    return loaded
+
+
+@triton.jit
+def load_projected(projected, first_projected, WIDTH: tl.constexpr):
+    return (
+        tl.load(projected),
+        tl.load(projected + WIDTH),
+        tl.load(projected + 2 * WIDTH),
+        tl.load(first_projected + 2 * WIDTH),
+    )
+
+
+@triton.jit
+def step_head(pointer, state, position, channel, weights, projected, gates):
+    """Advance and store one head's `state`, and return its output."""
+    decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, norm_weight, norm_bias = weights
+    r, k, v, first_v = projected
+    r = r.to(tl.float32)
+    decay = tl.exp(to_log_decay(gates[0], decay_bias))
+    removal, replacement, k = to_keys(k, gates[1], rate_bias, removal_scale, key_rate)
+    v = to_value(v, first_v, gates[2], residual_bias)
+
+    state = state.to(tl.float32)
+    removed = tl.sum(state * removal[None, :], 1)
+    state = state * decay[None, :] - removed[:, None] * replacement[None, :] + v[:, None] * k[None, :]
+    store_state(pointer, state, position, channel, tl.arange(0, HEAD))
+    y = group_norm(tl.sum(state * r[None, :], 1), norm_weight, norm_bias)
+    return (y + v * tl.sum(r * k * bonus.to(tl.float32))) * gates[3].to(tl.float32)
+
+
+@triton.jit
+def _wkv_step(
+    inputs, weights, state, slots, step_ends, out, WIDTH: tl.constexpr, STRIDE: tl.constexpr, OVERLAP: tl.constexpr
+):
+    start_next_kernel(OVERLAP)
+    row = tl.program_id(1)
+    channel = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
+    slot, position = tl.load(slots + row), tl.load(step_ends + row)
+    if position < 0:
+        wait_for_inputs(OVERLAP)
+        return
+    pointer = locate_head(state, slot, channel, WIDTH)
+    matrix = tl.load(pointer, eviction_policy="evict_first")
+    vectors = load_weights(weights, channel)
+    wait_for_inputs(OVERLAP)
+
+    at = row * STRIDE + channel
+    projected = load_projected(inputs.projected + at, inputs.first_projected + at, WIDTH)
+    gates = ()
+    for i in tl.static_range(4):
+        gates += (tl.load(inputs.gates + (row * 4 + i) * WIDTH + channel),)
+    tl.store(out + row * WIDTH + channel, step_head(pointer, matrix, position, channel, vectors, projected, gates))
+
+
+def wkv_step(
+    card: Card,
+    inputs: WkvInputs,
+    weights: WkvWeights,
+    state: torch.Tensor,
+    batch: Batch,
+    out: torch.Tensor,
+    warps: int = 2,
+) -> None:
+    """Advance the batch's steps. state: (slots, heads, values, keys); out: (rows, width)."""
+    width = out.shape[1]
+    _wkv_step[(width // HEAD_SIZE, len(batch.step_ends))](
+        inputs, weights, state, batch.slots, batch.step_ends, out, width, inputs.projected.stride(0),
+        num_warps=warps, **card.overlap,
+    )  # fmt: skip
+
+
+def wkv_step_plain(
+    inputs: WkvInputs, weights: WkvWeights, state: torch.Tensor, batch: Batch, out: torch.Tensor
+) -> None:
+    rows = slice(int((batch.step_ends >= 0).sum()))
+    slots = batch.slots[rows]
+    heads = to_heads_plain(inputs, weights, rows, state.shape[-1])
+    matrix = state[slots].float()
+    removed = matrix @ heads.removal[..., None]
+    matrix.mul_(heads.log_decay.exp()[..., None, :])
+    matrix.addcmul_(removed, heads.replacement[..., None, :], value=-1)
+    matrix.addcmul_(heads.v[..., None], heads.k[..., None, :])
+    state[slots] = round_state_plain(matrix, batch.step_ends[rows], state.dtype)
+    out[rows] = read_out_plain((matrix @ heads.r[..., None])[..., 0], heads, inputs.gates[rows, 3], weights)
