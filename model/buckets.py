@@ -1,0 +1,29 @@
+"""The batch sizes that get a CUDA graph. A batch runs in the smallest that holds it."""
+
+from rwkv7.kernels.batch import CHUNK, Capacity
+
+_MOST_PROMPTS = 64
+_FEWEST_PROMPT_ROWS = 16
+
+
+def ladder(largest: int) -> list[int]:
+    """1, 2, 4, 8, 16, 32, 48, 64, 80 …: from 64 on, four sizes an octave, so padding adds at most a quarter."""
+    sizes = [1]
+    while (size := sizes[-1]) < largest:
+        sizes.append(min(size + max(min(size, 16), 1 << size.bit_length() >> 3), largest))
+    return sizes
+
+
+def capacity_with_prompts(rows: int, steps: int) -> Capacity:
+    """Room for any batch of up to `rows` tokens that keeps to the returned number of prompts."""
+    prompts = min(max(rows // 16, 2), _MOST_PROMPTS)
+    return Capacity(rows, min(steps, rows), prompts, chunks=rows // CHUNK + prompts)
+
+
+def capacities(largest: Capacity) -> list[Capacity]:
+    """Steps alone, prompts alone and both, so that no batch launches kernels it has no work for. Cheapest first."""
+    found = [Capacity(rows, rows, 0, 0) for rows in ladder(largest.steps)]
+    for rows in ladder(largest.rows):
+        if rows >= min(_FEWEST_PROMPT_ROWS, largest.rows):
+            found += [capacity_with_prompts(rows, 0), capacity_with_prompts(rows, largest.steps)]
+    return sorted(found, key=lambda capacity: (capacity.rows, capacity.prompts, capacity.steps))

@@ -1,0 +1,87 @@
+"""Building a network from a checkpoint, one tensor at a time, so that memory never holds two copies."""
+
+import torch
+import torch.nn.functional as F
+
+from rwkv7.kernels.expand import Expansion
+from rwkv7.kernels.norm import Norm, layer_norm_plain
+from rwkv7.kernels.norm_shift import Shift
+from rwkv7.kernels.projection import LINEAR, RELU_SQUARED, SIGMOID, TANH, Part, Projection
+from rwkv7.kernels.wkv import WkvWeights
+from rwkv7.model.block import Block
+from rwkv7.model.network import Network
+from rwkv7.model.placement import Placement
+from rwkv7.model.workspace import padded_hidden, padded_ranks
+from rwkv7.weights.checkpoint import Checkpoint
+
+_MIXES = "rkvwag"
+_LOW_RANK = {"w": TANH, "a": LINEAR, "v": LINEAR, "g": SIGMOID}  # in the order of `Ranks`
+_WKV_WEIGHTS = ("w0", "a0", "v0", "k_k", "k_a", "r_k", "ln_x.weight", "ln_x.bias")
+_EMBEDDING_SLICE = 4096  # rows normalised at a time, in fp32
+
+
+def load_network(checkpoint: Checkpoint, placement: Placement) -> Network:
+    read = _Reader(checkpoint, placement)
+    embedding, first_norm = read.matrix("emb.weight"), read.norm("blocks.0.ln0")
+    for rows in embedding.split(_EMBEDDING_SLICE):
+        rows.copy_(layer_norm_plain(rows, first_norm))
+    head = Projection(read.matrix("head.weight"), (Part(checkpoint.shape.vocab),))
+    final_norm = read.norm("ln_out")
+    blocks = [_load_block(read, layer) for layer in range(checkpoint.shape.layers)]
+    return Network(checkpoint.shape, placement, embedding, blocks, final_norm, head)
+
+
+def _load_block(read: "_Reader", layer: int) -> Block:
+    block, att, ffn = f"blocks.{layer}", f"blocks.{layer}.att", f"blocks.{layer}.ffn"
+    width, hidden, ranks = read.shape.width, padded_hidden(read.shape), padded_ranks(read.shape)
+
+    parts = [Part(width, source) for source in range(3)]
+    inward = [read.matrix(f"{att}.{name}.weight") for name in ("receptance", "key", "value")]
+    outward = []
+    for (name, activation), rank in zip(_LOW_RANK.items(), ranks, strict=True):
+        parts.append(Part(rank, _MIXES.index(name), activation))
+        inward.append(_pad(read.matrix(f"{att}.{name}1").T, rank))
+        outward.append(_pad(read.matrix(f"{att}.{name}2"), rank))
+
+    return Block(
+        is_first=layer == 0,
+        time_shift=Shift(read.norm(f"{block}.ln1"), torch.stack([read.vector(f"{att}.x_{name}") for name in _MIXES])),
+        projection=Projection(torch.cat(inward), tuple(parts)),
+        expansion=Expansion(torch.cat(outward), ranks),
+        wkv=WkvWeights(*(read.vector(f"{att}.{name}") for name in _WKV_WEIGHTS)),
+        output=read.matrix(f"{att}.output.weight").T,
+        channel_shift=Shift(read.norm(f"{block}.ln2"), read.vector(f"{ffn}.x_k")[None]),
+        key=Projection(_pad(read.matrix(f"{ffn}.key.weight"), hidden), (Part(hidden, 0, RELU_SQUARED),)),
+        value=_pad(read.matrix(f"{ffn}.value.weight").T, hidden),
+    )
+
+
+def _pad(matrix: torch.Tensor, rows: int) -> torch.Tensor:
+    """Rows of zeros change no result, and let the kernels work in whole tiles."""
+    return (matrix if len(matrix) == rows else F.pad(matrix, (0, 0, 0, rows - len(matrix)))).contiguous()
+
+
+class _Reader:
+    """Hands out the network's own copies of a checkpoint's tensors."""
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        self.shape = checkpoint.shape
+        self._checkpoint = checkpoint
+        self._placement = placement
+        # The first layer has no value residual, whether or not its file stores one.
+        width = self.shape.width
+        self._absent = {"blocks.0.att.v0": (width,), "blocks.0.att.v1": (width, 1), "blocks.0.att.v2": (1, width)}
+
+    def matrix(self, name: str) -> torch.Tensor:
+        return self._read(name, self._placement.weight_dtype)
+
+    def vector(self, name: str) -> torch.Tensor:
+        return self._read(name, self._placement.activation_dtype)
+
+    def norm(self, name: str) -> Norm:
+        return Norm(self.vector(f"{name}.weight"), self.vector(f"{name}.bias"))
+
+    def _read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        stored = torch.zeros(self._absent[name]) if name in self._absent else self._checkpoint.tensor(name)
+        # Moved first, because a GPU converts far faster than the host.
+        return stored.to(self._placement.device).to(dtype, copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,68 @@
+"""Sharing a device's free memory between weights, activations and states, before any of them is allocated."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from rwkv7.model.buckets import capacity_with_prompts
+from rwkv7.model.placement import Placement
+from rwkv7.model.state import StatePool
+from rwkv7.model.workspace import Workspace
+from rwkv7.weights.errors import LoadError
+from rwkv7.weights.shape import ModelShape
+
+# Past these sizes a batch gains no more speed.
+_GPU_SEQUENCES, _GPU_ROWS = 1024, 8192
+_CPU_SEQUENCES, _CPU_ROWS = 32, 512
+_FEWEST_ROWS = 256
+_MOST_CACHED = 256
+_GPU_RESERVE, _CPU_RESERVE = 600 * 2**20, 200 * 2**20  # graphs, compiled kernels, libraries' workspaces, temporaries
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    sequences: int  # that run at once
+    cached: int  # further slots, for states that wait for their next turn
+    rows: int  # tokens in one forward pass
+
+
+def plan_memory(shape: ModelShape, placement: Placement, free: int, sequences: int | None = None) -> MemoryPlan:
+    """Unless `sequences` is given, they get up to half of what the weights leave, and the cache up to half the rest."""
+    weights = shape.parameters * placement.weight_dtype.itemsize
+    spare = free - weights - (_GPU_RESERVE if placement.on_gpu else _CPU_RESERVE)
+    state = StatePool.slot_bytes(shape, placement)
+    running = state + 3 * 4 * shape.vocab  # with its logits, penalty counts and biases
+    most_sequences, rows = (_GPU_SEQUENCES, _GPU_ROWS) if placement.card else (_CPU_SEQUENCES, _CPU_ROWS)
+
+    while rows > _FEWEST_ROWS and _workspace_bytes(shape, placement, rows) > spare // 4:
+        rows //= 2
+    count = sequences or max(min(spare // 2 // running, most_sequences, rows // 2), 1)
+    rows = max(rows, 2 * count)  # prompts are still read while every slot decodes
+    spare -= _workspace_bytes(shape, placement, rows) + count * running
+    if spare < 0:
+        if count > 1 and spare + (count - 1) * running > 0:
+            remedy = "Lower --max-batch"
+        else:
+            remedy = "Choose a smaller model" + (", use float16" if placement.weight_dtype == torch.float32 else "")
+        raise LoadError(
+            f"Not enough memory on {placement.device}: {weights / 1e9:.1f} GB of weights and a batch of {count} need "
+            f"{(free - spare) / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {remedy}, or free some memory."
+        )
+    return MemoryPlan(count, min(spare // 2 // state, _MOST_CACHED), rows)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    available = int(psutil.virtual_memory().available)
+    try:  # A container's limit is not in the machine's figures.
+        return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    except (OSError, ValueError):
+        return available
+
+
+def _workspace_bytes(shape: ModelShape, placement: Placement, rows: int) -> int:
+    return Workspace(shape, replace(placement, device=torch.device("meta")), capacity_with_prompts(rows, 0)).bytes

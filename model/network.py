@@ -1,0 +1,21 @@
+"""A whole model's weights, arranged for the kernels."""
+
+from dataclasses import dataclass
+
+import torch
+
+from rwkv7.kernels.norm import Norm
+from rwkv7.kernels.projection import Projection
+from rwkv7.model.block import Block
+from rwkv7.model.placement import Placement
+from rwkv7.weights.shape import ModelShape
+
+
+@dataclass(frozen=True)
+class Network:
+    shape: ModelShape
+    placement: Placement
+    embedding: torch.Tensor  # with the first layer norm applied
+    blocks: list[Block]
+    final_norm: Norm
+    head: Projection

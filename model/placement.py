@@ -1,0 +1,91 @@
+"""Where a model runs, in which precision, and on which kernels."""
+
+import contextlib
+import logging
+import re
+from dataclasses import dataclass
+
+import torch
+
+from rwkv7.kernels.card import Card
+from rwkv7.kernels.language import HAS_TRITON
+from rwkv7.kernels.wkv import HEAD_SIZE
+from rwkv7.weights.errors import LoadError
+from rwkv7.weights.shape import ModelShape
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"float16": torch.float16, "float32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    weight_dtype: torch.dtype  # of the matrices
+    state_dtype: torch.dtype  # of the WKV state
+    card: Card | None = None  # set where the Triton kernels run
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        """The twins compute in fp32 whatever the weights are."""
+        return torch.float16 if self.card else torch.float32
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        """Triton and CUDA graphs work on the calling thread's current device, not on that of their tensors."""
+        return torch.cuda.device(self.device) if self.on_gpu else contextlib.nullcontext()
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device(name)
+    if not (match := re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name)):
+        raise LoadError(f"Unknown device {name!r}: use cpu, cuda or cuda:N.")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise LoadError(
+            f"There is no device {name}: torch sees {count} CUDA GPUs. Check the driver, or use device cpu."
+        )
+    return torch.device("cuda", index)
+
+
+def choose_dtype(name: str | None) -> torch.dtype | None:
+    if name is not None and name not in _DTYPES:
+        raise LoadError(f"Unknown dtype {name!r}: use float16 or float32.")
+    return _DTYPES[name] if name else None
+
+
+def place(
+    shape: ModelShape, device: torch.device, dtype: torch.dtype | None = None, state_dtype: torch.dtype | None = None
+) -> Placement:
+    """Fill in the defaults, and log which kernels will run."""
+    dtype = dtype or torch.float16
+    if dtype == torch.float32 and state_dtype == torch.float16:
+        raise LoadError("A float32 model keeps a float32 state: drop the state dtype, or use dtype float16.")
+    state_dtype = state_dtype or (dtype if device.type == "cuda" else torch.float32)
+    precision = f"{dtype} weights, {state_dtype} state".replace("torch.", "")
+    if device.type == "cpu":
+        log.info("Running on the CPU with PyTorch kernels (%s)", precision)
+    elif obstacle := _obstacle(shape, device, dtype):
+        log.warning("Running on %s with the slow PyTorch kernels (%s): the fused ones %s", device, precision, obstacle)
+    else:
+        log.info("Running on %s with Triton kernels (%s)", torch.cuda.get_device_name(device), precision)
+        return Placement(device, dtype, state_dtype, Card.of(device))
+    return Placement(device, dtype, state_dtype)
+
+
+def _obstacle(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> str | None:
+    if not HAS_TRITON:
+        return "need Triton, which is not installed"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "need an NVIDIA card of compute capability 8.0 or later"
+    if dtype != torch.float16:
+        return "work in float16"
+    if shape.head_size != HEAD_SIZE:
+        return f"need heads of size {HEAD_SIZE}"
+    return None

@@ -1,0 +1,42 @@
+"""The recurrent states of all sequences, one slot each."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from rwkv7.model.placement import Placement
+from rwkv7.model.transfer import to_device
+from rwkv7.weights.shape import ModelShape
+
+
+class LayerState(NamedTuple):
+    time_shift: torch.Tensor  # (slots, width)
+    wkv: torch.Tensor  # (slots, heads, values, keys)
+    channel_shift: torch.Tensor  # (slots, width)
+
+
+class StatePool:
+    """A slot holds nothing meaningful until it is cleared or copied to."""
+
+    def __init__(self, shape: ModelShape, placement: Placement, slots: int) -> None:
+        device, size = placement.device, shape.head_size
+        self.slots = slots
+        self.shifts = torch.empty(shape.layers, 2, slots, shape.width, dtype=placement.activation_dtype, device=device)
+        self.wkv = torch.empty(shape.layers, slots, shape.heads, size, size, dtype=placement.state_dtype, device=device)
+        self.sampled = torch.zeros(slots, dtype=torch.int32, device=device)  # chosen, but not read yet
+        self.layers = [LayerState(shifts[0], wkv, shifts[1]) for shifts, wkv in zip(self.shifts, self.wkv, strict=True)]
+
+    @staticmethod
+    def slot_bytes(shape: ModelShape, placement: Placement) -> int:
+        per_channel = 2 * placement.activation_dtype.itemsize + shape.head_size * placement.state_dtype.itemsize
+        return shape.layers * shape.width * per_channel
+
+    def clear(self, slots: Sequence[int]) -> None:
+        index = to_device(slots, torch.int64, self.wkv.device)
+        self.shifts.index_fill_(2, index, 0)
+        self.wkv.index_fill_(1, index, 0)
+
+    def copy(self, source: int, target: int) -> None:
+        self.shifts[:, :, target] = self.shifts[:, :, source]
+        self.wkv[:, target] = self.wkv[:, source]

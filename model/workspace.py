@@ -1,0 +1,73 @@
+"""The activations of a forward pass, allocated once so that CUDA graphs can hold their addresses."""
+
+from typing import NamedTuple
+
+import torch
+
+from rwkv7.kernels.batch import Capacity
+from rwkv7.kernels.expand import RANK_MULTIPLE
+from rwkv7.kernels.wkv_chunk import ChunkScratch
+from rwkv7.model.placement import Placement
+from rwkv7.weights.shape import ModelShape
+
+HIDDEN_MULTIPLE = 128
+
+
+def padded_ranks(shape: ModelShape) -> tuple[int, ...]:
+    return tuple(round_up(max(rank, 1), RANK_MULTIPLE) for rank in shape.ranks)
+
+
+def padded_hidden(shape: ModelShape) -> int:
+    return round_up(shape.hidden, HIDDEN_MULTIPLE)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+class Activations(NamedTuple):
+    x: torch.Tensor  # (rows, width): the residual stream
+    mixed: torch.Tensor  # (6, rows, width)
+    projected: torch.Tensor  # (rows, 3 × width + ranks): r, k, v and the low-rank inner values
+    first_projected: torch.Tensor  # the first layer's, kept for its v
+    gates: torch.Tensor  # (rows, 4, width)
+    y: torch.Tensor  # (rows, width)
+    hidden: torch.Tensor  # (rows, hidden)
+
+
+class Workspace:
+    """Buffers whose lives do not overlap share memory."""
+
+    def __init__(self, shape: ModelShape, placement: Placement, capacity: Capacity) -> None:
+        def empty(*size: int, dtype: torch.dtype = placement.activation_dtype) -> torch.Tensor:
+            return torch.empty(size, dtype=dtype, device=placement.device)
+
+        rows, width, self._hidden = capacity.rows, shape.width, padded_hidden(shape)
+        self._x = empty(rows, width)
+        self._mixed = empty(6, rows, width)
+        self._projected = empty(2, rows, 3 * width + sum(padded_ranks(shape)))
+        self._wide = empty(rows * max(4 * width, self._hidden))  # the gates, then the channel mix
+        chunks = capacity.chunks if placement.card else 0
+        self._per_chunk = empty(2, chunks, shape.heads, shape.head_size, shape.head_size)
+        self._decays = empty(chunks, width, dtype=torch.float32)
+
+    @property
+    def bytes(self) -> int:
+        return sum(t.nbytes for t in (self._x, self._mixed, self._projected, self._wide, self._per_chunk, self._decays))
+
+    def chunk_scratch(self) -> ChunkScratch:
+        """The mixed inputs are spent by the time the WKV kernels run."""
+        mixed = self._mixed
+        return ChunkScratch(mixed[1], mixed[2], mixed[3], self._per_chunk[0], self._per_chunk[1], self._decays)
+
+    def activations(self, rows: int) -> Activations:
+        width = self._x.shape[1]
+        return Activations(
+            x=self._x[:rows],
+            mixed=self._mixed[:, :rows],
+            projected=self._projected[0, :rows],
+            first_projected=self._projected[1, :rows],
+            gates=self._wide[: rows * 4 * width].view(rows, 4, width),
+            y=self._mixed[4, :rows],
+            hidden=self._wide[: rows * self._hidden].view(rows, self._hidden),
+        )
