@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from rwkv7.engine.params import Sampling
+from rwkv7.weights.tokenizer import Tokenizer
 
 END_OF_TEXT = 0
 
@@ -39,3 +40,21 @@ class Update(NamedTuple):
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0  # on the last update: the part of the prompt that was not read
     error: str | None = None
+
+
+class Submit(NamedTuple):
+    requests: dict[int, Request]  # by id
+
+
+class Cancel(NamedTuple):
+    request_id: int
+
+
+Command = Submit | Cancel | None  # None stops the engine
+
+
+class ModelInfo(NamedTuple):
+    name: str
+    origin: str  # the full name of its file or repository
+    tokenizer: Tokenizer
+    vocab_size: int

@@ -1,0 +1,118 @@
+"""The engine as its callers see it: requests go in from any thread, and updates come back through a callback."""
+
+import atexit
+import itertools
+import logging
+import threading
+import time
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Self
+
+from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.engine.messages import Cancel, Request, Submit, Update
+from rwkv7.engine.options import EngineOptions
+from rwkv7.engine.workers import ProcessWorker, ThreadWorker, Worker
+
+log = logging.getLogger(__name__)
+
+Deliver = Callable[[Update], None]
+_STALL_SECONDS = 300  # one step of a large model can take a CPU minutes
+
+
+class Engine:
+    """Loads a model and serves it until closed, from a thread or, if `isolated`, from a child process."""
+
+    def __init__(self, options: EngineOptions, *, isolated: bool = False) -> None:
+        self._worker: Worker = ProcessWorker(options) if isolated else ThreadWorker(options)
+        self.name, self.origin, self.tokenizer, self.vocab_size = self._worker.info
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
+        self._listeners: dict[int, Deliver] = {}
+        self._ended: str | None = None  # why
+        self._last_progress = time.monotonic()
+        self._thread = threading.Thread(target=self._run, name="rwkv7-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def healthy(self) -> bool:
+        stalled = bool(self._listeners) and time.monotonic() - self._last_progress > _STALL_SECONDS
+        return self._ended is None and not stalled
+
+    def submit(self, request: Request, deliver: Deliver) -> int:
+        """Returns the request's id. `deliver` runs on the engine's thread, so it must be quick and never block."""
+        return self.submit_all([request], deliver)[0]
+
+    def submit_all(self, requests: Sequence[Request], deliver: Deliver) -> list[int]:
+        """All of them start together, or none does."""
+        checked = {next(self._ids): self._checked(request) for request in requests}
+        with self._lock:
+            if self._ended:
+                raise EngineError(self._ended)
+            if not self._listeners:
+                self._last_progress = time.monotonic()
+            self._listeners.update(dict.fromkeys(checked, deliver))
+        self._worker.send(Submit(checked))
+        return list(checked)
+
+    def cancel(self, request_id: int) -> None:
+        """Free a request's slot. It gets no last update. Harmless if it has ended."""
+        if self._listeners.pop(request_id, None):
+            self._worker.send(Cancel(request_id))
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._ended = self._ended or "the engine is closed"
+        self._worker.send(None)
+        self._worker.release()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _checked(self, request: Request) -> Request:
+        if not len(request.prompt):
+            raise RequestError("the prompt has no tokens", "prompt")
+        self._tokens(request.sampling.logit_bias, "logit_bias")
+        self._tokens(request.sampling.stop_token_ids, "stop_token_ids")
+        return replace(request, prompt=self._tokens(request.prompt, "prompt"))
+
+    def _tokens(self, ids: Iterable[int], param: str) -> "array[int]":
+        """An id out of range would be a fault on the device, which ends every request."""
+        try:
+            tokens = array("i", ids)
+            if not tokens or (min(tokens) >= 0 and max(tokens) < self.vocab_size):
+                return tokens
+        except (TypeError, OverflowError):
+            pass
+        raise RequestError(f"{param} must hold token ids from 0 to {self.vocab_size - 1}", param)
+
+    def _run(self) -> None:
+        try:
+            self._worker.run(self._deliver)
+        except Exception as error:
+            if not self._ended:
+                log.exception("The engine has stopped")
+                self._ended = f"the engine has stopped: {error}"
+        with self._lock:
+            self._ended = self._ended or "the engine has stopped"
+            orphans = list(self._listeners)
+        self._deliver([Update(request_id, None, "", error=self._ended) for request_id in orphans])
+
+    def _deliver(self, updates: list[Update]) -> None:
+        self._last_progress = time.monotonic()
+        listeners = self._listeners
+        for update in updates:
+            last = update.finish_reason or update.error
+            if deliver := listeners.pop(update.request_id, None) if last else listeners.get(update.request_id):
+                try:
+                    deliver(update)
+                except Exception:
+                    log.exception("A listener failed, so its request is cancelled")
+                    self.cancel(update.request_id)

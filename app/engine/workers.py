@@ -1,0 +1,158 @@
+"""The two homes of the engine's loop: a thread of this process, or a child process."""
+
+import contextlib
+import logging
+import logging.handlers
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Protocol
+
+from rwkv7.engine.messages import Command, ModelInfo, Update
+from rwkv7.engine.options import EngineOptions
+from rwkv7.weights.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+Report = Callable[[list[Update]], None]
+_GRACE_SECONDS = 5
+
+
+class Worker(Protocol):
+    """Ready once it is constructed."""
+
+    info: ModelInfo
+
+    def run(self, report: Report) -> None:
+        """Report each step's updates until the loop ends. Raises if it fails."""
+
+    def send(self, command: Command) -> None: ...
+
+    def release(self) -> None:
+        """Called after None was sent."""
+
+
+class ThreadWorker:
+    def __init__(self, options: EngineOptions) -> None:
+        from rwkv7.engine.executor import Executor  # imports torch, which a web server's process does without
+
+        self._executor: Executor | None = Executor(options)
+        self._inbox: SimpleQueue[Command] = SimpleQueue()
+        self.info = self._executor.info
+
+    def run(self, report: Report) -> None:
+        from rwkv7.engine.loop import run_loop
+
+        executor, self._executor = self._executor, None  # the model's memory goes when the loop ends
+        if executor:
+            run_loop(executor, self._inbox, report)
+
+    def send(self, command: Command) -> None:
+        self._inbox.put(command)
+
+    def release(self) -> None:
+        pass
+
+
+class ProcessWorker:
+    """Has an interpreter lock to itself, so however busy the caller is, no step starts late."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._sending = threading.Lock()
+        level = logging.getLogger("rwkv7").getEffectiveLevel()
+        self._process = context.Process(target=_serve, args=(options, theirs, level), name="rwkv7-engine")
+        self._process.start()
+        theirs.close()
+        try:
+            self.info = self._wait_until_ready()
+        except BaseException:
+            self._process.kill()
+            self._process.join()
+            raise
+
+    def _wait_until_ready(self) -> ModelInfo:
+        try:
+            message = self._receive()
+        except EOFError:
+            self._process.join(_GRACE_SECONDS)
+            status = self._process.exitcode
+            hint = "It was killed, most often for lack of memory." if status == -9 else "Its own error is above."
+            raise LoadError(f"The engine's process ended with status {status} while loading. {hint}") from None
+        if isinstance(message, ModelInfo):
+            return message
+        raise LoadError(str(message))
+
+    def run(self, report: Report) -> None:
+        try:
+            while isinstance(message := self._receive(), list):
+                report([Update._make(fields) for fields in message])
+        except (EOFError, OSError):
+            raise RuntimeError("its process ended") from None
+
+    def send(self, command: Command) -> None:
+        with self._sending, contextlib.suppress(OSError):  # `run` reports a child that has died
+            self._pipe.send(command)
+
+    def release(self) -> None:
+        self._process.join(_GRACE_SECONDS)
+        self._process.kill()
+        self._process.join()
+
+    def _receive(self) -> object:
+        while isinstance(message := self._pipe.recv(), logging.LogRecord):
+            logging.getLogger(message.name).handle(message)
+        return message
+
+
+def _serve(options: EngineOptions, pipe: Connection, log_level: int) -> None:
+    """The child process."""
+    # Signals reach a whole process group, and the parent may have streams to finish first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sending = threading.Lock()
+
+    def send(message: object) -> None:
+        with sending:
+            pipe.send(message)
+
+    logger = logging.getLogger("rwkv7")
+    logger.setLevel(log_level)
+    logger.addHandler(_Forward(send))
+    logger.propagate = False
+    early: SimpleQueue[ThreadWorker] = SimpleQueue()
+    threading.Thread(target=_relay, args=(pipe, early), daemon=True).start()
+    try:
+        worker = ThreadWorker(options)
+    except LoadError as error:
+        send(str(error))
+        return
+    early.put(worker)
+    send(worker.info)
+    worker.run(lambda updates: send([tuple(update) for update in updates]))  # plain tuples pickle far faster
+    send(None)
+
+
+def _relay(pipe: Connection, loaded: SimpleQueue[ThreadWorker]) -> None:
+    """Keep the pipe empty, so that the parent never blocks on it, and end with the parent."""
+    with contextlib.suppress(EOFError, OSError):
+        command = pipe.recv()
+        worker = loaded.get()
+        while True:
+            worker.send(command)
+            command = pipe.recv()
+    os._exit(1)
+
+
+class _Forward(logging.handlers.QueueHandler):
+    def __init__(self, send: Callable[[object], None]) -> None:
+        super().__init__(SimpleQueue())
+        self._send = send
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        self._send(record)
