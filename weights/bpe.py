@@ -11,7 +11,8 @@ from rwkv7.weights.errors import LoadError, brief
 from rwkv7.weights.text_files import read_json
 from rwkv7.weights.tokenizer import Tokenizer
 
-# Shows up lowercasing, stripping, added spaces and compatibility forms. NFC, which GPT-NeoX applies, leaves it alone.
+COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # tokenizers 1.0 and later
+# Exposes lowercasing, stripping, added spaces and compatibility forms. NFC, which GPT-NeoX applies, leaves it alone.
 PROBE = "Ab  c\t\r\n\n déjà ﬁ １２ 汉字 🦜 "
 
 
@@ -20,8 +21,7 @@ class BpeTokenizer(Tokenizer):
         self.pieces = pieces
         self._definition = definition
         self._library = tokenizers.Tokenizer.from_str(definition)
-        self._compiled = hasattr(self._library, "compile")  # tokenizers 1.0 and later
-        if self._compiled:
+        if COMPILES:
             self._library = self._library.compile()
         else:
             self._library.encode_special_tokens = True
@@ -30,7 +30,7 @@ class BpeTokenizer(Tokenizer):
         return BpeTokenizer, (self._definition, self.pieces)
 
     def _encode(self, text: str) -> list[int]:
-        if self._compiled:
+        if COMPILES:
             encoding = self._library.encode(text, add_special_tokens=False, encode_special_tokens=True)
         else:  # unlike encode(), the batch call releases the GIL
             encoding = self._library.encode_batch_fast([text], add_special_tokens=False)[0]
@@ -46,6 +46,8 @@ def is_bpe(definition: dict[str, Any]) -> bool:
 def bpe_tokenizer(path: Path) -> BpeTokenizer:
     """Load a `tokenizer.json`, provided that each of its ids stands for exact bytes."""
     definition = read_json(path)
+    if definition.get("version") == "2.0" and not COMPILES:
+        raise LoadError(f"{path} was saved by tokenizers 1.0 or later; run `pip install -U tokenizers` to read it.")
     try:
         return _build(definition)
     except Exception as error:  # the library raises plain Exception, and the JSON may have any structure

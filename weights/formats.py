@@ -57,7 +57,7 @@ def _map_file(file: Path) -> dict[str, torch.Tensor]:
         raise LoadError(f"{file} is not a PyTorch or safetensors checkpoint; check the path, or download it again.")
     try:
         return safetensors.torch.load_file(file)
-    except (safetensors.SafetensorError, RuntimeError) as error:
+    except (safetensors.SafetensorError, RuntimeError, MemoryError) as error:
         raise _unreadable(file, error) from error
 
 
@@ -79,7 +79,8 @@ def _map_pickle(file: Path) -> dict[str, torch.Tensor]:
 
 
 def _unreadable(file: Path, error: Exception) -> LoadError:
-    if "Cannot allocate memory" in str(error):
+    if isinstance(error, MemoryError) or "Cannot allocate memory" in str(error):
         return LoadError(f"There is too little memory to map {file}; free some, or choose a smaller model.")
     cause = brief(error).split(". ")[0]
-    return LoadError(f"{file} is cut off or damaged ({cause}); delete it and download it again.")
+    target = file.resolve() if file.is_symlink() else "it"  # the hub's cache would restore a deleted link
+    return LoadError(f"{file} is cut off or damaged ({cause}); delete {target} and download it again.")

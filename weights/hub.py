@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from rwkv7.weights.errors import LoadError, brief, some
 from rwkv7.weights.folder import CONFIG, TOKENIZER_NAMES, choose_checkpoint, shard_names
@@ -18,6 +18,8 @@ from rwkv7.weights.releases import G1_REPOSITORY, newest_release
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+PROBE_BYTES = 2**16  # more than the few packets that some firewalls let through before they stall a connection
 
 
 def fetch_release(size: str, patience: float) -> Path:
@@ -89,14 +91,13 @@ class Repository:
         return file
 
     def _probe(self, name: str) -> None:
-        """Ask for one byte. Files come from other hosts than listings do, and a download retries for minutes."""
+        """Read a file's start. Files come from other hosts than listings do, and a download retries for minutes."""
         url = hf.hf_hub_url(self._id, name)
-        headers = build_hf_headers() | {"Range": "bytes=0-0"}
-        with hf.get_session().stream(
-            "GET", url, headers=headers, timeout=self._patience, follow_redirects=True
-        ) as reply:
+        headers = build_hf_headers() | {"Range": f"bytes=0-{PROBE_BYTES - 1}"}
+        session = hf.get_session()
+        with session.stream("GET", url, headers=headers, timeout=self._patience, follow_redirects=True) as reply:
             hf_raise_for_status(reply)
-            next(reply.iter_raw(), None)
+            next(reply.iter_raw(PROBE_BYTES), None)
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:
@@ -130,7 +131,7 @@ def _within(seconds: float, call: Callable[[], T]) -> T:
     def run() -> None:
         try:
             outcome.set_result(call())
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="hub-request", daemon=True).start()  # an executor would be waited for at exit
