@@ -8,8 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from rwkv7.cli import options
-from rwkv7.cli.terminal import notice, print_reply
-from rwkv7.engine.errors import RequestError
+from rwkv7.cli.terminal import decode_input, notice, print_reply
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.params import SamplingParams
 
@@ -38,15 +37,15 @@ def chat(
     preamble = [{"role": "system", "content": system}] if system else []
     interactive = sys.stdin.isatty()
     with closing(Service.load(engine_options, template)) as service:
-        for line in _typed_lines() if interactive else sys.stdin:
+        for line in _typed_lines() if interactive else map(decode_input, sys.stdin.buffer):
             if not line.strip():
                 continue
             try:
                 print_reply(service.chat([*preamble, {"role": "user", "content": line}], params, session_id="chat"))
-            except (KeyboardInterrupt, RequestError) as error:
+            except KeyboardInterrupt:
                 if not interactive:
                     raise
-                notice(f"[{str(error) or 'Stopped'}. This turn is not remembered.]")
+                notice("[Stopped. This turn is not remembered.]")
 
 
 def _typed_lines() -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rwkv7.cli import options
-from rwkv7.cli.terminal import print_reply
+from rwkv7.cli.terminal import decode_input, print_reply
 from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.params import SamplingParams
@@ -50,7 +50,4 @@ def _read_standard_input() -> str:
     data = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
     if not data:
         raise RequestError("No prompt: give one as an argument or on standard input.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise RequestError(f"Standard input is not UTF-8 (at byte {error.start}): convert it first.") from None
+    return decode_input(data)

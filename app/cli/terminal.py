@@ -7,6 +7,8 @@ import time
 from contextlib import closing
 from typing import TYPE_CHECKING
 
+from rwkv7.engine.errors import RequestError
+
 if TYPE_CHECKING:
     from rwkv7.sessions.job import Job
 
@@ -29,6 +31,13 @@ def set_up_terminal() -> None:
     logger.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+
+
+def decode_input(data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise RequestError("Standard input is not UTF-8: convert it first.") from None
 
 
 def notice(text: str) -> None:

@@ -17,7 +17,7 @@ RWKV7 = [sys.executable, "-P", "-m", "rwkv7"]
 class Server:
     url: str  # without /v1
     process: subprocess.Popen
-    log: Path
+    log_text: str = ""  # all that it printed, once it has stopped
 
     def client(self):
         import openai
@@ -28,7 +28,8 @@ class Server:
 def environment(**variables):
     """This process's environment without the user's own settings, and with the hub switched off."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RWKV7_")}
-    return inherited | {"HF_HUB_OFFLINE": "1"} | variables
+    # On a busy machine, torch's threads spend longer waiting for each other than a test's small model takes.
+    return inherited | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"} | variables
 
 
 @contextlib.contextmanager
@@ -40,13 +41,15 @@ def serve(model, *options, env=None, timeout=300):
         with log.open("wb") as output:
             process = subprocess.Popen(command, stdout=output, stderr=output, env=environment(**(env or {})))
         try:
-            yield Server(_wait_for_url(process, log, timeout), process, log)
+            server = Server(_wait_for_url(process, log, timeout), process)
+            yield server
         finally:
             process.terminate()
             try:
                 process.wait(20)
             finally:
                 process.kill()
+        server.log_text = log.read_text(errors="replace")
 
 
 def _wait_for_url(process, log, timeout):
