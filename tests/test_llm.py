@@ -192,5 +192,7 @@ def test_a_program_can_exit_in_mid_stream(model):
         "stream = llm.stream('a', rwkv7.SamplingParams(max_tokens=10**9, ignore_eos=True))\n"
         "next(stream)\n"
     )
-    result = subprocess.run([sys.executable, "-P", "-c", program, model], capture_output=True, text=True, timeout=120)
+    result = subprocess.run(
+        [sys.executable, "-P", "-c", program, model], capture_output=True, text=True, timeout=120, check=False
+    )
     assert (result.returncode, result.stderr) == (0, "")

@@ -112,6 +112,8 @@ def test_a_busy_port_is_reported_before_the_model_is_looked_for(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = str(busy.getsockname()[1])
         command = [*RWKV7, "serve", "--model", str(tmp_path / "missing.pth")]
-        result = subprocess.run(command, capture_output=True, text=True, env=environment(RWKV7_PORT=port), timeout=60)
+        result = subprocess.run(
+            command, capture_output=True, text=True, env=environment(RWKV7_PORT=port), timeout=60, check=False
+        )
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert f"Port {port} on 127.0.0.1 is in use" in result.stderr

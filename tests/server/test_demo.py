@@ -41,18 +41,18 @@ def test_each_session_recalls_its_own_name(server):
     assert "Priya" not in say(server, "What is my name?")
 
 
-def test_health_fails_when_the_engine_process_dies():
-    with serve("demo", "--device", "cpu") as server:
-        stream = server.client().chat.completions.create(
-            model="demo",
-            messages=[{"role": "user", "content": "Hi"}],
-            stream=True,
-            max_tokens=10**9,
-            extra_body={"ignore_eos": True},
-        )
-        next(stream)
-        for child in psutil.Process(server.process.pid).children():
-            child.kill()
-        with pytest.raises(openai.APIError, match="engine has stopped"):
-            list(stream)
-        assert httpx.get(f"{server.url}/health", trust_env=False).status_code == 503
+def test_health_fails_when_the_engine_process_dies(server):
+    """Keep this test last: it breaks the server, and another would take seconds to start."""
+    stream = server.client().chat.completions.create(
+        model="demo",
+        messages=[{"role": "user", "content": "Hi"}],
+        stream=True,
+        max_tokens=10**9,
+        extra_body={"ignore_eos": True},
+    )
+    next(stream)
+    for child in psutil.Process(server.process.pid).children():
+        child.kill()
+    with pytest.raises(openai.APIError, match="engine has stopped"):
+        list(stream)
+    assert httpx.get(f"{server.url}/health", trust_env=False).status_code == 503
