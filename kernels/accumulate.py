@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from rwkv7.kernels.card import Card, prefetch, start_next_kernel, wait_for_inputs
+from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.split_sum import SplitScratch, add_shares
 from rwkv7.kernels.tiling import Tiling
@@ -12,32 +12,28 @@ from rwkv7.kernels.tiling import Tiling
 
 @triton.jit(do_not_specialize=["rows"])
 def _accumulate(
-    inputs, weight, x, scratch, rows,
+    inputs, weight, x, scratch, rows, span,
     INPUTS: tl.constexpr, WIDTH: tl.constexpr, INPUT_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, AHEAD: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, LATE: tl.constexpr, SKIP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    start_next_kernel(OVERLAP)
+    start_next_kernel(OVERLAP and not LATE)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     split = tl.program_id(2)
-    SHARE: tl.constexpr = INPUTS // SPLITS
-    k = split * SHARE + tl.arange(0, DEPTH)
+    k = split * span + tl.arange(0, DEPTH)
     inputs += tl.minimum(row, rows - 1)[:, None] * INPUTS + k[None, :]
-    if AHEAD:
-        if INPUT_STRIDE == 1:
-            near = split * SHARE + tl.minimum(tl.arange(0, AHEAD) * 64, SHARE - 1)
-            prefetch(weight + column[:, None] * COLUMN_STRIDE + near[None, :], OVERLAP)
-        else:
-            near = split * SHARE + tl.minimum(tl.arange(0, AHEAD * 64), SHARE - 1)
-            lines = tl.program_id(1) * COLUMNS + tl.arange(0, (COLUMNS + 63) // 64) * 64
-            prefetch(weight + near[:, None] * INPUT_STRIDE + lines[None, :], OVERLAP)
     weight += k[:, None] * INPUT_STRIDE + column[None, :] * COLUMN_STRIDE
     wait_for_inputs(OVERLAP)
 
     share = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, SHARE, DEPTH):
-        share = tl.dot(tl.load(inputs + start), tl.load(weight + start * INPUT_STRIDE), share)
+    for start in range(0, span, DEPTH):
+        if SKIP:
+            needed = tl.max(tl.load(inputs + start).to(tl.int16, bitcast=True), 0) != 0
+            share = tl.dot(tl.load(inputs + start), tl.load(weight + start * INPUT_STRIDE, needed[:, None], 0.0), share)
+        else:
+            share = tl.dot(tl.load(inputs + start), tl.load(weight + start * INPUT_STRIDE), share)
+    start_next_kernel(OVERLAP and LATE)
     tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     places = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     x += row[:, None] * WIDTH + column[None, :]
@@ -57,7 +53,7 @@ def accumulate(
     weight: torch.Tensor,
     x: torch.Tensor,
     tiling: Tiling | None = None,
-    ahead: int = 0,
+    late: bool = True, zeros: bool = False,
 ) -> None:
     """inputs: (rows, inputs); weight: (inputs, width), in either memory order; x: (rows, width)."""
     (rows, width), count = x.shape, len(weight)
@@ -68,8 +64,8 @@ def accumulate(
     columns, depth = min(tiling.columns, width & -width), min(tiling.depth, count & -count)
     splits = next(size for size in range(tiling.splits, 0, -1) if count // depth % size == 0)
     _accumulate[(triton.cdiv(rows, tiling.rows), width // columns, splits)](
-        inputs, weight, x, scratch, rows,
-        count, width, *weight.stride(), tiling.rows, columns, depth, splits, ahead,
+        inputs, weight, x, scratch, rows, count // splits,
+        count, width, *weight.stride(), tiling.rows, columns, depth, splits, late, zeros,
         num_warps=tiling.warps, num_stages=tiling.stages, **card.overlap,
     )  # fmt: skip
 

@@ -44,7 +44,10 @@ def wait_for_inputs(OVERLAP: tl.constexpr):
 
 
 @triton.jit
-def prefetch(lines, OVERLAP: tl.constexpr):
-    """Ask the L2 cache for these addresses, so that memory stays busy while the program waits for its inputs."""
+def prefetch(pointers, sizes, OVERLAP: tl.constexpr):
+    """Ask the L2 cache for `sizes` bytes, or none, at each pointer. Both are multiples of 16."""
     if OVERLAP:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
+            "=r,l,r", [pointers, sizes], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip

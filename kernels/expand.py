@@ -1,4 +1,4 @@
-"""The second halves of the low-rank projections, in one launch: out[:, i] = inner[:, span i] @ weight[span i]."""
+"""The second halves of the low-rank projections, in one launch: out[:, i] = inner[:, span i] @ weight[:, span i]ᵀ."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ RANK_MULTIPLE = 32
 
 
 class Expansion(NamedTuple):
-    weight: torch.Tensor  # (sum of ranks, width)
+    weight: torch.Tensor  # (width, sum of ranks)
     ranks: tuple[int, ...]  # multiples of RANK_MULTIPLE
 
     def bounds(self) -> tuple[int, ...]:
@@ -38,12 +38,12 @@ def _expand(
         end = tl.where(part == i, BOUNDS[i + 1], end)
     k = tl.arange(0, DEPTH)
     inner += tl.minimum(row, rows - 1)[:, None] * inner_stride + k[None, :]
-    weight += k[:, None] * WIDTH + column[None, :]
+    weight += k[:, None] + column[None, :] * BOUNDS[len(BOUNDS) - 1]
     wait_for_inputs(OVERLAP)
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(begin, end, DEPTH):
-        total = tl.dot(tl.load(inner + start), tl.load(weight + start * WIDTH), total)
+        total = tl.dot(tl.load(inner + start), tl.load(weight + start), total)
     out += (row[:, None] * (len(BOUNDS) - 1) + part) * WIDTH + column[None, :]
     tl.store(out, total, (row < rows)[:, None])
 
@@ -70,4 +70,4 @@ def expand(
 
 def expand_plain(inner: torch.Tensor, expansion: Expansion, out: torch.Tensor) -> None:
     for part, (begin, end) in enumerate(pairwise(expansion.bounds())):
-        out[:, part] = inner[:, begin:end].float() @ expansion.weight[begin:end].float()
+        out[:, part] = inner[:, begin:end].float() @ expansion.weight[:, begin:end].float().T

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import torch
 
 from rwkv7.kernels.batch import Batch
@@ -16,7 +18,7 @@ from rwkv7.kernels.wkv_step import load_projected, load_weights, locate_head, st
 @triton.jit
 def _expand_step(
     inputs, expansion, weights, state, pending, step_ends, out,
-    BOUNDS: tl.constexpr, BLOCKS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    TILES: tl.constexpr, RANKS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
     row = tl.program_id(1)
@@ -25,10 +27,12 @@ def _expand_step(
     if position < 0:
         wait_for_inputs(OVERLAP)
         return
-    matrices = ()
-    for i in tl.static_range(4):
-        k = BOUNDS[i] + tl.arange(0, BLOCKS[i])[:, None]
-        matrices += (tl.load(expansion + k * WIDTH + channel[None, :], k < BOUNDS[i + 1], 0.0),)
+    # Tiles shaped like the state keep every sum within a warp.
+    k = tl.arange(0, HEAD)[None, :]
+    expansion += channel[:, None] * RANKS + k
+    tiles = ()
+    for i in tl.static_range(len(TILES)):
+        tiles += (tl.load(expansion + TILES[i][1], k < TILES[i][2], 0.0),)
     pointer = locate_head(state, slot, channel, WIDTH)
     matrix = tl.load(pointer)
     vectors = load_weights(weights, channel)
@@ -37,13 +41,16 @@ def _expand_step(
     at = row * STRIDE + channel
     projected = load_projected(inputs.projected + at, inputs.first_projected + at, WIDTH)
     inner = ()
-    for i in tl.static_range(4):
-        k = BOUNDS[i] + tl.arange(0, BLOCKS[i])[:, None]
-        inner += (tl.load(inputs.projected + row * STRIDE + 3 * WIDTH + k, k < BOUNDS[i + 1], 0.0),)
+    for i in tl.static_range(len(TILES)):
+        inner += (tl.load(inputs.projected + row * STRIDE + 3 * WIDTH + TILES[i][1] + k, k < TILES[i][2], 0.0),)
     finish_shift(pending, row, slot, channel, WIDTH)
     gates = ()
-    for i in tl.static_range(4):
-        gates += (tl.sum(matrices[i].to(tl.float32) * inner[i].to(tl.float32), 0),)
+    for gate in tl.static_range(4):
+        products = tl.zeros((HEAD, HEAD), tl.float32)
+        for i in tl.static_range(len(TILES)):
+            if TILES[i][0] == gate:
+                products += tiles[i].to(tl.float32) * inner[i].to(tl.float32)
+        gates += (tl.sum(products, 1),)
     tl.store(out + row * WIDTH + channel, step_head(pointer, matrix, position, channel, vectors, projected, gates))
 
 
@@ -60,8 +67,12 @@ def expand_step(
 ) -> None:
     """The low-rank inner values follow r, k and v in `inputs.projected`; `inputs.gates` is not used."""
     rows, width = out.shape
-    blocks = tuple(triton.next_power_of_2(rank) for rank in expansion.ranks)
+    tiles = tuple(
+        (gate, start, min(end - start, HEAD_SIZE))
+        for gate, (begin, end) in enumerate(pairwise(expansion.bounds()))
+        for start in range(begin, end, HEAD_SIZE)
+    )
     _expand_step[(width // HEAD_SIZE, rows)](
         inputs, expansion.weight, weights, state, pending, batch.step_ends, out,
-        expansion.bounds(), blocks, width, inputs.projected.stride(0), num_warps=warps, **card.overlap,
+        tiles, sum(expansion.ranks), width, inputs.projected.stride(0), num_warps=warps, **card.overlap,
     )  # fmt: skip

@@ -2,16 +2,17 @@
 
 from types import SimpleNamespace
 
-__all__ = ["HAS_TRITON", "cuda", "tl", "triton"]
+__all__ = ["HAS_TRITON", "TensorDescriptor", "cuda", "tl", "triton"]
 
 try:
     import triton
     import triton.language as tl
     from triton.language.extra import cuda
+    from triton.tools.tensor_descriptor import TensorDescriptor
 
     HAS_TRITON = True
 except ImportError:
     triton = SimpleNamespace(jit=lambda kernel=None, **options: kernel or (lambda kernel: kernel))
     tl = SimpleNamespace(constexpr=lambda value: value)
-    cuda = None
+    cuda = TensorDescriptor = None
     HAS_TRITON = False

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
+from rwkv7.kernels.card import Card, prefetch, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.norm import layer_norm
 from rwkv7.kernels.norm_shift import Shift
@@ -32,8 +32,8 @@ def finish_shift(pending, row, slot, column, WIDTH: tl.constexpr):
 
 @triton.jit
 def _shift_matvec(
-    x, shift, pending, weight, out,
-    PARTS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
+    x, shift, pending, weight, out, following,
+    PIECES: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
@@ -53,7 +53,12 @@ def _shift_matvec(
     if tl.program_id(1) == 0:
         tl.store(pending.normed + row * WIDTH + k, u, inside)
     mixed = u + (previous.to(tl.float32) - u) * mix.to(tl.float32)
-    tl.store(out + row * STRIDE + output, activate(tl.sum(matrix.to(tl.float32) * mixed, 1), activation))
+    result = activate(tl.sum(matrix.to(tl.float32) * mixed, 1), activation)
+    tl.store(out + row * STRIDE + output, result)
+    if following is not None:
+        PIECE: tl.constexpr = WIDTH // PIECES // 8 * 8
+        pieces = following + output[:, None] * WIDTH + tl.arange(0, PIECES)[None, :] * PIECE
+        prefetch(pieces, tl.where(result != 0, 2 * PIECE, 0)[:, None], OVERLAP)
 
 
 @triton.jit
@@ -80,14 +85,15 @@ def shift_matvec(
     pending: PendingShift,
     projection: Projection,
     out: torch.Tensor,
+    following: torch.Tensor | None = None,
     outputs: int = 8,
     warps: int = 4,
 ) -> None:
     """`norm_shift` and `project` in one launch, for a batch of steps, leaving the state's update `pending`."""
     rows, width = x.shape
     _shift_matvec[(rows, projection.tiles(outputs))](
-        x, shift, pending, projection.weight, out,
-        projection.table(), width, out.stride(0), triton.next_power_of_2(width), outputs,
+        x, shift, pending, projection.weight, out, following,
+        8, projection.table(), width, out.stride(0), triton.next_power_of_2(width), outputs,
         num_warps=warps, **card.overlap,
     )  # fmt: skip
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from rwkv7.kernels.functions import sigmoid
 from rwkv7.kernels.language import tl, triton
 
 LINEAR, TANH, SIGMOID, RELU_SQUARED = range(4)
@@ -59,9 +60,9 @@ def activate(x, activation):
     if activation == _RELU_SQUARED:
         x = tl.where(x < 0, 0.0, x * x)  # unlike a maximum, this lets NaN through
     elif activation == _SIGMOID:
-        x = tl.sigmoid(x)
+        x = sigmoid(x)
     elif activation == _TANH:
-        x = 2 * tl.sigmoid(2 * x) - 1
+        x = 2 * sigmoid(2 * x) - 1
     return x
 
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 
 from rwkv7.kernels.card import Card
+from rwkv7.kernels.functions import exp
 from rwkv7.kernels.language import tl, triton
 
 FAILED = -1  # in place of a token, for a row with a logit that is not finite
@@ -72,7 +73,9 @@ def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.co
     settings, seeds = state.settings + slot * 8, state.seeds + slot * 4
     temperature, top_p, top_k = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
     presence, frequency, decay = tl.load(settings + 3), tl.load(settings + 4), tl.load(settings + 5)
-    penalised, biased = (presence != 0) | (frequency != 0), tl.load(settings + 6) != 0
+    # How much of each table to read. Unlike the vocabulary, the stride ends on a whole vector.
+    counted = tl.where((presence != 0) | (frequency != 0), stride, 0)
+    shifted = tl.where(tl.load(settings + 6) != 0, stride, 0)
     drawn = tl.load(seeds + 2)
     key = _hash(tl.load(seeds).to(tl.uint32) + drawn.to(tl.uint32) * _STRIDE)
     keys = (key, _hash(key + tl.load(seeds + 1).to(tl.uint32)))
@@ -84,14 +87,13 @@ def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.co
     best_token, poison = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCAB, BLOCK):
         token = start + lane
-        stored = token < stride  # whole vectors, unlike the vocabulary
-        score = tl.load(logits + token, stored, 0.0)
-        count = tl.load(counts + token, stored & penalised, 0.0)
-        bias = tl.load(biases + token, stored & biased, 0.0)
+        score = tl.load(logits + token, token < stride, 0.0)
+        count = tl.load(counts + token, token < counted, 0.0)
+        bias = tl.load(biases + token, token < shifted, 0.0)
         poison += tl.where(token < VOCAB, score - score, 0.0)
         score = tl.where(token < VOCAB, score + bias - tl.where(count > 0, presence + frequency * count, 0.0), _LOWEST)
-        tl.store(logits + token, score, stored & (penalised | biased))
-        tl.store(counts + token, tl.where(count > 0, tl.maximum(count * decay, _FAINTEST), 0.0), stored & penalised)
+        tl.store(logits + token, score, token < tl.maximum(counted, shifted))
+        tl.store(counts + token, tl.where(count > 0, tl.maximum(count * decay, _FAINTEST), 0.0), token < counted)
         highest = tl.maximum(highest, score)
         if temperature > 0:
             score = _noisy(score, token, temperature, keys)
@@ -110,7 +112,7 @@ def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.co
             for start in range(0, VOCAB, BLOCK):
                 token = start + lane
                 score = tl.where(token < VOCAB, tl.load(logits + token, token < stride), _LOWEST)
-                above, weight = score > bar, tl.exp(score - top)
+                above, weight = score > bar, exp(score - top)
                 mass += weight
                 mass_above += tl.where(above, weight, 0.0)
                 count_above += above.to(tl.float32)
@@ -120,7 +122,7 @@ def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.co
             undecided = ((top_p < 1) & (tl.sum(mass_above) >= top_p * tl.sum(mass))) | (tl.sum(count_above) >= top_k)
             choice = tl.where(undecided, _pick(best, best_token, VOCAB), choice)
 
-    if penalised:
+    if counted > 0:
         tl.atomic_add(counts + choice, 1.0, sem="relaxed")
     tl.store(seeds + 2, drawn + 1)
     tl.store(state.sampled + slot, choice)

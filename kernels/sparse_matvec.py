@@ -58,9 +58,9 @@ def sparse_matvec(
     pending: PendingShift,
     x: torch.Tensor,
     span: int = 512,
-    columns: int = 128,
+    columns: int = 64,
     gather: int = 128,
-    warps: int = 4,
+    warps: int = 8,
 ) -> None:
     """hidden: (rows, inputs), with at most 32,768 inputs; weight: contiguous (inputs, width)."""
     (rows, width), count = x.shape, len(weight)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from rwkv7.kernels.functions import sigmoid
 from rwkv7.kernels.language import tl, triton
 
 HEAD_SIZE = 64  # of the Triton kernels; the twins take any
@@ -55,14 +56,14 @@ def load_float(pointer):
 
 @triton.jit
 def to_log_decay(gate, bias):
-    return _FASTEST_LOG_DECAY * tl.sigmoid(gate.to(tl.float32) + bias.to(tl.float32))
+    return sigmoid(gate.to(tl.float32) + bias.to(tl.float32)) * _FASTEST_LOG_DECAY
 
 
 @triton.jit
 def to_keys(k, gate, bias, removal_scale, key_rate):
     """Return κ, κ·rate and the key that is written. Heads lie along the last axis."""
     k = k.to(tl.float32)
-    rate = tl.sigmoid(gate.to(tl.float32) + bias.to(tl.float32))
+    rate = sigmoid(gate.to(tl.float32) + bias.to(tl.float32))
     removal = k * removal_scale.to(tl.float32)
     removal *= tl.rsqrt(tl.maximum(tl.sum(removal * removal, -1, keep_dims=True), _KEY_EPSILON_SQUARED))
     return removal, removal * rate, k * (1 + (rate - 1) * key_rate.to(tl.float32))
@@ -71,7 +72,7 @@ def to_keys(k, gate, bias, removal_scale, key_rate):
 @triton.jit
 def to_value(v, first_v, gate, bias):
     v = v.to(tl.float32)
-    return v + (first_v.to(tl.float32) - v) * tl.sigmoid(gate.to(tl.float32) + bias.to(tl.float32))
+    return v + (first_v.to(tl.float32) - v) * sigmoid(gate.to(tl.float32) + bias.to(tl.float32))
 
 
 @triton.jit

@@ -22,6 +22,7 @@ import torch.nn.functional as F
 
 from rwkv7.kernels.batch import CHUNK, Batch
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
+from rwkv7.kernels.functions import LOG2_E
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.rounding import round_state_plain, store_state
 from rwkv7.kernels.wkv import (
@@ -38,11 +39,10 @@ from rwkv7.kernels.wkv import (
     to_log_decay,
     to_value,
 )
-from rwkv7.kernels.wkv_step import locate_head
+from rwkv7.kernels.wkv_step import load_weights, locate_head
 
 _CHUNK = tl.constexpr(CHUNK)
 _LEVELS = tl.constexpr(CHUNK.bit_length() - 1)
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _LIFT = tl.constexpr(2.0**14)  # keeps the slowest log-decays out of fp16's subnormal range
 _PLAIN_CHUNK = 32  # a CPU pays for every operation, and those within a chunk grow with its length
 
@@ -54,6 +54,13 @@ class ChunkScratch(NamedTuple):
     transitions: torch.Tensor  # M, fp16 (chunks, heads, keys, keys)
     states: torch.Tensor  # N, which the scan replaces with the state before the chunk
     decays: torch.Tensor  # e^(last g), fp32 (chunks, width)
+    selectors: torch.Tensor  # from `make_selectors`
+
+
+def make_selectors(device: torch.device) -> torch.Tensor:
+    """Matrices that pick, for each token of a chunk: itself, the tokens up to it, and the tokens before it."""
+    ones = torch.ones(CHUNK, CHUNK, dtype=torch.float16, device=device)
+    return torch.stack([ones.tril().triu(), ones.tril(), ones.tril(-1)])
 
 
 @triton.jit
@@ -76,7 +83,7 @@ def _invert(lower):
     lower = _half(lower)
     for level in tl.static_range(1, _LEVELS):
         joined = tl.dot(_half(tl.dot(inverse, lower)), inverse)
-        inverse = tl.where(apart >> level == 1, _half(joined), inverse)
+        inverse = inverse + _half(joined) * _half(apart >> level == 1)
     return inverse
 
 
@@ -96,41 +103,41 @@ def _prepare(
     at = (first + t)[:, None] * STRIDE + channel[None, :]
     gates = inputs.gates + (first + t)[:, None] * (4 * WIDTH) + channel[None, :]
     to = (first + t)[:, None] * WIDTH + channel[None, :]
-    causal, strict = t[:, None] >= t[None, :], t[:, None] > t[None, :]
+    causal, strict = (t[:, None] >= t[None, :]).to(tl.float32), (t[:, None] > t[None, :]).to(tl.float32)
+    selectors = scratch.selectors + t[:, None] * _CHUNK + t[None, :]
+    itself, up_to = tl.load(selectors), tl.load(selectors + _CHUNK * _CHUNK)
+    before = tl.load(selectors + 2 * _CHUNK * _CHUNK)
 
     # Rows past the end get no decay, key or value, and so leave the state as it is.
     decay_gate, rate_gate = tl.load(gates, live, 0.0), tl.load(gates + WIDTH, live, 0.0)
     r, k = tl.load(inputs.projected + at, live, 0.0), tl.load(inputs.projected + at + WIDTH, live, 0.0)
-    v = to_value(
-        tl.load(inputs.projected + at + 2 * WIDTH, live, 0.0),
-        tl.load(inputs.first_projected + at + 2 * WIDTH, live, 0.0),
-        tl.load(gates + 2 * WIDTH, live, 0.0),
-        tl.load(weights.residual_bias + channel),
-    )
-    v = _half(v)
-    lifted = _half(tl.where(live, to_log_decay(decay_gate, tl.load(weights.decay_bias + channel)) * _LIFT, 0.0))
-    g = tl.dot(_half(causal), lifted) * (_LOG2_E / _LIFT)  # in base 2 from here on
-    log_decay = lifted.to(tl.float32) * (_LOG2_E / _LIFT)
-    total_decay = tl.exp2(tl.sum(log_decay, 0))
+    v, first_v = tl.load(inputs.projected + at + 2 * WIDTH, live, 0.0), tl.load(inputs.first_projected + at + 2 * WIDTH, live, 0.0)
+    residual_gate = tl.load(gates + 2 * WIDTH, live, 0.0)
+    decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, _, _ = load_weights(weights, channel)
+    v = _half(to_value(v, first_v, residual_gate, residual_bias))
+    lifted = _half(to_log_decay(decay_gate, decay_bias) * tl.where(live, _LIFT, 0.0))
+    total_decay = tl.exp2(tl.sum(lifted.to(tl.float32), 0) * (LOG2_E / _LIFT))
     tl.store(scratch.decays + chunk * WIDTH + channel, total_decay)
 
-    removal, replacement, k = to_keys(
-        k, rate_gate,
-        tl.load(weights.rate_bias + channel), tl.load(weights.removal_scale + channel), tl.load(weights.key_rate + channel),
-    )  # fmt: skip
-    r = r.to(tl.float32)
-    tl.store(scratch.bonus + to, v * tl.sum(r * k * load_float(weights.bonus + channel), 1, keep_dims=True), live)
+    # A product with the identity widens a tile into the tensor cores' layout. Left to convert it, the compiler works
+    # out everything below once for each layout that it is needed in.
+    removal, replacement, k = to_keys(tl.dot(itself, k), tl.dot(itself, rate_gate), rate_bias, removal_scale, key_rate)
+    r, v = tl.dot(itself, r), tl.dot(itself, v)
+    bonus = tl.sum(r * k * bonus.to(tl.float32), 1, keep_dims=True)
+    tl.store(scratch.bonus + to, v * bonus, live)
+    v = _half(v)
+    g = tl.dot(up_to, lifted) * (LOG2_E / _LIFT)
     growth = tl.exp2(-g)
-    b, k = replacement * growth, k * growth
+    r, b, k = r * tl.exp2(g), replacement * growth, k * growth
     b_end, k_end = _half(b * total_decay), _half(k * total_decay)
     b, k = _tf32(b).T, _tf32(k).T
-    a, r = -removal * tl.exp2(g - log_decay), r * tl.exp2(g)
-
-    ab = tl.where(strict, tl.dot(_tf32(a), b), 0.0)
-    ak = _half(tl.where(strict, tl.dot(_tf32(a), k), 0.0))
-    rb = _half(tl.where(causal, tl.dot(_tf32(r), b), 0.0))
-    rk = _half(tl.where(causal, tl.dot(_tf32(r), k), 0.0))
-    a, r = _half(a), _half(r)
+    rb = _half(tl.dot(_tf32(r), b) * causal)
+    rk = _half(tl.dot(_tf32(r), k) * causal)
+    r = _half(r)
+    a = -removal * tl.exp2(tl.dot(before, lifted) * (LOG2_E / _LIFT))
+    ak = _half(tl.dot(_tf32(a), k) * strict)
+    ab = tl.dot(_tf32(a), b) * strict
+    a = _half(a)
     inverse = _invert(ab)
     w = _half(tl.dot(inverse, a))
     u = _half(tl.dot(_half(tl.dot(inverse, ak)), v))
@@ -196,6 +203,7 @@ def wkv_chunk(
     state: torch.Tensor,
     batch: Batch,
     out: torch.Tensor,
+    stages: int = 4,
 ) -> None:
     """Advance the batch's prompts. state: (slots, heads, values, keys); out: (rows, width)."""
     width = out.shape[1]
@@ -203,7 +211,7 @@ def wkv_chunk(
     chunks = (batch.chunk_rows, batch.chunk_sizes)
     every_chunk = (heads, len(batch.chunk_rows))
     _prepare[every_chunk](inputs, weights, *chunks, scratch, width, inputs.projected.stride(0), **card.overlap)
-    _scan[(heads, len(batch.prompt_slots))](state, batch, scratch, width, STAGES=4, **card.overlap)
+    _scan[(heads, len(batch.prompt_slots))](state, batch, scratch, width, STAGES=stages, **card.overlap)
     _read_out[every_chunk](inputs.gates, weights, *chunks, scratch, out, width, **card.overlap)
 
 

@@ -6,6 +6,7 @@ import torch
 
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
+from rwkv7.kernels.functions import exp
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.rounding import round_state_plain, store_state
 from rwkv7.kernels.wkv import (
@@ -52,7 +53,7 @@ def step_head(pointer, state, position, channel, weights, projected, gates):
     decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, norm_weight, norm_bias = weights
     r, k, v, first_v = projected
     r = r.to(tl.float32)
-    decay = tl.exp(to_log_decay(gates[0], decay_bias))
+    decay = exp(to_log_decay(gates[0], decay_bias))
     removal, replacement, k = to_keys(k, gates[1], rate_bias, removal_scale, key_rate)
     v = to_value(v, first_v, gates[2], residual_bias)
 
@@ -95,13 +96,14 @@ def wkv_step(
     state: torch.Tensor,
     batch: Batch,
     out: torch.Tensor,
-    warps: int = 2,
+    warps: int = 1,
+    registers: int | None = None,
 ) -> None:
     """Advance the batch's steps. state: (slots, heads, values, keys); out: (rows, width)."""
     width = out.shape[1]
     _wkv_step[(width // HEAD_SIZE, len(batch.step_ends))](
         inputs, weights, state, batch.slots, batch.step_ends, out, width, inputs.projected.stride(0),
-        num_warps=warps, **card.overlap,
+        num_warps=warps, maxnreg=registers, **card.overlap,
     )  # fmt: skip
 
 

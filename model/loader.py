@@ -47,7 +47,7 @@ def _load_block(read: "_Reader", layer: int) -> Block:
         is_first=layer == 0,
         time_shift=Shift(read.norm(f"{block}.ln1"), torch.stack([read.vector(f"{att}.x_{name}") for name in _MIXES])),
         projection=Projection(torch.cat(inward), tuple(parts)),
-        expansion=Expansion(torch.cat(outward), ranks),
+        expansion=Expansion(torch.cat(outward).T.contiguous(), ranks),
         wkv=WkvWeights(*(read.vector(f"{att}.{name}") for name in _WKV_WEIGHTS)),
         output=read.matrix(f"{att}.output.weight").T,
         channel_shift=Shift(read.norm(f"{block}.ln2"), read.vector(f"{ffn}.x_k")[None]),

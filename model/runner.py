@@ -20,7 +20,7 @@ from rwkv7.model.workspace import Workspace, round_up
 
 log = logging.getLogger(__name__)
 
-FEW_STEPS = 1  # up to here each row reads the weights for itself, and all but the first find them in the L2 cache
+FEW_STEPS = 2  # up to here each row reads the weights for itself, and all but the first find them in the L2 cache
 _PROGRESS_SECONDS = 5
 
 

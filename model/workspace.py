@@ -6,7 +6,7 @@ import torch
 
 from rwkv7.kernels.batch import Capacity
 from rwkv7.kernels.expand import RANK_MULTIPLE
-from rwkv7.kernels.wkv_chunk import ChunkScratch
+from rwkv7.kernels.wkv_chunk import ChunkScratch, make_selectors
 from rwkv7.model.placement import Placement
 from rwkv7.weights.shape import ModelShape
 
@@ -58,7 +58,8 @@ class Workspace:
     def chunk_scratch(self) -> ChunkScratch:
         """The mixed inputs are spent by the time the WKV kernels run."""
         mixed = self._mixed
-        return ChunkScratch(mixed[1], mixed[2], mixed[3], self._per_chunk[0], self._per_chunk[1], self._decays)
+        transitions, states = self._per_chunk
+        return ChunkScratch(mixed[1], mixed[2], mixed[3], transitions, states, self._decays, make_selectors(mixed.device))
 
     def activations(self, rows: int) -> Activations:
         width = self._x.shape[1]

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,3 +21,24 @@ def reference():
     if not (folder := os.environ.get("RWKV7_REFERENCE_DIR")):
         pytest.skip("RWKV7_REFERENCE_DIR is not set")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interpreter_loops():
+    """Triton 3.6's interpreter takes a loop's bounds with int(array), which NumPy 2.4 refuses."""
+    triton = sys.modules.get("triton")
+    if triton and triton.__version__.startswith(("3.6.", "3.7.")) and not torch.cuda.is_available():
+        from triton.runtime import interpreter
+
+        patch = interpreter._patch_lang_tensor
+
+        def patch_index(tensor, scope):
+            patch(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+        interpreter._patch_lang_tensor = patch_index

@@ -1,0 +1,70 @@
+"""Compile every kernel that serving launches, for a GPU that need not be there, and print each one's resources.
+
+    python compile_for.py CAPABILITY SHARED_MEMORY SIZE
+
+The real runner makes the launches, on tensors without memory, so the kernels get the arguments they get in service.
+"""
+
+import json
+import sys
+from dataclasses import replace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from rwkv7.kernels.card import Card
+from rwkv7.model.placement import Placement
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_instead_of_launching(capability):
+    """Returns the set that will hold every kernel that is launched from now on."""
+    built, run = set(), JITFunction.run
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    JITFunction.run = lambda self, *args, warmup, **kwargs: built.add(run(self, *args, warmup=True, **kwargs))
+    return built
+
+
+def launch_everything(card, size, state_dtype=torch.float16):
+    from rwkv7.engine.sampler import Sampler
+    from rwkv7.model.buckets import capacities
+    from rwkv7.model.loader import load_network
+    from rwkv7.model.runner import Runner
+    from rwkv7.model.state import StatePool
+    from rwkv7.weights.checkpoint import Checkpoint
+    from rwkv7.weights.schema import tensor_shapes
+    from rwkv7.weights.synthetic import synthetic_checkpoint
+
+    shape = replace(synthetic_checkpoint(size).shape, layers=1)
+    sizes = tensor_shapes(shape)
+    placement = Placement(torch.device("meta"), torch.float16, state_dtype, card)
+    network = load_network(Checkpoint(shape, lambda name: torch.empty(sizes[name], device="meta")), placement)
+    runner = Runner(network, StatePool(shape, placement, 1024), sequences=1024, rows=8192)
+    sampler = Sampler(runner, shape.vocab - 6)
+    for capacity in capacities(runner.capacity):
+        runner._run_body(capacity)
+    for rows in runner.logit_sizes:
+        runner._run_head(rows)
+        sampler.sample(rows)
+
+
+if __name__ == "__main__":
+    capability, shared_memory = int(sys.argv[1]), int(sys.argv[2])
+    kernels = compile_instead_of_launching(capability)
+    launch_everything(Card(132, shared_memory, overlaps=capability >= 90), sys.argv[3])
+    print(json.dumps([{"name": kernel.name, "shared_memory": kernel.metadata.shared} for kernel in kernels]))

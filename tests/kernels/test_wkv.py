@@ -1,0 +1,154 @@
+"""The WKV kernels and their twins against a float64 recurrence."""
+
+from functools import partial
+
+import pytest
+import recurrence
+import torch
+from rig import CARD, CARDS, DEVICE, ON_GPU, error, identical, make_batch, needs_triton, normal, poisoned
+
+from rwkv7.kernels.wkv import WkvInputs, WkvWeights
+from rwkv7.kernels.wkv_chunk import ChunkScratch, make_selectors, wkv_chunk, wkv_chunk_plain
+from rwkv7.kernels.wkv_step import wkv_step, wkv_step_plain
+
+pytestmark = needs_triton
+
+OUTPUT_LIMIT, REPEATED_DECODE_LIMIT = 0.002, 0.01
+PREFILL_STATE_LIMIT, DECODE_STATE_LIMIT = 0.005, 0.01
+LONG = 4096
+
+
+def draw(rows, heads, repeated=False, bare=False):
+    """The inputs for which the limits are stated. `bare` switches off bonus and gate, which would dilute an error."""
+    width, drawn = 64 * heads, 1 if repeated else rows
+    projected = normal(drawn, 3 * width + 32, std=0.5).expand(rows, -1).contiguous()
+    gates = normal(drawn, 4, width).expand(rows, -1, -1).contiguous()
+    gates[:, 0] *= 2
+    zeros, ones = normal(width, std=0), normal(width, std=0) + 1
+    if bare:
+        gates[:, 3] = 1
+        weights = WkvWeights(zeros - 3, zeros + 2 * repeated, zeros, normal(width), zeros, zeros, ones, zeros)
+        return WkvInputs(projected, projected, gates), weights
+    weights = WkvWeights(zeros - 3, *(normal(width, std=0.5) for _ in range(7)))
+    return WkvInputs(projected, normal(*projected.shape, std=0.5), gates), weights
+
+
+def exact(inputs, weights, state, rows):
+    width = inputs.gates.shape[-1]
+    r, k, v = inputs.projected[rows, : 3 * width].split(width, 1)
+    first_v = inputs.first_projected[rows, 2 * width : 3 * width]
+    return recurrence.wkv(state.cpu(), *(x.cpu() for x in (r, k, v, first_v, inputs.gates[rows])), [w.cpu() for w in weights])
+
+
+def fused(inputs, weights, state, batch, out, card=CARD):
+    rows, width = out.shape
+    if len(batch.step_ends):
+        wkv_step(card, inputs, weights, state, batch, out)
+    if chunks := len(batch.chunk_rows):
+        scratch = ChunkScratch(
+            *poisoned(3, rows, width), *poisoned(2, chunks, width // 64, 64, 64), poisoned(chunks, width, dtype=torch.float32), make_selectors(DEVICE)
+        )
+        wkv_chunk(card, scratch, inputs, weights, state, batch, out)
+
+
+def plain(inputs, weights, state, batch, out):
+    if len(batch.step_ends):
+        wkv_step_plain(inputs, weights, state, batch, out)
+    wkv_chunk_plain(inputs, weights, state, batch, out)
+
+
+both = pytest.mark.parametrize("run", [fused, plain])
+
+
+@pytest.mark.parametrize("run", [*(partial(fused, card=card) for card in CARDS), plain])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_ragged_batch_from_any_state_touches_nothing_else(run, dtype):
+    lengths, slots = [63, 1, 2, 64, 1, 65, 130], [4, 8, 0, 2, 5, 7, 1]
+    batch, spans = make_batch(lengths, slots, positions=[0, 7, 3, 64, 0, 1, 9], padding=3)
+    inputs, weights = draw(len(batch.tokens), heads=2)
+    inputs.projected[sum(lengths) :] = inputs.gates[sum(lengths) :] = torch.nan
+    before = normal(10, 2, 64, 64, std=0.5, dtype=dtype)
+    state, out = before.clone(), poisoned(len(batch.tokens), 128)
+    run(inputs, weights, state, batch, out)
+
+    for slot, rows in zip(slots, spans, strict=True):
+        expected, expected_state = exact(inputs, weights, before[slot], rows)
+        assert error(out[rows], expected) < OUTPUT_LIMIT
+        assert error(state[slot], expected_state) < OUTPUT_LIMIT
+    assert out[sum(lengths) :].isnan().all()
+    assert identical(state[[3, 6, 9]], before[[3, 6, 9]])
+
+
+@both
+@pytest.mark.parametrize("repeated", [False, True])
+def test_prefill_error_over_a_long_prompt(run, repeated, record_property):
+    heads = 8 if ON_GPU else 1
+    inputs, weights = draw(LONG, heads, repeated, bare=True)
+    state, out = normal(1, heads, 64, 64, std=0), poisoned(LONG, 64 * heads)
+    expected, expected_state = exact(inputs, weights, state[0], slice(None))
+    run(inputs, weights, state, make_batch([LONG], [0])[0], out)
+    record_property("errors", (error(out, expected), error(state[0], expected_state)))
+    assert error(out, expected) < OUTPUT_LIMIT
+    assert error(state[0], expected_state) < PREFILL_STATE_LIMIT
+
+
+@both
+@pytest.mark.parametrize("repeated", [False, True])
+def test_decode_error_does_not_build_up_in_an_fp16_state(run, repeated, record_property):
+    # The interpreter takes 10 ms a step. The twin, which rounds the same way, goes the whole length everywhere.
+    heads, steps = 8 if ON_GPU else 1, LONG if ON_GPU or run is plain else 256
+    inputs, weights = draw(steps, heads, repeated, bare=True)
+    state, out = normal(1, heads, 64, 64, std=0), poisoned(steps, 64 * heads)
+    expected, expected_state = exact(inputs, weights, state[0], slice(None))
+    batch, _ = make_batch([1], [0])
+    for t in range(steps):
+        run(WkvInputs(*(x[t : t + 1] for x in inputs)), weights, state, batch, out[t : t + 1])
+        batch.step_ends.add_(1)
+    record_property("errors", (error(out, expected), error(state[0], expected_state)))
+    assert error(out, expected) < (REPEATED_DECODE_LIMIT if repeated else OUTPUT_LIMIT)
+    assert error(state[0], expected_state) < DECODE_STATE_LIMIT
+
+
+def test_kernel_and_twin_round_alike_whatever_the_slot():
+    inputs, weights = draw(1, heads=2)
+    start = normal(1, 2, 64, 64).expand(3, -1, -1, -1)
+    ours, twins = start.clone(), start.clone()
+    fused(inputs, weights, ours, make_batch([1], [2], [77])[0], poisoned(1, 128))
+    plain(inputs, weights, twins, make_batch([1], [0], [77])[0], poisoned(1, 128))
+    # Only fp32's own rounding separates them. Another dither would change about a third of the elements.
+    assert (ours[2] != twins[0]).float().mean() < 0.01
+
+
+@both
+@pytest.mark.parametrize("decay_bias", [30, -30])
+def test_fastest_and_slowest_decay_over_full_chunks(run, decay_bias):
+    inputs, weights = draw(128, heads=1)
+    weights.decay_bias.fill_(decay_bias)
+    state, out = normal(1, 1, 64, 64), poisoned(128, 64)
+    expected, expected_state = exact(inputs, weights, state[0], slice(None))
+    run(inputs, weights, state, make_batch([128], [0])[0], out)
+    assert error(out, expected) < OUTPUT_LIMIT
+    assert error(state[0], expected_state) < PREFILL_STATE_LIMIT
+
+
+@both
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_poisoned_state_stays_poisoned(run, length):
+    inputs, weights = draw(length, heads=1)
+    state = poisoned(1, 1, 64, 64)
+    run(inputs, weights, state, make_batch([length], [0])[0], poisoned(length, 64))
+    assert state.isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [1, 100])
+def test_a_slot_beyond_32_bit_offsets_equals_slot_zero(length):
+    heads, last = 64, 2**31 // 64**3 + 8
+    inputs, weights = draw(length, heads)
+    state = torch.empty(last + 1, heads, 64, 64, dtype=torch.float16, device=DEVICE)
+    state[0] = state[last] = normal(heads, 64, 64)
+    outs = poisoned(2, length, 64 * heads)
+    for slot, out in zip((0, last), outs, strict=True):
+        fused(inputs, weights, state, make_batch([length], [slot])[0], out)
+    assert torch.equal(outs[0], outs[1])
+    assert torch.equal(state[0], state[last])

@@ -1,0 +1,130 @@
+"""Batching and slicing change no answer, and touch no slot outside the batch."""
+
+from dataclasses import replace
+
+import pytest
+import recurrence
+import torch
+from models import EXACT, FUSED, make_runner, read, read_in_pieces
+from random_model import write_random_model
+from rig import DEVICE, MODEST_CARD, error, identical, needs_triton
+
+from rwkv7.kernels.batch import Capacity
+from rwkv7.kernels.feed import Feed
+from rwkv7.model import buckets
+from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
+from rwkv7.weights.synthetic import synthetic_checkpoint
+
+HALF_LIMIT = 0.005  # of the logits' norm
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return open_checkpoint(write_random_model(tmp_path_factory.mktemp("model") / "model.pth", hidden=200, vocab=250))
+
+
+def exact_logits(checkpoint, tokens):
+    return recurrence.logits(lambda name: checkpoint.tensor(name).to(DEVICE), checkpoint.shape, tokens).cpu()
+
+
+def random_tokens(count, vocab=250):
+    return torch.randint(vocab, (count,)).tolist()
+
+
+def test_a_prompt_split_at_any_offset(checkpoint):
+    tokens, runner = random_tokens(70), make_runner(checkpoint, EXACT)
+    expected = exact_logits(checkpoint, tokens)
+    for offset in range(1, len(tokens)):
+        runner.pool.clear([0])
+        logits = read_in_pieces(runner, tokens, [offset, len(tokens)])
+        assert (logits - expected[[offset - 1, -1]]).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize(("placement", "limit"), [(EXACT, 1e-5), pytest.param(FUSED, HALF_LIMIT, marks=needs_triton)])
+def test_mixed_batches_equal_each_sequence_alone(checkpoint, placement, limit):
+    runner = make_runner(checkpoint, placement, slots=6)
+    texts = {slot: random_tokens(80) for slot in (5, 0, 2)}
+    expected = {slot: exact_logits(checkpoint, tokens) for slot, tokens in texts.items()}
+    done = dict.fromkeys(texts, 0)
+    runner.pool.clear(list(texts))
+    for counts in [{5: 1}, {5: 66, 0: 1, 2: 2}, {2: 1, 5: 1, 0: 1}, {0: 1, 2: 1}, {0: 5, 5: 1}]:
+        feeds = [Feed(slot, done[slot], texts[slot][done[slot] :][:count]) for slot, count in counts.items()]
+        runner.forward(feeds)
+        for logits, (slot, count) in zip(runner.logits, counts.items(), strict=False):
+            done[slot] += count
+            assert error(logits, expected[slot][done[slot] - 1]) < limit
+    assert runner.pool.wkv[:, [1, 3, 4]].isnan().all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_long_runs_of_one_token_stay_finite_and_close(tmp_path, seed):
+    checkpoint = open_checkpoint(write_random_model(tmp_path / "model.pth", seed=seed))
+    runner = make_runner(checkpoint, EXACT, rows=1100)
+    runner.pool.clear([0])
+    assert error(read(runner, [seed] * 1100), exact_logits(checkpoint, [seed] * 1100)[-1]) < 3e-3
+
+
+def test_every_batch_within_the_limits_has_a_graph():
+    largest = buckets.capacity_with_prompts(2048, 100)
+    sizes = buckets.capacities(largest)
+    for _ in range(300):
+        steps, prompts = int(torch.randint(101, ())), int(torch.randint(1, largest.prompts + 1, ()))
+        lengths = torch.randint(2, (2048 - steps) // prompts + 1, (prompts,)).tolist()
+        needed = Capacity.needed_for([Feed(0, 0, [0] * length) for length in [1] * steps + lengths])
+        assert any(size.holds(needed) for size in sizes)
+
+
+@pytest.mark.gpu
+def test_every_batch_size_leaves_other_slots_alone_and_compiles_nothing(checkpoint, monkeypatch):
+    import triton
+
+    runner = make_runner(checkpoint, FUSED, slots=71, sequences=70)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **launch: pytest.fail(launch["repr"]))
+    runner.pool.clear(range(71))
+    for size in range(1, 71):
+        before = runner.pool.wkv.clone(), runner.pool.shifts.clone()
+        runner.forward([Feed(slot, size, [slot]) for slot in range(size)])
+        runner.forward([Feed(0, size, random_tokens(3 * size))] + [Feed(slot, size, [1]) for slot in range(1, size)])
+        assert identical(runner.pool.wkv[:, size:], before[0][:, size:])
+        assert identical(runner.pool.shifts[:, :, size:], before[1][:, :, size:])
+
+
+def shortened(size, layers):
+    whole = synthetic_checkpoint(size, str(DEVICE))
+    return Checkpoint(replace(whole.shape, layers=layers), whole.tensor)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[1], [1] * 3, [1] * 40, [1, 1, 200]])
+def test_a_thousand_repeats_are_bit_identical(lengths):
+    runner = make_runner(shortened("1.5B", 3), FUSED, slots=64, sequences=64, rows=256)
+    feeds = [Feed(slot, 0, random_tokens(length, 65536)) for slot, length in enumerate(lengths)]
+    results = []
+    for _ in range(1000):
+        runner.pool.clear(range(len(feeds)))
+        runner.forward(feeds)
+        runner.forward(feeds)
+        results.append(runner.logits[: len(feeds)].view(torch.int32).sum())
+    assert len(torch.stack(results).unique()) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "layers", "card"), [("0.1B", 12, None), ("2.9B", 4, None), ("7.2B", 32, None), ("1.5B", 4, MODEST_CARD)]
+)
+def test_published_shapes_in_the_highest_slot(size, layers, card, record_property):
+    checkpoint, sequences = shortened(size, layers), 300  # at 7.2B, more than 2³¹ elements of state
+    if torch.cuda.mem_get_info()[0] < 3.5 * checkpoint.shape.parameters:
+        pytest.skip("this card is too small")
+    runner = make_runner(checkpoint, replace(FUSED, card=card or FUSED.card), sequences, sequences, rows=2048)
+    tokens, top = random_tokens(1206, 65536), sequences - 1
+    expected = exact_logits(checkpoint, tokens)
+    runner.pool.clear(range(sequences))
+    errors = [error(read(runner, tokens[:1100], top), expected[1099])]
+    errors.append(error(read(runner, tokens[1100:1200], top, 1100), expected[1199]))
+    for position, neighbours in enumerate([0, 1, 3, 20, 100, 299], 1200):
+        others = [Feed(slot, position, random_tokens(1, 65536)) for slot in range(neighbours)]
+        runner.forward([*others, Feed(top, position, tokens[position : position + 1])])
+        errors.append(error(runner.logits[neighbours], expected[position]))
+    record_property("errors", errors)
+    assert max(errors) < HALF_LIMIT

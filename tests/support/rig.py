@@ -1,0 +1,51 @@
+"""What the kernel tests share. Kernels run on the GPU if there is one, and else in Triton's interpreter."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from rwkv7.kernels.batch import Capacity, pack
+from rwkv7.kernels.card import Card
+from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.language import HAS_TRITON
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+CARD = Card.of(DEVICE) if ON_GPU else Card(processors=8, shared_memory=99 * 1024, overlaps=False)
+# What an RTX 30, 40 or 50 card offers, whichever card this is.
+MODEST_CARD = replace(CARD, shared_memory=99 * 1024, overlaps=False)
+CARDS = list(dict.fromkeys([CARD, MODEST_CARD]))
+
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+
+
+def normal(*shape, std=1.0, dtype=torch.float16):
+    return (torch.randn(shape) * std).to(DEVICE, dtype)
+
+
+def poisoned(*shape, dtype=torch.float16):
+    return torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
+
+
+def error(actual, expected):
+    """‖actual − expected‖ / ‖expected‖. NaN compares as too large."""
+    actual, expected = actual.double().cpu(), expected.double().cpu()
+    return float((actual - expected).norm() / expected.norm())
+
+
+def identical(a, b):
+    """Bit for bit, NaN included."""
+    return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+def make_batch(lengths, slots, positions=None, padding=0):
+    """Returns the batch, with `padding` spare entries in each table, and each sequence's rows."""
+    positions = positions or [0] * len(lengths)
+    feeds = [Feed(slot, at, [0] * length) for slot, at, length in zip(slots, positions, lengths, strict=True)]
+    capacity = Capacity(*(size + padding for size in Capacity.needed_for(feeds)))
+    buffer = np.empty(capacity.size, np.int32)
+    ends = pack(feeds, capacity, buffer)
+    rows = [slice(end + 1 - length, end + 1) for end, length in zip(ends, lengths, strict=True)]
+    return capacity.view(torch.from_numpy(buffer).to(DEVICE)), rows
