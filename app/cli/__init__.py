@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from rwkv7.cli.bench import bench
 from rwkv7.cli.chat import chat
 from rwkv7.cli.generate import generate
 from rwkv7.cli.serve import serve
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (generate, chat, serve):
+for command in (generate, chat, serve, bench):
     app.command()(command)
 
 

@@ -22,7 +22,9 @@ def make_state(rows, columns):
     seeds[:, 0] = torch.arange(len(rows)) - 3
     counts, sampled = torch.zeros(len(rows), columns), torch.zeros(len(rows), dtype=torch.int32)
     biases = torch.randn(counts.shape, generator=torch.Generator().manual_seed(1))
-    return SamplerState(*(t.to(DEVICE) for t in (torch.tensor(rows, dtype=torch.float32), seeds, counts, biases, sampled)))
+    return SamplerState(
+        *(t.to(DEVICE) for t in (torch.tensor(rows, dtype=torch.float32), seeds, counts, biases, sampled))
+    )
 
 
 def choose(run, logits, state, vocab=None, slots=None):
@@ -35,7 +37,9 @@ def choose(run, logits, state, vocab=None, slots=None):
 def test_kernel_chooses_what_sorting_chooses():
     vocab, columns = (65530, 65536) if ON_GPU else (4099, 4112)
     grid = itertools.product([0, 0.3, 1, 100], [0.01, 0.6, 1], [2, 50, vocab])
-    rows = [settings(*row, presence=i % 3, frequency=i % 2 / 4, decay=0.9, biased=i % 5 == 0) for i, row in enumerate(grid)]
+    rows = [
+        settings(*row, presence=i % 3, frequency=i % 2 / 4, decay=0.9, biased=i % 5 == 0) for i, row in enumerate(grid)
+    ]
     ours, twins = make_state(rows, columns), make_state(rows, columns)
     logits = normal(len(rows), columns, std=3, dtype=torch.float32)
     logits[:, vocab:] = 1e4

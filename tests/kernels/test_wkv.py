@@ -37,7 +37,9 @@ def exact(inputs, weights, state, rows):
     width = inputs.gates.shape[-1]
     r, k, v = inputs.projected[rows, : 3 * width].split(width, 1)
     first_v = inputs.first_projected[rows, 2 * width : 3 * width]
-    return recurrence.wkv(state.cpu(), *(x.cpu() for x in (r, k, v, first_v, inputs.gates[rows])), [w.cpu() for w in weights])
+    return recurrence.wkv(
+        state.cpu(), *(x.cpu() for x in (r, k, v, first_v, inputs.gates[rows])), [w.cpu() for w in weights]
+    )
 
 
 def fused(inputs, weights, state, batch, out, card=CARD):
@@ -46,7 +48,10 @@ def fused(inputs, weights, state, batch, out, card=CARD):
         wkv_step(card, inputs, weights, state, batch, out)
     if chunks := len(batch.chunk_rows):
         scratch = ChunkScratch(
-            *poisoned(3, rows, width), *poisoned(2, chunks, width // 64, 64, 64), poisoned(chunks, width, dtype=torch.float32), make_selectors(DEVICE)
+            *poisoned(3, rows, width),
+            *poisoned(2, chunks, width // 64, 64, 64),
+            poisoned(chunks, width, dtype=torch.float32),
+            make_selectors(DEVICE),
         )
         wkv_chunk(card, scratch, inputs, weights, state, batch, out)
 

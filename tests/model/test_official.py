@@ -51,7 +51,9 @@ def test_demo_model(tmp_path):
     assert_same_as_official(tmp_path / "demo.pth", [0, *prompt])
 
 
-@pytest.mark.skipif("RWKV7_PUBLISHED_MODEL" not in os.environ, reason="set RWKV7_PUBLISHED_MODEL to owner/repo/file.pth")
+@pytest.mark.skipif(
+    "RWKV7_PUBLISHED_MODEL" not in os.environ, reason="set RWKV7_PUBLISHED_MODEL to owner/repo/file.pth"
+)
 def test_published_model():
     name = os.environ["RWKV7_PUBLISHED_MODEL"]
     prompt = open_model(name, None, "cpu").tokenizer.encode("User: Why is the sky blue?\n\nAssistant:")

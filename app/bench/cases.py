@@ -1,0 +1,45 @@
+"""What is to be timed, and what came of it."""
+
+import re
+from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
+
+from rwkv7.engine.errors import RequestError
+
+
+class Case(NamedTuple):
+    sequences: int
+    tokens: int  # for each sequence
+
+    @property
+    def total(self) -> int:
+        return self.sequences * self.tokens
+
+    def __str__(self) -> str:
+        return f"{self.sequences}x{self.tokens}"
+
+
+def parse_cases(text: str) -> list[Case]:
+    cases = []
+    for word in text.split(","):
+        if not (match := re.fullmatch(r"\s*([1-9][0-9]{0,6})[xX×]([1-9][0-9]{0,6})\s*", word)):
+            raise RequestError(f"{word!r} is not a case: write sequences x tokens, as in 1x1,256x1,1x8192.", "cases")
+        cases.append(Case(int(match[1]), int(match[2])))
+    return cases
+
+
+@dataclass
+class Result:
+    case: Case
+    seconds: float
+    share_of_limit: float | None = None
+    state_terabytes_per_second: float | None = None
+    first_token_ms: float | None = None
+    longest_pause_ms: float | None = None
+    peers: dict[str, float] = field(default_factory=dict)  # tokens a second
+
+    def as_json(self) -> dict[str, object]:
+        """Figures that do not apply are left out."""
+        figures = {name: value for name, value in asdict(self).items() if value and name not in ("case", "seconds")}
+        rate = self.case.total / self.seconds
+        return {"case": str(self.case), "tokens_per_second": rate, "milliseconds": 1000 * self.seconds} | figures

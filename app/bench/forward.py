@@ -1,0 +1,59 @@
+"""Forward passes with the logits of each sequence's last token, and no sampling."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import cycle
+
+import numpy as np
+
+from rwkv7.bench.cases import Case, Result
+from rwkv7.bench.clock import median_seconds
+from rwkv7.bench.limits import Ceilings
+from rwkv7.bench.peers import official_rates
+from rwkv7.engine.executor import Executor
+from rwkv7.engine.options import EngineOptions
+from rwkv7.kernels.feed import Feed
+from rwkv7.model.runner import Runner
+
+_DRAWS = 8  # of random tokens: equal ones would share their zero activations, and flatter the sparse path
+
+
+def time_forward(options: EngineOptions, cases: Sequence[Case], peers: bool) -> list[Result]:
+    executor = Executor(replace(options, max_batch=max(case.sequences for case in cases)))
+    runner, placement = executor.runner, executor.placement
+    with executor.active():
+        seconds = [_time(runner, case) for case in cases]
+        ceilings = Ceilings.measure(placement)
+    results = [
+        Result(case, taken, ceilings.forward_seconds(case, runner.network.shape, placement) / taken)
+        for case, taken in zip(cases, seconds, strict=True)
+    ]
+    del executor, runner  # the peer needs the memory
+    if peers:
+        for result, rates in zip(results, official_rates(options, placement.device, cases), strict=False):
+            result.peers = rates
+    return results
+
+
+def _time(runner: Runner, case: Case) -> float:
+    runner.pool.clear(range(case.sequences))
+    draws = [list(_passes(runner, case, seed)) for seed in range(_DRAWS)]
+    return median_seconds(partial(_run_next, runner, cycle(draws)), runner.network.placement.device)
+
+
+def _run_next(runner: Runner, draws: Iterator[list[list[Feed]]]) -> None:
+    for feeds in next(draws):
+        runner.forward(feeds)
+
+
+def _passes(runner: Runner, case: Case, seed: int) -> Iterator[list[Feed]]:
+    """A case that is too large for one pass is sliced, as the scheduler would slice it."""
+    tokens = np.random.default_rng(seed).integers(runner.network.shape.vocab, size=case).tolist()
+    room = runner.capacity
+    group = case.sequences if case.tokens == 1 else min(max(room.rows // case.tokens, 1), room.prompts)
+    for first in range(0, case.sequences, group):
+        for start in range(0, case.tokens, room.rows):
+            end = start + room.rows
+            slots = range(first, min(first + group, case.sequences))
+            yield [Feed(slot, start, tokens[slot][start:end], predict=end >= case.tokens) for slot in slots]

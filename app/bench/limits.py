@@ -1,0 +1,48 @@
+"""The least time that the hardware allows: bytes over bandwidth or operations over rate, whichever is longer."""
+
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from rwkv7.bench.cases import Case
+from rwkv7.bench.clock import median_seconds
+from rwkv7.model.placement import Placement
+from rwkv7.model.state import StatePool
+from rwkv7.weights.shape import ModelShape
+
+log = logging.getLogger(__name__)
+
+_ZEROS = 0.88  # of the channel mix's activations, whose weights need not be read
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    operations_per_second: float
+
+    @classmethod
+    def measure(cls, placement: Placement) -> Self:
+        device, dtype = placement.device, placement.activation_dtype
+        side, repeats = (8192, 20) if placement.on_gpu else (1024, 1)  # long enough for a GPU to meet its power limit
+        data = torch.rand(2**28 if placement.on_gpu else 2**27, device=device)
+        if placement.on_gpu:
+            bandwidth = data.nbytes / median_seconds(lambda: data[: 2**27].copy_(data[2**27 :]), device)
+        else:
+            bandwidth = data.nbytes / median_seconds(data.sum, device)
+        del data
+        a, b, out = torch.randn(3, side, side, dtype=dtype, device=device)
+        seconds = median_seconds(lambda: [torch.mm(a, b, out=out) for _ in range(repeats)], device)
+        rate = 2 * side**3 * repeats / seconds
+        log.info("This device moves %.3g TB/s and multiplies at %.3g TFLOP/s", bandwidth / 1e12, rate / 1e12)
+        return cls(bandwidth, rate)
+
+    def forward_seconds(self, case: Case, shape: ModelShape, placement: Placement) -> float:
+        head = shape.vocab * shape.width
+        body = shape.parameters - 2 * head
+        skipped = shape.layers * shape.width * shape.hidden * _ZEROS**case.total
+        moved = (body + head - skipped) * placement.weight_dtype.itemsize
+        moved += 2 * case.sequences * StatePool.slot_bytes(shape, placement)
+        operations = 2 * (body * case.total + head * case.sequences)
+        return max(moved / self.bytes_per_second, operations / self.operations_per_second)

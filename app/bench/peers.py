@@ -1,0 +1,60 @@
+"""Other RWKV-7 implementations, timed on the same sizes. Each gives its name and its tokens a second."""
+
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from rwkv7.bench.cases import Case
+from rwkv7.bench.clock import median_seconds
+from rwkv7.engine.options import EngineOptions
+from rwkv7.kernels.wkv import FASTEST_LOG_DECAY
+from rwkv7.weights.schema import tensor_shapes
+from rwkv7.weights.shape import ModelShape
+from rwkv7.weights.source import open_model
+
+log = logging.getLogger(__name__)
+
+
+def official_rates(options: EngineOptions, device: torch.device, cases: Sequence[Case]) -> Iterator[dict[str, float]]:
+    """The `rwkv` package, which runs one sequence. It builds its CUDA kernel only if RWKV_CUDA_ON=1 is set."""
+    checkpoint = open_model(options.model, options.tokenizer, "cpu").checkpoint
+    shape = checkpoint.shape
+    weights = {name: checkpoint.tensor(name).clone() for name in tensor_shapes(shape)}
+    weights["blocks.0.att.r_k"] = weights["blocks.0.att.r_k"].view(shape.heads, -1)  # where it reads the head size
+    os.environ["RWKV_V7_ON"] = "1"
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        torch.save(weights, Path(folder) / "model.pth")
+        del weights
+        strategy = "cpu fp32" if device.type == "cpu" else "cuda fp16"
+        model = import_module("rwkv.model").RWKV(model=str(Path(folder) / "model"), strategy=strategy)
+    _, state = model.forward([0], None)
+    for case in cases:
+        run = partial(model.forward, torch.randint(shape.vocab, (case.tokens,)).tolist(), state)
+        yield {"rwkv": case.total / median_seconds(run, device)} if case.sequences == 1 else {}
+
+
+def fla_rates(shape: ModelShape, device: torch.device, case: Case) -> dict[str, float]:
+    """flash-linear-attention's chunked kernel at its fastest setting. Unlike ours, it leaves out gates and norms."""
+    try:
+        chunk_rwkv7: Any = import_module("fla.ops.rwkv7").chunk_rwkv7
+    except ImportError:
+        log.warning("flash-linear-attention is not installed: pip install fla-core")
+        return {}
+    r, k, v, decay, rate, key = torch.randn(6, *case, shape.heads, shape.head_size, dtype=torch.float16, device=device)
+    removal, log_decay = F.normalize(key, dim=-1), FASTEST_LOG_DECAY * (2 * decay - 3).sigmoid()
+    run = partial(
+        chunk_rwkv7, r=r / 2, w=log_decay, k=k / 2, v=v / 2, a=-removal, b=removal * rate.sigmoid(),
+        output_final_state=True, chunk_size=64, safe_gate=True, lower_bound=-0.6066,
+    )  # fmt: skip
+    run()  # it tunes itself, for minutes the first time
+    return {"fla": case.total / median_seconds(run, device)}

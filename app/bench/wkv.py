@@ -1,0 +1,70 @@
+"""One layer's WKV kernels alone, gates and group norm included: decode for one token a sequence, else prefill."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from rwkv7.bench.cases import Case, Result
+from rwkv7.bench.clock import median_seconds
+from rwkv7.bench.limits import Ceilings
+from rwkv7.bench.peers import fla_rates
+from rwkv7.engine.options import EngineOptions
+from rwkv7.kernels.batch import Capacity, pack
+from rwkv7.kernels.card import Card
+from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.wkv import WkvInputs, WkvWeights
+from rwkv7.kernels.wkv_chunk import wkv_chunk
+from rwkv7.kernels.wkv_step import wkv_step
+from rwkv7.model.graphs import Graphs
+from rwkv7.model.placement import Placement, choose_device, choose_dtype, place
+from rwkv7.model.workspace import Workspace
+from rwkv7.weights.errors import LoadError
+from rwkv7.weights.shape import ModelShape
+from rwkv7.weights.source import open_model
+
+_ROW_TENSORS = 7  # the least that a WKV kernel moves: six inputs and the output
+
+
+def time_wkv(options: EngineOptions, cases: Sequence[Case], peers: bool) -> list[Result]:
+    device = choose_device(options.device)
+    shape = open_model(options.model, options.tokenizer, str(device)).checkpoint.shape
+    placement = place(shape, device, choose_dtype(options.dtype), choose_dtype(options.state_dtype))
+    if not placement.card:
+        raise LoadError("The WKV kernels are timed on a GPU in float16: choose another mode here.")
+    results = []
+    with placement.current():
+        timings = [_time(placement.card, shape, placement, case) for case in cases]
+        bandwidth = Ceilings.measure(placement).bytes_per_second
+        for case, seconds in zip(cases, timings, strict=True):
+            state = 2 * case.sequences * shape.width * shape.head_size * placement.state_dtype.itemsize
+            rows = _ROW_TENSORS * case.total * shape.width * 2
+            results.append(result := Result(case, seconds, (state + rows) / bandwidth / seconds))
+            if case.tokens == 1:
+                result.state_terabytes_per_second = state / seconds / 1e12
+            elif peers:
+                result.peers = fla_rates(shape, device, case)
+    return results
+
+
+def _time(card: Card, shape: ModelShape, placement: Placement, case: Case) -> float:
+    feeds = [Feed(slot, 0, [0] * case.tokens) for slot in range(case.sequences)]
+    capacity, device = Capacity.needed_for(feeds), placement.device
+    pack(feeds, capacity, tables := np.empty(capacity.size, np.int32))
+    batch = capacity.view(torch.from_numpy(tables).to(device))
+    workspace = Workspace(shape, placement, capacity)
+    act, scratch = workspace.activations(capacity.rows), workspace.chunk_scratch()
+    inputs = WkvInputs(act.projected.normal_(std=0.5), act.first_projected.normal_(std=0.5), act.gates.normal_())
+    weights = WkvWeights(*torch.randn(8, shape.width, dtype=torch.float16, device=device))
+    size = (case.sequences, shape.heads, shape.head_size, shape.head_size)
+    state = torch.randn(size, dtype=placement.state_dtype, device=device)
+
+    def run(case: Case) -> None:
+        if case.tokens == 1:
+            wkv_step(card, inputs, weights, state, batch, act.y)
+        else:
+            wkv_chunk(card, scratch, inputs, weights, state, batch, act.y)
+
+    graphs = Graphs(run)
+    graphs.capture([case])
+    return median_seconds(lambda: graphs(case), device)

@@ -1,0 +1,100 @@
+"""`rwkv7 bench`."""
+
+import json
+from enum import StrEnum
+from typing import Annotated, Any
+
+from typer import BadParameter, Option
+
+from rwkv7.bench.cases import Result, parse_cases
+from rwkv7.cli import options
+from rwkv7.engine.options import EngineOptions
+
+
+class Mode(StrEnum):
+    forward = "forward"
+    generate = "generate"
+    wkv = "wkv"
+
+
+_CASES = {Mode.forward: "1x1,32x1,1x512", Mode.generate: "1x256,32x256", Mode.wkv: "1x4096,1024x1"}
+_COLUMNS = {
+    "case": ("case", ""),
+    "tokens_per_second": ("tokens/s", ",.1f"),
+    "milliseconds": ("ms", ",.3f"),
+    "share_of_limit": ("of the limit", ".0%"),
+    "state_terabytes_per_second": ("state TB/s", ".2f"),
+    "first_token_ms": ("first token, ms", ",.1f"),
+    "longest_pause_ms": ("longest pause, ms", ",.1f"),
+    "rwkv": ("rwkv, tokens/s", ",.1f"),
+    "fla": ("fla, tokens/s", ",.1f"),
+}
+
+
+def bench(
+    cases: Annotated[
+        str | None, Option("--cases", metavar="BxT,...", help="Sequences x tokens each, as in 1x1,256x1,1x8192.")
+    ] = None,
+    mode: Annotated[
+        Mode | None,
+        Option("--mode", help="Time forward passes (the default), sampled generation, or one layer's WKV kernels."),
+    ] = None,
+    url: Annotated[
+        str | None, Option("--url", metavar="URL", help="Time sampled streams from a running server instead.")
+    ] = None,
+    prompt_tokens: Annotated[
+        int, Option("--prompt-tokens", metavar="N", min=1, help="The length of each prompt, when generating.")
+    ] = 64,
+    long_prompt: Annotated[
+        int | None, Option("--long-prompt", metavar="N", min=1, help="With --url: send N tokens beside the streams.")
+    ] = None,
+    peers: Annotated[
+        bool, Option("--peers", help="Also time the rwkv package (forward) or flash-linear-attention (wkv).")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON list in place of a table.")] = False,
+    model: options.ModelOption = None,
+    tokenizer: options.TokenizerOption = None,
+    device: options.DeviceOption = None,
+    dtype: options.DtypeOption = None,
+    state_dtype: options.StateDtypeOption = None,
+) -> None:
+    """Measure speed."""
+    mode = mode or (Mode.generate if url else Mode.forward)
+    if url and mode != Mode.generate:
+        raise BadParameter("a server can only be timed generating", param_hint="--mode")
+    if long_prompt and not url:
+        raise BadParameter("it needs --url", param_hint="--long-prompt")
+    if peers and mode == Mode.generate:
+        raise BadParameter("peers are timed in the modes forward and wkv", param_hint="--peers")
+    chosen = parse_cases(cases or _CASES[mode])
+    engine = EngineOptions(model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype)
+    if url:
+        from rwkv7.bench.http import time_server
+
+        results = time_server(url, chosen, prompt_tokens, long_prompt)
+    elif mode == Mode.generate:
+        from rwkv7.bench.generate import time_generation
+
+        results = time_generation(engine, chosen, prompt_tokens)
+    else:
+        from rwkv7.bench.forward import time_forward
+        from rwkv7.bench.wkv import time_wkv
+
+        results = (time_wkv if mode == Mode.wkv else time_forward)(engine, chosen, peers)
+    if as_json:
+        print(json.dumps([result.as_json() for result in results], indent=2))
+    else:
+        _print_table(results)
+
+
+def _print_table(results: list[Result]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    rows: list[dict[str, Any]] = [result.as_json() | result.peers for result in results]
+    shown = [name for name in _COLUMNS if any(name in row for row in rows)]
+    table = Table(*(Column(_COLUMNS[name][0], justify="right") for name in shown), box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*(format(row[name], _COLUMNS[name][1]) if name in row else "" for name in shown))
+    Console().print(table)

@@ -1,0 +1,77 @@
+"""That `rwkv7 bench` does the work that it reports. How fast is not a test's business."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from models import EXACT, make_runner
+from random_model import write_random_model
+from server import RWKV7, environment, serve
+
+from rwkv7.bench.cases import Case, parse_cases
+from rwkv7.bench.forward import _passes
+from rwkv7.bench.http import time_server
+from rwkv7.bench.limits import Ceilings
+from rwkv7.engine.errors import RequestError
+from rwkv7.model.placement import Placement
+from rwkv7.weights.checkpoint import open_checkpoint
+from rwkv7.weights.synthetic import synthetic_checkpoint
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_random_model(tmp_path_factory.mktemp("bench") / "model.pth")
+
+
+def bench(*arguments):
+    done = subprocess.run([*RWKV7, "bench", *map(str, arguments)], capture_output=True, text=True, env=environment())
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_json_lists_each_case_and_the_official_package(model):
+    results = json.loads(bench("--model", model, "--device", "cpu", "--cases", "1x1,3x5", "--json", "--peers"))
+    assert [result["case"] for result in results] == ["1x1", "3x5"]
+    assert results[1]["tokens_per_second"] == pytest.approx(15_000 / results[1]["milliseconds"])
+    assert [list(result.get("peers", ())) for result in results] == [["rwkv"], []]
+
+
+def test_generation_prints_a_table(model):
+    lines = bench("--model", model, "--device", "cpu", "--mode", "generate", "--cases", "2x4").splitlines()
+    assert lines[0].split() == ["case", "tokens/s", "ms"]
+    assert lines[-1].split()[0] == "2x4"
+
+
+def test_a_running_server(model):
+    with serve(model, "--device", "cpu") as server:
+        (result,) = json.loads(bench("--url", f"{server.url}/v1", "--cases", "3x4", "--long-prompt", 600, "--json"))
+        assert {"tokens_per_second", "first_token_ms"} <= result.keys()
+        with pytest.raises(RequestError, match="status 404"):
+            time_server(f"{server.url}/elsewhere", [Case(1, 1)], 4, None)
+    with pytest.raises(RequestError, match="is a server running there"):
+        time_server(server.url, [Case(1, 1)], 4, None)
+
+
+@pytest.mark.parametrize("case", [Case(40, 1), Case(40, 3), Case(3, 100), Case(2, 700)])
+def test_sliced_cases_read_every_token_and_predict_once_a_sequence(model, case):
+    runner = make_runner(open_checkpoint(model), EXACT, slots=40, sequences=40, rows=256)
+    runner.pool.clear(range(40))
+    passes = list(_passes(runner, case, seed=0))
+    for feeds in passes:
+        runner.forward(feeds)
+    assert sum(len(feed.tokens) for feeds in passes for feed in feeds) == case.total
+    assert sorted(feed.slot for feeds in passes for feed in feeds if feed.predict) == list(range(case.sequences))
+
+
+@pytest.mark.parametrize(("case", "limit"), [(Case(1, 1), 1460), (Case(256, 1), 129_000), (Case(1, 8192), 257_000)])
+def test_limits_agree_with_those_worked_out_separately_for_an_h100(case, limit):
+    half = Placement(torch.device("cpu"), torch.float16, torch.float16)
+    seconds = Ceilings(3.09e12, 656e12).forward_seconds(case, synthetic_checkpoint("1.5B").shape, half)
+    assert case.total / seconds == pytest.approx(limit, rel=0.03)
+
+
+@pytest.mark.parametrize("text", ["", "1", "0x1", "1x", "1x1,", "ax2", "1x1x1"])
+def test_bad_cases_are_named(text):
+    with pytest.raises(RequestError, match="is not a case"):
+        parse_cases(text)
