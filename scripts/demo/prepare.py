@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import re
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -65,7 +67,14 @@ def train_tokenizer(lexicon: Lexicon) -> Tokenizer:
     return tokenizer
 
 
-def held_out_text(lexicon: Lexicon) -> str:
+def held_out_text(training: Lexicon, lexicon: Lexicon) -> str:
+    # Passages quote example sentences, and the two are split separately: leave out what reached training that way.
+    seen = "\n".join(training.passages)
+    lexicon = replace(
+        lexicon,
+        passages=[passage for passage in lexicon.passages if not re.search(r"[.!?] ", passage)],
+        sentences=[sentence for sentence in lexicon.sentences if sentence not in seen],
+    )
     random = Random("held out")
     documents: list[str] = []
     while sum(map(len, documents)) < HELD_OUT_BYTES:
@@ -79,8 +88,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wordnet", type=Path, default=Path("/usr/share/wordnet"), help="WordNet 3.0's database")
     build_lexicon(parser.parse_args().wordnet).save(paths.LEXICON)
-    train_tokenizer(Lexicon.load(paths.LEXICON)).save(str(paths.TOKENIZER), pretty=False)
-    paths.HELD_OUT.write_text(held_out_text(Lexicon.load(paths.LEXICON, held_out=True)), encoding="utf-8")
+    training, held_out = Lexicon.load(paths.LEXICON), Lexicon.load(paths.LEXICON, held_out=True)
+    train_tokenizer(training).save(str(paths.TOKENIZER), pretty=False)
+    paths.HELD_OUT.write_text(held_out_text(training, held_out), encoding="utf-8")
 
 
 if __name__ == "__main__":
