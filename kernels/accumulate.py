@@ -7,66 +7,42 @@ import torch
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.split_sum import SplitScratch, add_shares
-from rwkv7.kernels.tiling import Tiling
+
+_MOST_ROWS = 16  # with more, cuBLAS is as fast
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _accumulate(
-    inputs, weight, x, scratch, rows, span,
-    INPUTS: tl.constexpr, WIDTH: tl.constexpr, INPUT_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, LATE: tl.constexpr, SKIP: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    inputs, weight, x, scratch, rows, span, input_stride, column_stride,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    start_next_kernel(OVERLAP and not LATE)
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    split = tl.program_id(2)
+    tile, split = tl.program_id(0), tl.program_id(1)
+    row, column = tl.arange(0, ROWS)[:, None], tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     k = split * span + tl.arange(0, DEPTH)
-    inputs += tl.minimum(row, rows - 1)[:, None] * INPUTS + k[None, :]
-    weight += k[:, None] * INPUT_STRIDE + column[None, :] * COLUMN_STRIDE
+    inputs += tl.minimum(row, rows - 1) * (SPLITS * span) + k[None, :]
+    weight += k[:, None] * input_stride + column * column_stride
     wait_for_inputs(OVERLAP)
 
     share = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, span, DEPTH):
-        if SKIP:
-            needed = tl.max(tl.load(inputs + start).to(tl.int16, bitcast=True), 0) != 0
-            share = tl.dot(tl.load(inputs + start), tl.load(weight + start * INPUT_STRIDE, needed[:, None], 0.0), share)
-        else:
-            share = tl.dot(tl.load(inputs + start), tl.load(weight + start * INPUT_STRIDE), share)
-    start_next_kernel(OVERLAP and LATE)
-    tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    places = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    x += row[:, None] * WIDTH + column[None, :]
-    add_shares(x, (row < rows)[:, None], share, places, scratch, tile, split, SPLITS)
+        share = tl.dot(tl.load(inputs + start), tl.load(weight + start * input_stride), share)
+    start_next_kernel(OVERLAP)
+    x += row * (tl.num_programs(0) * COLUMNS) + column
+    add_shares(x, row < rows, share, row * COLUMNS + tl.arange(0, COLUMNS)[None, :], scratch, tile, split, SPLITS)
 
 
-def _tiling(card: Card, rows: int, width: int) -> Tiling | None:
-    if rows <= 64:
-        return Tiling(max(16, triton.next_power_of_2(rows)), 64, 128, warps=4, stages=4, splits=4)
-    return None
-
-
-def accumulate(
-    card: Card,
-    scratch: SplitScratch,
-    inputs: torch.Tensor,
-    weight: torch.Tensor,
-    x: torch.Tensor,
-    tiling: Tiling | None = None,
-    late: bool = True, zeros: bool = False,
-) -> None:
+def accumulate(card: Card, scratch: SplitScratch, inputs: torch.Tensor, weight: torch.Tensor, x: torch.Tensor) -> None:
     """inputs: (rows, inputs); weight: (inputs, width), in either memory order; x: (rows, width)."""
     (rows, width), count = x.shape, len(weight)
-    if (tiling := tiling or _tiling(card, rows, width)) is None:
+    if rows > _MOST_ROWS:
         x.addmm_(inputs, weight)
         return
-    tiling = tiling.within(card)
-    columns, depth = min(tiling.columns, width & -width), min(tiling.depth, count & -count)
-    splits = next(size for size in range(tiling.splits, 0, -1) if count // depth % size == 0)
-    _accumulate[(triton.cdiv(rows, tiling.rows), width // columns, splits)](
-        inputs, weight, x, scratch, rows, count // splits,
-        count, width, *weight.stride(), tiling.rows, columns, depth, splits, late, zeros,
-        num_warps=tiling.warps, num_stages=tiling.stages, **card.overlap,
+    # The result has too few tiles to keep every processor reading, so each tile's sum is split.
+    columns, depth = 64, min(128, count & -count)
+    splits = next(size for size in (4, 3, 2, 1) if count // depth % size == 0)
+    _accumulate[(width // columns, splits)](
+        inputs, weight, x, scratch, rows, count // splits, *weight.stride(),
+        _MOST_ROWS, columns, depth, splits, num_stages=4, **card.overlap(rows),
     )  # fmt: skip
 
 

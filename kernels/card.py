@@ -13,22 +13,24 @@ import torch
 
 from rwkv7.kernels.language import cuda, tl, triton
 
+# With more rows the gaps between kernels no longer matter, and programs that start early only take up room.
+_MOST_OVERLAPPED_ROWS = 128
+
 
 @dataclass(frozen=True)
 class Card:
     processors: int
     shared_memory: int  # bytes that one program may use
-    overlaps: bool  # programmatic dependent launch
+    overlaps: bool  # programmatic dependent launch, and the tensor copy engine that came with it
 
     @classmethod
     def of(cls, device: torch.device) -> Card:
         card = torch.cuda.get_device_properties(device)
         return cls(card.multi_processor_count, card.shared_memory_per_block_optin, overlaps=card.major >= 9)
 
-    @property
-    def overlap(self) -> dict[str, bool]:
+    def overlap(self, rows: int) -> dict[str, bool]:
         """Launch arguments for a kernel that takes `OVERLAP`."""
-        return {"OVERLAP": self.overlaps, "launch_pdl": self.overlaps}
+        return dict.fromkeys(("OVERLAP", "launch_pdl"), self.overlaps and rows <= _MOST_OVERLAPPED_ROWS)
 
 
 @triton.jit

@@ -26,7 +26,7 @@ def embed(card: Card, table: torch.Tensor, sampled: torch.Tensor, batch: Batch, 
     rows, width = x.shape
     # Never launched early, so that nothing in this pass can overtake the pass before it.
     block = triton.next_power_of_2(width)
-    _embed[(rows,)](table, sampled, batch.tokens, batch.slots, x, width, block, OVERLAP=card.overlaps)
+    _embed[(rows,)](table, sampled, batch.tokens, batch.slots, x, width, block, card.overlaps)
 
 
 def embed_plain(table: torch.Tensor, sampled: torch.Tensor, batch: Batch, x: torch.Tensor) -> None:

@@ -64,7 +64,7 @@ def expand(
     _expand[(width // columns, parts, triton.cdiv(rows, tiling.rows))](
         inner, inner.stride(0), expansion.weight, out, rows,
         expansion.bounds(), width, tiling.rows, columns, tiling.depth,
-        num_warps=tiling.warps, num_stages=tiling.stages, **card.overlap,
+        num_warps=tiling.warps, num_stages=tiling.stages, **card.overlap(rows),
     )  # fmt: skip
 
 

@@ -33,7 +33,7 @@ def finish_shift(pending, row, slot, column, WIDTH: tl.constexpr):
 @triton.jit
 def _shift_matvec(
     x, shift, pending, weight, out, following,
-    PIECES: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
+    PIECE: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
@@ -47,6 +47,8 @@ def _shift_matvec(
     scale, bias = tl.load(shift.norm.weight + k, inside, 0.0), tl.load(shift.norm.bias + k, inside, 0.0)
     mix = tl.load(shift.mixes + source * WIDTH + k, inside, 0.0)
     previous = tl.load(pending.state + slot.to(tl.int64) * WIDTH + k, inside & (slot >= 0), 0.0)
+    if following is not None:
+        prefetch(following + tl.program_id(1) * PIECE + tl.zeros((128,), tl.int32), tl.where(tl.arange(0, 128) == 0, 2 * PIECE, 0), OVERLAP)
     wait_for_inputs(OVERLAP)
 
     u = layer_norm(tl.load(x + row * WIDTH + k, inside, 0.0), scale, bias, inside, WIDTH)
@@ -55,10 +57,6 @@ def _shift_matvec(
     mixed = u + (previous.to(tl.float32) - u) * mix.to(tl.float32)
     result = activate(tl.sum(matrix.to(tl.float32) * mixed, 1), activation)
     tl.store(out + row * STRIDE + output, result)
-    if following is not None:
-        PIECE: tl.constexpr = WIDTH // PIECES // 8 * 8
-        pieces = following + output[:, None] * WIDTH + tl.arange(0, PIECES)[None, :] * PIECE
-        prefetch(pieces, tl.where(result != 0, 2 * PIECE, 0)[:, None], OVERLAP)
 
 
 @triton.jit
@@ -73,9 +71,9 @@ def _add_matvec(
     matrix = tl.load(weight + output[:, None] * WIDTH + k, inside, 0.0, eviction_policy="evict_first")
     wait_for_inputs(OVERLAP)
 
-    vector = tl.load(inputs + row * WIDTH + k, inside, 0.0).to(tl.float32)
     x += row * WIDTH + output
-    tl.store(x, tl.load(x).to(tl.float32) + tl.sum(matrix.to(tl.float32) * vector, 1))
+    vector, before = tl.load(inputs + row * WIDTH + k, inside, 0.0), tl.load(x)
+    tl.store(x, before.to(tl.float32) + tl.sum(matrix.to(tl.float32) * vector.to(tl.float32), 1))
 
 
 def shift_matvec(
@@ -93,8 +91,8 @@ def shift_matvec(
     rows, width = x.shape
     _shift_matvec[(rows, projection.tiles(outputs))](
         x, shift, pending, projection.weight, out, following,
-        8, projection.table(), width, out.stride(0), triton.next_power_of_2(width), outputs,
-        num_warps=warps, **card.overlap,
+        0 if following is None else following.numel() // projection.tiles(outputs) // 8 * 8, projection.table(), width, out.stride(0), triton.next_power_of_2(width), outputs,
+        num_warps=warps, **card.overlap(rows),
     )  # fmt: skip
 
 
@@ -104,5 +102,5 @@ def add_matvec(
     """`accumulate` for a square weight whose columns are contiguous."""
     rows, width = x.shape
     _add_matvec[(rows, width // outputs)](
-        inputs, weight, x, width, triton.next_power_of_2(width), outputs, num_warps=warps, **card.overlap
+        inputs, weight, x, width, triton.next_power_of_2(width), outputs, num_warps=warps, **card.overlap(rows)
     )

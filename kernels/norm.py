@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from rwkv7.kernels.card import Card, start_next_kernel
 from rwkv7.kernels.language import tl, triton
 
 EPSILON = 1e-5
@@ -33,8 +32,7 @@ def layer_norm_plain(x: torch.Tensor, norm: Norm) -> torch.Tensor:
 
 
 @triton.jit
-def _norm_rows(x, rows, norm, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
-    start_next_kernel(OVERLAP)
+def _norm_rows(x, rows, norm, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     index = tl.program_id(0)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -43,9 +41,9 @@ def _norm_rows(x, rows, norm, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVE
     tl.store(out + index * WIDTH + columns, layer_norm(row, weight, bias, inside, WIDTH), inside)
 
 
-def norm_rows(card: Card, x: torch.Tensor, rows: torch.Tensor, norm: Norm, out: torch.Tensor) -> None:
+def norm_rows(x: torch.Tensor, rows: torch.Tensor, norm: Norm, out: torch.Tensor) -> None:
     count, width = out.shape
-    _norm_rows[(count,)](x, rows, norm, out, width, triton.next_power_of_2(width), OVERLAP=card.overlaps)
+    _norm_rows[(count,)](x, rows, norm, out, width, triton.next_power_of_2(width))
 
 
 def norm_rows_plain(x: torch.Tensor, rows: torch.Tensor, norm: Norm, out: torch.Tensor) -> None:

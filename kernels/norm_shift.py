@@ -63,7 +63,7 @@ def norm_shift(card: Card, x: torch.Tensor, shift: Shift, state: torch.Tensor, b
     block = triton.next_power_of_2(width)
     _norm_shift[(rows,)](
         x, shift, state, batch.slots, batch.last_rows, out, out.stride(0),
-        width, block, len(shift.mixes), num_warps=min(max(block // 256, 1), 16), **card.overlap,
+        width, block, len(shift.mixes), num_warps=min(max(block // 256, 1), 16), **card.overlap(rows),
     )  # fmt: skip
 
 

@@ -53,7 +53,7 @@ def fused(card: Card, splits: SplitScratch, chunks: ChunkScratch) -> Ops:
         partial(project, card),
         partial(expand, card),
         partial(wkv_step, card),
-        partial(wkv_chunk, card, chunks),
+        partial(wkv_chunk, chunks),
         partial(accumulate, card, splits),
-        partial(norm_rows, card),
+        norm_rows,
     )

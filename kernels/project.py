@@ -6,17 +6,19 @@ import torch
 
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
-from rwkv7.kernels.projection import Projection, activate, activate_plain, find_tile
+from rwkv7.kernels.project_wide import SHARED_MEMORY, TILING, project_wide
+from rwkv7.kernels.projection import LINEAR, Projection, activate, activate_plain, find_tile
 from rwkv7.kernels.tiling import Tiling
+
+_MANY_ROWS = 320  # from here on arithmetic is all that counts, and cuBLAS does it best
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _project(
     inputs, input_stride, weight, out, out_stride, rows, width,
     PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    LATE: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    start_next_kernel(OVERLAP and not LATE)
     # Programs that run together share weights and a band of rows, so both come from the L2 cache.
     row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * ROWS + tl.arange(0, ROWS)
     first, end, source, activation = find_tile(tl.program_id(1), PARTS, COLUMNS)
@@ -30,34 +32,51 @@ def _project(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, width, DEPTH):
         total = tl.dot(tl.load(inputs + start), tl.load(weight + start), total)
-    start_next_kernel(OVERLAP and LATE)
+    start_next_kernel(OVERLAP)  # any earlier, and its programs would crowd onto the processors that have room
     inside = (row < rows)[:, None] & (column < end)[None, :]
     tl.store(out + row[:, None] * out_stride + column[None, :], activate(total, activation), inside)
 
 
-def _tiling(card: Card, rows: int, projection: Projection) -> Tiling:
-    if rows <= 64:
-        return Tiling(max(16, triton.next_power_of_2(rows)), 64, 128, warps=4, stages=4)
-    return Tiling(128, 128, 64, warps=8, stages=4)
-
-
-def project(
-    card: Card,
-    inputs: torch.Tensor,
-    projection: Projection,
-    out: torch.Tensor,
-    tiling: Tiling | None = None,
-    late: bool = True,
-) -> None:
+def project(card: Card, inputs: torch.Tensor, projection: Projection, out: torch.Tensor) -> None:
     """inputs: (sources, rows, width); out: (rows, outputs)."""
+    (_, rows, width), (weight, parts) = inputs.shape, projection
+    plain = sum(part == (width, source, LINEAR) for source, part in enumerate(parts[:3]))
+    if rows >= _MANY_ROWS and plain == 3:
+        # r, k and v are one batched product, which leaves only the low-rank parts.
+        torch.bmm(inputs[:3], weight[: 3 * width].view(3, width, width).mT, out=out[:, : 3 * width].view(rows, 3, width).transpose(0, 1))
+        _launch(card, inputs, Projection(weight[3 * width :], parts[3:]), out[:, 3 * width :])
+    elif _suits_wide(card, rows, projection) and out.dtype == torch.float16:
+        project_wide(card, inputs[parts[0].source], weight, parts[0].activation, out)
+    else:
+        _launch(card, inputs, projection, out)
+
+
+def _suits_wide(card: Card, rows: int, projection: Projection) -> bool:
+    tiles = triton.cdiv(rows, TILING.rows) * projection.tiles(TILING.columns)
+    able = card.overlaps and card.shared_memory >= SHARED_MEMORY
+    return able and len(projection.parts) == 1 and rows > TILING.rows and 3 * tiles >= 2 * card.processors
+
+
+def _tiling(card: Card, rows: int, projection: Projection) -> Tiling:
+    """The largest tile that leaves few processors idle. A program that is alone on one needs a deep pipeline."""
+    if rows <= 64:
+        return Tiling(max(16, triton.next_power_of_2(rows)), 64, 128, warps=4, stages=4 if rows <= 16 else 6)
+    for tiling in (Tiling(128, 128, 64, warps=8, stages=6), Tiling(128, 64, 64, 4, 6), Tiling(64, 64, 64, 4, 6)):
+        programs = triton.cdiv(rows, tiling.rows) * projection.tiles(tiling.columns)
+        if 3 * programs >= 2 * card.processors:
+            break
+    return tiling._replace(stages=3) if programs > card.processors else tiling
+
+
+def _launch(card: Card, inputs: torch.Tensor, projection: Projection, out: torch.Tensor, tiling: Tiling | None = None) -> None:
     _, rows, width = inputs.shape
     tiling = (tiling or _tiling(card, rows, projection)).within(card)
     row_tiles = triton.cdiv(rows, tiling.rows)
     band = next(size for size in range(8, 0, -1) if row_tiles % size == 0)
     _project[(band, projection.tiles(tiling.columns), row_tiles // band)](
         inputs, inputs.stride(0), projection.weight, out, out.stride(0), rows, width,
-        projection.table(), tiling.rows, tiling.columns, min(tiling.depth, width & -width), late,
-        num_warps=tiling.warps, num_stages=tiling.stages, **card.overlap,
+        projection.table(), tiling.rows, tiling.columns, min(tiling.depth, width & -width),
+        num_warps=tiling.warps, num_stages=tiling.stages, **card.overlap(rows),
     )  # fmt: skip
 
 

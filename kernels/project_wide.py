@@ -1,4 +1,4 @@
-"""`project` for many rows on cards with a tensor copy engine: each processor streams through its share of the tiles."""
+"""`project` of one part for many rows, on the tensor copy engine: each processor streams through its share of tiles."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import torch
 
 from rwkv7.kernels.card import Card
 from rwkv7.kernels.language import TensorDescriptor, tl, triton
-from rwkv7.kernels.projection import Projection, activate, find_tile
+from rwkv7.kernels.projection import activate
 from rwkv7.kernels.tiling import Tiling
 
+TILING = Tiling(128, 256, 64, warps=8, stages=4)
+SHARED_MEMORY = 225 * 1024  # the four stages, and half a tile on its way out
 _BAND = tl.constexpr(16)
 
 
@@ -21,43 +23,33 @@ def _locate(tile, row_tiles, column_tiles):
     return first + within % height, within // height
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["row_tiles", "column_tiles"])
 def _project_wide(
-    inputs, weight, out, out_stride, rows, width, column_tiles,
-    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
+    inputs, weight, out, row_tiles, column_tiles, width,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    row_tiles = tl.cdiv(rows, ROWS)
     # The epilogue counts for itself, which lets the compiler load the next tile while this one is stored.
     finished = tl.program_id(0)
     for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
-        row_tile, column_tile = _locate(tile, row_tiles, column_tiles)
-        first, _, source, _ = find_tile(column_tile, PARTS, COLUMNS)
+        row, column = _locate(tile, row_tiles, column_tiles)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, width, DEPTH):
-            block = inputs.load([source, row_tile * ROWS, start]).reshape(ROWS, DEPTH)
-            total = tl.dot(block, weight.load([first, start]).T, total)
+            total = tl.dot(inputs.load([row * ROWS, start]), weight.load([column * COLUMNS, start]).T, total)
 
-        row_tile, column_tile = _locate(finished, row_tiles, column_tiles)
-        first, end, _, activation = find_tile(column_tile, PARTS, COLUMNS)
+        row, column = _locate(finished, row_tiles, column_tiles)
         finished += tl.num_programs(0)
-        halves = tl.split(tl.permute(tl.reshape(activate(total, activation), (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
-        for i in tl.static_range(2):
-            if TMA:
-                out.store([row_tile * ROWS, first + i * (COLUMNS // 2)], halves[i].to(out.dtype))
-            else:
-                row = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
-                column = first + i * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-                tl.store(out + row * out_stride + column, halves[i], (row < rows) & (column < end))
+        left, right = activate(total, ACTIVATION).to(tl.float16).reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
+        out.store([row * ROWS, column * COLUMNS], left)
+        out.store([row * ROWS, column * COLUMNS + COLUMNS // 2], right)
 
 
-def project_wide(card: Card, inputs: torch.Tensor, projection: Projection, out: torch.Tensor, tiling: Tiling, tma: bool = False) -> None:
-    _, rows, width = inputs.shape
-    column_tiles = projection.tiles(tiling.columns)
-    _project_wide[(min(card.processors, triton.cdiv(rows, tiling.rows) * column_tiles),)](
-        TensorDescriptor.from_tensor(inputs, [1, tiling.rows, tiling.depth]),
-        TensorDescriptor.from_tensor(projection.weight, [tiling.columns, tiling.depth]),
-        TensorDescriptor.from_tensor(out, [tiling.rows, tiling.columns // 2]) if tma else out,
-        out.stride(0), rows, width, column_tiles,
-        projection.table(), tiling.rows, tiling.columns, tiling.depth, tma,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+def project_wide(card: Card, inputs: torch.Tensor, weight: torch.Tensor, activation: int, out: torch.Tensor) -> None:
+    """inputs: (rows, width); weight: (outputs, width); out: fp16 (rows, outputs)."""
+    rows, columns, depth, warps, stages = TILING
+    row_tiles, column_tiles = triton.cdiv(len(inputs), rows), triton.cdiv(len(weight), columns)
+    _project_wide[(min(card.processors, row_tiles * column_tiles),)](
+        TensorDescriptor.from_tensor(inputs, [rows, depth]),
+        TensorDescriptor.from_tensor(weight, [columns, depth]),
+        TensorDescriptor.from_tensor(out, [rows, columns // 2]),
+        row_tiles, column_tiles, inputs.shape[1], activation, rows, columns, depth, num_warps=warps, num_stages=stages,
     )  # fmt: skip

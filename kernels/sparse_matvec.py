@@ -61,11 +61,12 @@ def sparse_matvec(
     columns: int = 64,
     gather: int = 128,
     warps: int = 8,
+    registers: int | None = None,
 ) -> None:
     """hidden: (rows, inputs), with at most 32,768 inputs; weight: contiguous (inputs, width)."""
     (rows, width), count = x.shape, len(weight)
     columns = min(columns, width & -width)
     lists = scratch.shares[len(scratch.shares) // 2 :].view(torch.int32)
     _sparse_matvec[(width // columns, triton.cdiv(count, span), rows)](
-        hidden, weight, x, pending, scratch, lists, count, width, span, columns, gather, num_warps=warps, **card.overlap
+        hidden, weight, x, pending, scratch, lists, count, width, span, columns, gather, num_warps=warps, maxnreg=registers, **card.overlap(rows)
     )

@@ -11,7 +11,6 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
-    splits: int = 1  # programs that share one tile's sum
 
     def within(self, card: Card) -> "Tiling":
         """Shorten the pipeline until its fp16 operands fit the card's shared memory."""

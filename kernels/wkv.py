@@ -22,16 +22,15 @@ from rwkv7.kernels.language import tl, triton
 
 HEAD_SIZE = 64  # of the Triton kernels; the twins take any
 FASTEST_LOG_DECAY = -math.exp(-0.5)
-GROUP_EPSILON = 64e-5
 KEY_EPSILON = 1e-12
 
 HEAD = tl.constexpr(HEAD_SIZE)
-_FASTEST_LOG_DECAY, _GROUP_EPSILON = tl.constexpr(FASTEST_LOG_DECAY), tl.constexpr(GROUP_EPSILON)
+_FASTEST_LOG_DECAY = tl.constexpr(FASTEST_LOG_DECAY)
 _KEY_EPSILON_SQUARED = tl.constexpr(KEY_EPSILON**2)
 
 
 class WkvWeights(NamedTuple):
-    """Vectors of the model's width."""
+    """Vectors of the model's width, and the group norm's epsilon."""
 
     decay_bias: torch.Tensor
     rate_bias: torch.Tensor
@@ -41,6 +40,7 @@ class WkvWeights(NamedTuple):
     bonus: torch.Tensor
     norm_weight: torch.Tensor
     norm_bias: torch.Tensor
+    epsilon: float = 64e-5
 
 
 class WkvInputs(NamedTuple):
@@ -76,9 +76,9 @@ def to_value(v, first_v, gate, bias):
 
 
 @triton.jit
-def group_norm(y, weight, bias):
+def group_norm(y, weight, bias, epsilon):
     y -= tl.sum(y, -1, keep_dims=True) / HEAD
-    y *= tl.rsqrt(tl.sum(y * y, -1, keep_dims=True) / HEAD + _GROUP_EPSILON)
+    y *= tl.rsqrt(tl.sum(y * y, -1, keep_dims=True) / HEAD + epsilon)
     return y * weight.to(tl.float32) + bias.to(tl.float32)
 
 
@@ -114,7 +114,7 @@ def to_heads_plain(inputs: WkvInputs, weights: WkvWeights, rows: slice, head_siz
 def read_out_plain(y: torch.Tensor, heads: Heads, gate: torch.Tensor, weights: WkvWeights) -> torch.Tensor:
     """From S r, shaped like the heads, to the output (rows, width)."""
     bonus = (heads.r * heads.k).mul_(weights.bonus.view(y.shape[1:])).sum(-1, keepdim=True)
-    normed = F.layer_norm(y, y.shape[-1:], eps=GROUP_EPSILON).flatten(1)
+    normed = F.layer_norm(y, y.shape[-1:], eps=weights.epsilon).flatten(1)
     out = torch.addcmul(weights.norm_bias.float(), normed, weights.norm_weight)
     out.view(y.shape).addcmul_(bonus, heads.v)
     return out.mul_(gate)

@@ -21,10 +21,9 @@ import torch
 import torch.nn.functional as F
 
 from rwkv7.kernels.batch import CHUNK, Batch
-from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.functions import LOG2_E
 from rwkv7.kernels.language import tl, triton
-from rwkv7.kernels.rounding import round_state_plain, store_state
+from rwkv7.kernels.rounding import round_state_plain, saturate, store_state
 from rwkv7.kernels.wkv import (
     HEAD,
     HEAD_SIZE,
@@ -89,12 +88,10 @@ def _invert(lower):
 
 @triton.jit
 def _prepare(
-    inputs, weights, chunk_rows, chunk_sizes, scratch, WIDTH: tl.constexpr, STRIDE: tl.constexpr, OVERLAP: tl.constexpr
+    inputs, weights, chunk_rows, chunk_sizes, scratch, WIDTH: tl.constexpr, STRIDE: tl.constexpr
 ):
-    start_next_kernel(OVERLAP)
     chunk = tl.program_id(1)
     first, size = tl.load(chunk_rows + chunk), tl.load(chunk_sizes + chunk)
-    wait_for_inputs(OVERLAP)
     if size < 0:
         return
     t = tl.arange(0, _CHUNK)
@@ -113,7 +110,7 @@ def _prepare(
     r, k = tl.load(inputs.projected + at, live, 0.0), tl.load(inputs.projected + at + WIDTH, live, 0.0)
     v, first_v = tl.load(inputs.projected + at + 2 * WIDTH, live, 0.0), tl.load(inputs.first_projected + at + 2 * WIDTH, live, 0.0)
     residual_gate = tl.load(gates + 2 * WIDTH, live, 0.0)
-    decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, _, _ = load_weights(weights, channel)
+    decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, _, _, _ = load_weights(weights, channel)
     v = _half(to_value(v, first_v, residual_gate, residual_bias))
     lifted = _half(to_log_decay(decay_gate, decay_bias) * tl.where(live, _LIFT, 0.0))
     total_decay = tl.exp2(tl.sum(lifted.to(tl.float32), 0) * (LOG2_E / _LIFT))
@@ -149,37 +146,32 @@ def _prepare(
 
 
 @triton.jit
-def _scan(state, batch, scratch, WIDTH: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr):
-    start_next_kernel(OVERLAP)
+def _scan(state, batch, scratch, WIDTH: tl.constexpr):
     prompt = tl.program_id(1)
     slot = tl.load(batch.prompt_slots + prompt)
     if slot < 0:
-        wait_for_inputs(OVERLAP)
         return
     channel = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
     first, count = tl.load(batch.first_chunks + prompt), tl.load(batch.chunk_counts + prompt)
     position = tl.load(batch.prompt_ends + prompt)
     pointer = locate_head(state, slot, channel, WIDTH)
     matrix = load_float(pointer)
-    wait_for_inputs(OVERLAP)
 
-    for chunk in tl.range(first, first + count, num_stages=STAGES):
+    for chunk in tl.range(first, first + count, num_stages=4):
         chunk = tl.cast(chunk, tl.int32)
         transition = tl.load(locate_head(scratch.transitions, chunk, channel, WIDTH))
         added = load_float(locate_head(scratch.states, chunk, channel, WIDTH))
         decay = tl.load(scratch.decays + chunk * WIDTH + channel)
-        before = _half(matrix)
+        before = _half(saturate(matrix))
         matrix = tl.dot(before, transition, matrix * decay[None, :] + added)
         tl.store(locate_head(scratch.states, chunk, channel, WIDTH), before)
     store_state(pointer, matrix, position, channel, tl.arange(0, HEAD))
 
 
 @triton.jit
-def _read_out(gates, weights, chunk_rows, chunk_sizes, scratch, out, WIDTH: tl.constexpr, OVERLAP: tl.constexpr):
-    start_next_kernel(OVERLAP)
+def _read_out(gates, weights, chunk_rows, chunk_sizes, scratch, out, WIDTH: tl.constexpr):
     chunk = tl.program_id(1)
     first, size = tl.load(chunk_rows + chunk), tl.load(chunk_sizes + chunk)
-    wait_for_inputs(OVERLAP)
     if size < 0:
         return
     t = tl.arange(0, _CHUNK)
@@ -191,28 +183,26 @@ def _read_out(gates, weights, chunk_rows, chunk_sizes, scratch, out, WIDTH: tl.c
     bonus = tl.load(scratch.bonus + at, live)
     gate = tl.load(gates + ((first + t)[:, None] * 4 + 3) * WIDTH + channel[None, :], live)
     y = tl.dot(queries, matrix.T, local.to(tl.float32))
-    y = group_norm(y, tl.load(weights.norm_weight + channel), tl.load(weights.norm_bias + channel))
+    y = group_norm(y, tl.load(weights.norm_weight + channel), tl.load(weights.norm_bias + channel), weights.epsilon)
     tl.store(out + at, (y + bonus.to(tl.float32)) * gate.to(tl.float32), live)
 
 
 def wkv_chunk(
-    card: Card,
     scratch: ChunkScratch,
     inputs: WkvInputs,
     weights: WkvWeights,
     state: torch.Tensor,
     batch: Batch,
     out: torch.Tensor,
-    stages: int = 4,
 ) -> None:
     """Advance the batch's prompts. state: (slots, heads, values, keys); out: (rows, width)."""
     width = out.shape[1]
     heads = width // HEAD_SIZE
     chunks = (batch.chunk_rows, batch.chunk_sizes)
     every_chunk = (heads, len(batch.chunk_rows))
-    _prepare[every_chunk](inputs, weights, *chunks, scratch, width, inputs.projected.stride(0), **card.overlap)
-    _scan[(heads, len(batch.prompt_slots))](state, batch, scratch, width, STAGES=stages, **card.overlap)
-    _read_out[every_chunk](inputs.gates, weights, *chunks, scratch, out, width, **card.overlap)
+    _prepare[every_chunk](inputs, weights, *chunks, scratch, width, inputs.projected.stride(0))
+    _scan[(heads, len(batch.prompt_slots))](state, batch, scratch, width)
+    _read_out[every_chunk](inputs.gates, weights, *chunks, scratch, out, width)
 
 
 def wkv_chunk_plain(

@@ -32,9 +32,9 @@ def locate_head(state, slot, channel, WIDTH: tl.constexpr):
 @triton.jit
 def load_weights(weights, channel):
     loaded = ()
-    for i in tl.static_range(len(weights)):
+    for i in tl.static_range(len(weights) - 1):
         loaded += (tl.load(weights[i] + channel),)
-    return loaded
+    return loaded + (weights.epsilon,)  # noqa: RUF005  (Triton cannot unpack into a tuple)
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def load_projected(projected, first_projected, WIDTH: tl.constexpr):
 @triton.jit
 def step_head(pointer, state, position, channel, weights, projected, gates):
     """Advance and store one head's `state`, and return its output."""
-    decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, norm_weight, norm_bias = weights
+    decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, norm_weight, norm_bias, epsilon = weights
     r, k, v, first_v = projected
     r = r.to(tl.float32)
     decay = exp(to_log_decay(gates[0], decay_bias))
@@ -61,7 +61,7 @@ def step_head(pointer, state, position, channel, weights, projected, gates):
     removed = tl.sum(state * removal[None, :], 1)
     state = state * decay[None, :] - removed[:, None] * replacement[None, :] + v[:, None] * k[None, :]
     store_state(pointer, state, position, channel, tl.arange(0, HEAD))
-    y = group_norm(tl.sum(state * r[None, :], 1), norm_weight, norm_bias)
+    y = group_norm(tl.sum(state * r[None, :], 1), norm_weight, norm_bias, epsilon)
     return (y + v * tl.sum(r * k * bonus.to(tl.float32))) * gates[3].to(tl.float32)
 
 
@@ -96,14 +96,12 @@ def wkv_step(
     state: torch.Tensor,
     batch: Batch,
     out: torch.Tensor,
-    warps: int = 1,
-    registers: int | None = None,
 ) -> None:
     """Advance the batch's steps. state: (slots, heads, values, keys); out: (rows, width)."""
     width = out.shape[1]
     _wkv_step[(width // HEAD_SIZE, len(batch.step_ends))](
         inputs, weights, state, batch.slots, batch.step_ends, out, width, inputs.projected.stride(0),
-        num_warps=warps, maxnreg=registers, **card.overlap,
+        num_warps=1, **card.overlap(len(out)),
     )  # fmt: skip
 
 

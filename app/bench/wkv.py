@@ -63,7 +63,7 @@ def _time(card: Card, shape: ModelShape, placement: Placement, case: Case) -> fl
         if case.tokens == 1:
             wkv_step(card, inputs, weights, state, batch, act.y)
         else:
-            wkv_chunk(card, scratch, inputs, weights, state, batch, act.y)
+            wkv_chunk(scratch, inputs, weights, state, batch, act.y)
 
     graphs = Graphs(run)
     graphs.capture([case])

@@ -52,7 +52,7 @@ class Executor:
             raise LoadError(f"{device} ran out of memory: lower --max-batch, or choose a smaller model.") from None
         self.limits = Limits(plan.sequences, plan.cached, rows, self.runner.capacity.prompts, slice=rows // 4)
         self._results = double_buffer(plan.sequences, device)
-        log.info("Ready for %d sequences at once, %.1f s after loading", plan.sequences, time.monotonic() - loaded)
+        log.info("Ready %.1f s after loading, with batches of up to %d", time.monotonic() - loaded, plan.sequences)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -44,7 +44,7 @@ class Job:
         text = self._text.add(b"" if stop_token else pieces[token], last or stop_token)
         if stop_token or self._text.stopped:
             return self.finish("stop", token, text)
-        return self.finish("length", token, text) if last else Update(self.id, token, text)
+        return self.finish("length", token, text) if last else Update(self.id, token, text, None, self.cached)
 
     def finish(self, reason: FinishReason, token: int | None = None, text: str = "") -> Update:
         return Update(self.id, token, text, reason, self.cached)

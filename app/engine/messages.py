@@ -38,7 +38,7 @@ class Update(NamedTuple):
     token: int | None  # None if the request ends without generating one
     text: str  # whole characters, held back while they could still become a stop string
     finish_reason: FinishReason | None = None
-    cached_tokens: int = 0  # on the last update: the part of the prompt that was not read
+    cached_tokens: int = 0  # the part of the prompt that was not read
     error: str | None = None
 
 

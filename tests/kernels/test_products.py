@@ -16,7 +16,7 @@ pytestmark = [needs_triton, pytest.mark.parametrize("card", CARDS)]
 
 LIMIT = 5e-4  # rounding the result to fp16 costs 2e-4
 ROWS = [1, 17, 70, 300, 1100]
-GROUPED = (Part(192, 0), Part(192, 2), Part(96, 1, TANH), Part(32, 0, LINEAR), Part(160, 2, SIGMOID))
+GROUPED = (Part(192, 0), Part(192, 1), Part(192, 2), Part(96, 1, TANH), Part(32, 0, LINEAR), Part(160, 2, SIGMOID))
 
 
 @pytest.fixture(scope="module")

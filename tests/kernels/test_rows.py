@@ -9,13 +9,15 @@ from rwkv7.kernels.feed import SAMPLED
 from rwkv7.kernels.norm import Norm, norm_rows, norm_rows_plain
 from rwkv7.kernels.norm_shift import Shift, norm_shift, norm_shift_plain
 
-pytestmark = [needs_triton, pytest.mark.parametrize("card", CARDS)]
+pytestmark = needs_triton
+on_each_card = pytest.mark.parametrize("card", CARDS)
 
 LIMIT = 5e-4
 WIDTH = 192
 
 
 @pytest.mark.parametrize("mixes", [1, 6])
+@on_each_card
 def test_norm_shift(card, mixes):
     batch, _ = make_batch([5, 1, 2, 1], [3, 0, 5, 2], padding=2)
     x = normal(11, WIDTH) * 3 + 20
@@ -31,15 +33,16 @@ def test_norm_shift(card, mixes):
     assert out[:, 11].isnan().all()
 
 
-def test_norm_rows(card):
+def test_norm_rows():
     x, norm = normal(6, WIDTH) + 5, Norm(normal(WIDTH), normal(WIDTH))
     rows = torch.tensor([5, 0, 3], dtype=torch.int32, device=DEVICE)
     out, expected = poisoned(3, WIDTH), poisoned(3, WIDTH, dtype=torch.float32)
-    norm_rows(card, x, rows, norm, out)
+    norm_rows(x, rows, norm, out)
     norm_rows_plain(x, rows, norm, expected)
     assert error(out, expected) < LIMIT
 
 
+@on_each_card
 def test_embed_finds_the_sampled_token(card):
     batch, _ = make_batch([1, 1, 2], [2, 0, 1], padding=1)
     batch.tokens[:4] = torch.tensor([SAMPLED, 4, 9, 0])

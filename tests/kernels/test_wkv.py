@@ -19,7 +19,11 @@ LONG = 4096
 
 
 def draw(rows, heads, repeated=False, bare=False):
-    """The inputs for which the limits are stated. `bare` switches off bonus and gate, which would dilute an error."""
+    """The inputs for which the limits are stated.
+
+    They are limits on S r itself. `bare` exposes that: no bonus, no gate, and an epsilon so large that the group norm
+    is linear. A real one hides errors of scale, and turns rounding into a flipped sign where S r passes through zero.
+    """
     width, drawn = 64 * heads, 1 if repeated else rows
     projected = normal(drawn, 3 * width + 32, std=0.5).expand(rows, -1).contiguous()
     gates = normal(drawn, 4, width).expand(rows, -1, -1).contiguous()
@@ -27,7 +31,7 @@ def draw(rows, heads, repeated=False, bare=False):
     zeros, ones = normal(width, std=0), normal(width, std=0) + 1
     if bare:
         gates[:, 3] = 1
-        weights = WkvWeights(zeros - 3, zeros + 2 * repeated, zeros, normal(width), zeros, zeros, ones, zeros)
+        weights = WkvWeights(zeros - 3, zeros + 2 * repeated, zeros, normal(width), zeros, zeros, ones * 2**15, zeros, 2.0**34)
         return WkvInputs(projected, projected, gates), weights
     weights = WkvWeights(zeros - 3, *(normal(width, std=0.5) for _ in range(7)))
     return WkvInputs(projected, normal(*projected.shape, std=0.5), gates), weights
@@ -38,7 +42,7 @@ def exact(inputs, weights, state, rows):
     r, k, v = inputs.projected[rows, : 3 * width].split(width, 1)
     first_v = inputs.first_projected[rows, 2 * width : 3 * width]
     return recurrence.wkv(
-        state.cpu(), *(x.cpu() for x in (r, k, v, first_v, inputs.gates[rows])), [w.cpu() for w in weights]
+        state.cpu(), *(x.cpu() for x in (r, k, v, first_v, inputs.gates[rows])), [w.cpu() for w in weights[:-1]], weights.epsilon
     )
 
 
@@ -53,7 +57,7 @@ def fused(inputs, weights, state, batch, out, card=CARD):
             poisoned(chunks, width, dtype=torch.float32),
             make_selectors(DEVICE),
         )
-        wkv_chunk(card, scratch, inputs, weights, state, batch, out)
+        wkv_chunk(scratch, inputs, weights, state, batch, out)
 
 
 def plain(inputs, weights, state, batch, out):
@@ -143,6 +147,17 @@ def test_a_poisoned_state_stays_poisoned(run, length):
     state = poisoned(1, 1, 64, 64)
     run(inputs, weights, state, make_batch([length], [0])[0], poisoned(length, 64))
     assert state.isnan().all()
+
+
+@both
+@pytest.mark.parametrize("length", [1, 100])
+def test_a_state_at_the_end_of_the_fp16_range_saturates(run, length):
+    inputs, weights = draw(length, heads=1)
+    state, out = normal(1, 1, 64, 64).sign() * 65504, poisoned(length, 64)
+    weights.decay_bias.fill_(-30)
+    run(inputs, weights, state, make_batch([length], [0])[0], out)
+    assert state.abs().max() == 65504
+    assert out.isfinite().all()
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 
-def wkv(state, r, k, v, first_v, gates, vectors):
+def wkv(state, r, k, v, first_v, gates, vectors, epsilon=64e-5):
     """Advance `state` (heads, values, keys) over rows of shape (tokens, width). Returns the outputs and the state.
 
     `gates` is (tokens, 4, width); `vectors` are w0, a0, v0, k_k, k_a, r_k and the group norm's weight and bias.
@@ -25,7 +25,7 @@ def wkv(state, r, k, v, first_v, gates, vectors):
     for t in range(len(r)):
         state = state * w[t, :, None] - (state @ kappa[t, :, :, None]) * b[t, :, None] + v[t, :, :, None] * k[t, :, None]
         ys.append((state @ r[t, :, :, None]).flatten())
-    return (F.group_norm(torch.stack(ys), heads[1], weight, bias, eps=64e-5) + bonus) * gates[:, 3], state
+    return (F.group_norm(torch.stack(ys), heads[1], weight, bias, eps=epsilon) + bonus) * gates[:, 3], state
 
 
 def logits(read, shape, tokens):
