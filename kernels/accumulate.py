@@ -6,6 +6,7 @@ import torch
 
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.multiply import multiply
 from rwkv7.kernels.split_sum import SplitScratch, add_shares
 
 _MOST_ROWS = 16  # with more, cuBLAS is as fast
@@ -47,4 +48,4 @@ def accumulate(card: Card, scratch: SplitScratch, inputs: torch.Tensor, weight: 
 
 
 def accumulate_plain(inputs: torch.Tensor, weight: torch.Tensor, x: torch.Tensor) -> None:
-    x.copy_(torch.addmm(x.float(), inputs.float(), weight.float()))
+    x += multiply(inputs, weight.T)

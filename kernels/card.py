@@ -43,13 +43,3 @@ def start_next_kernel(OVERLAP: tl.constexpr):
 def wait_for_inputs(OVERLAP: tl.constexpr):
     if OVERLAP:
         cuda.gdc_wait()
-
-
-@triton.jit
-def prefetch(pointers, sizes, OVERLAP: tl.constexpr):
-    """Ask the L2 cache for `sizes` bytes, or none, at each pointer. Both are multiples of 16."""
-    if OVERLAP:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
-            "=r,l,r", [pointers, sizes], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip

@@ -9,6 +9,7 @@ import torch
 
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.multiply import multiply
 from rwkv7.kernels.tiling import Tiling
 
 RANK_MULTIPLE = 32
@@ -70,4 +71,4 @@ def expand(
 
 def expand_plain(inner: torch.Tensor, expansion: Expansion, out: torch.Tensor) -> None:
     for part, (begin, end) in enumerate(pairwise(expansion.bounds())):
-        out[:, part] = inner[:, begin:end].float() @ expansion.weight[:, begin:end].float().T
+        out[:, part] = multiply(inner[:, begin:end], expansion.weight[:, begin:end])

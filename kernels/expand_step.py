@@ -63,8 +63,6 @@ def expand_step(
     pending: PendingShift,
     batch: Batch,
     out: torch.Tensor,
-    warps: int = 8,
-    registers: int | None = None,
 ) -> None:
     """The low-rank inner values follow r, k and v in `inputs.projected`; `inputs.gates` is not used."""
     rows, width = out.shape
@@ -75,5 +73,5 @@ def expand_step(
     )
     _expand_step[(width // HEAD_SIZE, rows)](
         inputs, expansion.weight, weights, state, pending, batch.step_ends, out,
-        tiles, sum(expansion.ranks), width, inputs.projected.stride(0), num_warps=warps, maxnreg=registers, **card.overlap(rows),
+        tiles, sum(expansion.ranks), width, inputs.projected.stride(0), num_warps=8, **card.overlap(rows),
     )  # fmt: skip

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import torch
 
-from rwkv7.kernels.card import Card, prefetch, start_next_kernel, wait_for_inputs
+from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.norm import layer_norm
 from rwkv7.kernels.norm_shift import Shift
 from rwkv7.kernels.projection import Projection, activate, find_tile
+
+_OUTPUTS = 8  # a program: enough to spread the cost of its layer norm
 
 
 class PendingShift(NamedTuple):
@@ -27,13 +29,13 @@ class PendingShift(NamedTuple):
 @triton.jit
 def finish_shift(pending, row, slot, column, WIDTH: tl.constexpr):
     normed = tl.load(pending.normed + row * WIDTH + column)
-    tl.store(pending.state + slot.to(tl.int64) * WIDTH + column, normed, slot >= 0)
+    tl.store(pending.state + slot.to(tl.int64) * WIDTH + column, normed, column < tl.where(slot >= 0, WIDTH, 0))
 
 
 @triton.jit
 def _shift_matvec(
-    x, shift, pending, weight, out, following,
-    PIECE: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
+    x, shift, pending, weight, out,
+    PARTS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
@@ -46,17 +48,14 @@ def _shift_matvec(
     matrix = tl.load(weight + output[:, None] * WIDTH + k, inside, 0.0, eviction_policy="evict_first")
     scale, bias = tl.load(shift.norm.weight + k, inside, 0.0), tl.load(shift.norm.bias + k, inside, 0.0)
     mix = tl.load(shift.mixes + source * WIDTH + k, inside, 0.0)
-    previous = tl.load(pending.state + slot.to(tl.int64) * WIDTH + k, inside & (slot >= 0), 0.0)
-    if following is not None:
-        prefetch(following + tl.program_id(1) * PIECE + tl.zeros((128,), tl.int32), tl.where(tl.arange(0, 128) == 0, 2 * PIECE, 0), OVERLAP)
+    previous = tl.load(pending.state + slot.to(tl.int64) * WIDTH + k, k < tl.where(slot >= 0, WIDTH, 0), 0.0)
     wait_for_inputs(OVERLAP)
 
     u = layer_norm(tl.load(x + row * WIDTH + k, inside, 0.0), scale, bias, inside, WIDTH)
     if tl.program_id(1) == 0:
         tl.store(pending.normed + row * WIDTH + k, u, inside)
     mixed = u + (previous.to(tl.float32) - u) * mix.to(tl.float32)
-    result = activate(tl.sum(matrix.to(tl.float32) * mixed, 1), activation)
-    tl.store(out + row * STRIDE + output, result)
+    tl.store(out + row * STRIDE + output, activate(tl.sum(matrix.to(tl.float32) * mixed, 1), activation))
 
 
 @triton.jit
@@ -77,30 +76,26 @@ def _add_matvec(
 
 
 def shift_matvec(
-    card: Card,
-    x: torch.Tensor,
-    shift: Shift,
-    pending: PendingShift,
-    projection: Projection,
-    out: torch.Tensor,
-    following: torch.Tensor | None = None,
-    outputs: int = 8,
-    warps: int = 4,
+    card: Card, x: torch.Tensor, shift: Shift, pending: PendingShift, projection: Projection, out: torch.Tensor
 ) -> None:
     """`norm_shift` and `project` in one launch, for a batch of steps, leaving the state's update `pending`."""
     rows, width = x.shape
-    _shift_matvec[(rows, projection.tiles(outputs))](
-        x, shift, pending, projection.weight, out, following,
-        0 if following is None else following.numel() // projection.tiles(outputs) // 8 * 8, projection.table(), width, out.stride(0), triton.next_power_of_2(width), outputs,
-        num_warps=warps, **card.overlap(rows),
+    block = triton.next_power_of_2(width)
+    _shift_matvec[(rows, projection.tiles(_OUTPUTS))](
+        x, shift, pending, projection.weight, out,
+        projection.table(), width, out.stride(0), block, _OUTPUTS, num_warps=_warps(block), **card.overlap(rows),
     )  # fmt: skip
 
 
-def add_matvec(
-    card: Card, inputs: torch.Tensor, weight: torch.Tensor, x: torch.Tensor, outputs: int = 8, warps: int = 4
-) -> None:
+def add_matvec(card: Card, inputs: torch.Tensor, weight: torch.Tensor, x: torch.Tensor) -> None:
     """`accumulate` for a square weight whose columns are contiguous."""
     rows, width = x.shape
-    _add_matvec[(rows, width // outputs)](
-        inputs, weight, x, width, triton.next_power_of_2(width), outputs, num_warps=warps, **card.overlap(rows)
+    block = triton.next_power_of_2(width)
+    _add_matvec[(rows, width // _OUTPUTS)](
+        inputs, weight, x, width, block, _OUTPUTS, num_warps=_warps(block), **card.overlap(rows)
     )
+
+
+def _warps(block: int) -> int:
+    """Enough that a thread's share of the weights fits its registers."""
+    return max(4, block // 1024)

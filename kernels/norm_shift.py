@@ -37,14 +37,14 @@ def _norm_shift(
     for i in tl.static_range(MIXES):
         mixes += (tl.load(shift.mixes + i * WIDTH + columns, inside),)
     state += slot.to(tl.int64) * WIDTH + columns
-    previous = tl.load(state, inside & (last >= 0), other=0.0).to(tl.float32)
+    previous = tl.load(state, columns < tl.where(last >= 0, WIDTH, 0), other=0.0).to(tl.float32)
     wait_for_inputs(OVERLAP)
 
     # A sequence's first row also writes its state, so no other program touches what this one has to read.
     other = tl.where(last >= 0, last, row - 1)
     needs_other = (slot >= 0) & (other != row)
     mine = tl.load(x + row * WIDTH + columns, inside, other=0.0)
-    theirs = tl.load(x + other * WIDTH + columns, inside & needs_other, other=0.0)
+    theirs = tl.load(x + other * WIDTH + columns, columns < tl.where(needs_other, WIDTH, 0), other=0.0)
     u = layer_norm(mine, weight, bias, inside, WIDTH)
     other_u = u
     if needs_other:
@@ -69,9 +69,12 @@ def norm_shift(card: Card, x: torch.Tensor, shift: Shift, state: torch.Tensor, b
 
 def norm_shift_plain(x: torch.Tensor, shift: Shift, state: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
     u = layer_norm_plain(x, shift.norm)
-    firsts = (batch.last_rows >= 0).nonzero()[:, 0]
-    slots = batch.slots[firsts]
-    previous = u.roll(1, 0)
-    previous[firsts] = state[slots].float()
-    state[slots] = u[batch.last_rows[firsts]].to(state.dtype)
-    out[: len(shift.mixes)] = torch.lerp(u, previous, shift.mixes[:, None].float())
+    if len(batch.prompt_slots):
+        firsts = (batch.last_rows >= 0).nonzero()[:, 0]
+        slots, last_u = batch.slots[firsts].long(), u[batch.last_rows[firsts]]
+        previous = u.roll(1, 0).index_copy_(0, firsts, state.index_select(0, slots).float())
+    else:  # the same for steps alone, in fewer operations
+        slots, last_u = batch.slots.long(), u
+        previous = state.index_select(0, slots).float()
+    state.index_copy_(0, slots, last_u.to(state.dtype))
+    torch.addcmul(u, previous.sub_(u), shift.mixes[:, None], out=out[: len(shift.mixes)])

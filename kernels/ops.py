@@ -15,6 +15,7 @@ from rwkv7.kernels.norm import Norm, norm_rows, norm_rows_plain
 from rwkv7.kernels.norm_shift import Shift, norm_shift, norm_shift_plain
 from rwkv7.kernels.project import project, project_plain
 from rwkv7.kernels.projection import Projection
+from rwkv7.kernels.sparse_matvec import accumulate_sparse, accumulate_sparse_plain
 from rwkv7.kernels.split_sum import SplitScratch
 from rwkv7.kernels.wkv import WkvInputs, WkvWeights
 from rwkv7.kernels.wkv_chunk import ChunkScratch, wkv_chunk, wkv_chunk_plain
@@ -31,6 +32,7 @@ class Ops(NamedTuple):
     wkv_step: Callable[[WkvInputs, WkvWeights, Tensor, Batch, Tensor], None]
     wkv_chunk: Callable[[WkvInputs, WkvWeights, Tensor, Batch, Tensor], None]
     accumulate: Callable[[Tensor, Tensor, Tensor], None]
+    accumulate_sparse: Callable[[Tensor, Tensor, Tensor], None]
     norm_rows: Callable[[Tensor, Tensor, Norm, Tensor], None]
 
 
@@ -42,6 +44,7 @@ PLAIN = Ops(
     wkv_step_plain,
     wkv_chunk_plain,
     accumulate_plain,
+    accumulate_sparse_plain,
     norm_rows_plain,
 )
 
@@ -55,5 +58,6 @@ def fused(card: Card, splits: SplitScratch, chunks: ChunkScratch) -> Ops:
         partial(wkv_step, card),
         partial(wkv_chunk, chunks),
         partial(accumulate, card, splits),
+        partial(accumulate_sparse, card, splits),
         norm_rows,
     )

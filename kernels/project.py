@@ -6,6 +6,7 @@ import torch
 
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.multiply import multiply
 from rwkv7.kernels.project_wide import SHARED_MEMORY, TILING, project_wide
 from rwkv7.kernels.projection import LINEAR, Projection, activate, activate_plain, find_tile
 from rwkv7.kernels.tiling import Tiling
@@ -43,7 +44,11 @@ def project(card: Card, inputs: torch.Tensor, projection: Projection, out: torch
     plain = sum(part == (width, source, LINEAR) for source, part in enumerate(parts[:3]))
     if rows >= _MANY_ROWS and plain == 3:
         # r, k and v are one batched product, which leaves only the low-rank parts.
-        torch.bmm(inputs[:3], weight[: 3 * width].view(3, width, width).mT, out=out[:, : 3 * width].view(rows, 3, width).transpose(0, 1))
+        torch.bmm(
+            inputs[:3],
+            weight[: 3 * width].view(3, width, width).mT,
+            out=out[:, : 3 * width].view(rows, 3, width).transpose(0, 1),
+        )
         _launch(card, inputs, Projection(weight[3 * width :], parts[3:]), out[:, 3 * width :])
     elif _suits_wide(card, rows, projection) and out.dtype == torch.float16:
         project_wide(card, inputs[parts[0].source], weight, parts[0].activation, out)
@@ -68,7 +73,9 @@ def _tiling(card: Card, rows: int, projection: Projection) -> Tiling:
     return tiling._replace(stages=3) if programs > card.processors else tiling
 
 
-def _launch(card: Card, inputs: torch.Tensor, projection: Projection, out: torch.Tensor, tiling: Tiling | None = None) -> None:
+def _launch(
+    card: Card, inputs: torch.Tensor, projection: Projection, out: torch.Tensor, tiling: Tiling | None = None
+) -> None:
     _, rows, width = inputs.shape
     tiling = (tiling or _tiling(card, rows, projection)).within(card)
     row_tiles = triton.cdiv(rows, tiling.rows)
@@ -82,6 +89,6 @@ def _launch(card: Card, inputs: torch.Tensor, projection: Projection, out: torch
 
 def project_plain(inputs: torch.Tensor, projection: Projection, out: torch.Tensor) -> None:
     for part, span in projection.spans():
-        product = inputs[part.source].float() @ projection.weight[span].float().T
+        product = multiply(inputs[part.source], projection.weight[span])
         activate_plain(product, part.activation)
         out[:, span] = product

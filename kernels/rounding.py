@@ -14,7 +14,7 @@ import torch
 
 from rwkv7.kernels.language import tl, triton
 
-# Fractions of 2³², as int32: 1/φ, and the reciprocals of the plastic number and its square, which spread a plane evenly.
+# Fractions of 2³², as int32: 1/φ, then 1/ρ and 1/ρ² of the plastic number, which cover a plane evenly.
 PER_TOKEN, PER_ROW, PER_COLUMN = -1640531527, -1052793407, -1847521883
 _PER_TOKEN, _PER_ROW, _PER_COLUMN = tl.constexpr(PER_TOKEN), tl.constexpr(PER_ROW), tl.constexpr(PER_COLUMN)
 LARGEST = 65504.0

@@ -18,8 +18,10 @@ class SplitScratch(NamedTuple):
     arrivals: torch.Tensor  # int32, one a tile; zero between launches
 
     @classmethod
-    def allocate(cls, device: torch.device) -> SplitScratch:
-        return cls(torch.empty(2**23, device=device), torch.zeros(2**12, dtype=torch.int32, device=device))
+    def allocate(cls, width: int, hidden: int, device: torch.device) -> SplitScratch:
+        """Enough for 16 rows in tiles of 64 columns, split four ways or once for every 1,024 hidden values."""
+        shares = torch.empty(16 * width * max(4, -(-hidden // 1024)), device=device)
+        return cls(shares, torch.zeros(16 * width // 64, dtype=torch.int32, device=device))
 
 
 @triton.jit

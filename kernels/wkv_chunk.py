@@ -87,9 +87,7 @@ def _invert(lower):
 
 
 @triton.jit
-def _prepare(
-    inputs, weights, chunk_rows, chunk_sizes, scratch, WIDTH: tl.constexpr, STRIDE: tl.constexpr
-):
+def _prepare(inputs, weights, chunk_rows, chunk_sizes, scratch, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
     chunk = tl.program_id(1)
     first, size = tl.load(chunk_rows + chunk), tl.load(chunk_sizes + chunk)
     if size < 0:
@@ -108,7 +106,10 @@ def _prepare(
     # Rows past the end get no decay, key or value, and so leave the state as it is.
     decay_gate, rate_gate = tl.load(gates, live, 0.0), tl.load(gates + WIDTH, live, 0.0)
     r, k = tl.load(inputs.projected + at, live, 0.0), tl.load(inputs.projected + at + WIDTH, live, 0.0)
-    v, first_v = tl.load(inputs.projected + at + 2 * WIDTH, live, 0.0), tl.load(inputs.first_projected + at + 2 * WIDTH, live, 0.0)
+    v, first_v = (
+        tl.load(inputs.projected + at + 2 * WIDTH, live, 0.0),
+        tl.load(inputs.first_projected + at + 2 * WIDTH, live, 0.0),
+    )
     residual_gate = tl.load(gates + 2 * WIDTH, live, 0.0)
     decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, _, _, _ = load_weights(weights, channel)
     v = _half(to_value(v, first_v, residual_gate, residual_bias))

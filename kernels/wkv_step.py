@@ -109,12 +109,12 @@ def wkv_step_plain(
     inputs: WkvInputs, weights: WkvWeights, state: torch.Tensor, batch: Batch, out: torch.Tensor
 ) -> None:
     rows = slice(int((batch.step_ends >= 0).sum()))
-    slots = batch.slots[rows]
-    heads = to_heads_plain(inputs, weights, rows, state.shape[-1])
-    matrix = state[slots].float()
-    removed = matrix @ heads.removal[..., None]
-    matrix.mul_(heads.log_decay.exp()[..., None, :])
-    matrix.addcmul_(removed, heads.replacement[..., None, :], value=-1)
-    matrix.addcmul_(heads.v[..., None], heads.k[..., None, :])
-    state[slots] = round_state_plain(matrix, batch.step_ends[rows], state.dtype)
-    out[rows] = read_out_plain((matrix @ heads.r[..., None])[..., 0], heads, inputs.gates[rows, 3], weights)
+    slots, size = batch.slots[rows].long(), state.shape[-1]
+    heads = to_heads_plain(inputs, weights, rows, size)
+    r, log_decay, k, v, removal, replacement = (x.reshape(-1, 1, size) for x in heads)
+    matrices = state.index_select(0, slots).float()
+    matrix = matrices.view(-1, size, size)
+    removed = torch.bmm(removal, matrix.mT)
+    matrix.mul_(log_decay.exp()).baddbmm_(torch.cat([v, -removed], 1).mT, torch.cat([k, replacement], 1))
+    state.index_copy_(0, slots, round_state_plain(matrices, batch.step_ends[rows], state.dtype))
+    out[rows] = read_out_plain(torch.bmm(r, matrix.mT).view_as(heads.r), heads, inputs.gates[rows, 3], weights)

@@ -44,7 +44,7 @@ class Block:
 
         ops.norm_shift(act.x, self.channel_shift, state.channel_shift, batch, act.mixed)
         ops.project(act.mixed, self.key, act.hidden)
-        ops.accumulate(act.hidden, self.value, act.x)
+        ops.accumulate_sparse(act.hidden, self.value, act.x)
 
     def step_few(self, card: Card, scratch: SplitScratch, batch: Batch, state: LayerState, act: Activations) -> None:
         """The same in five launches, for so few steps that the gaps between launches matter."""
@@ -56,7 +56,7 @@ class Block:
 
         pending = PendingShift(state.channel_shift, act.mixed[0], batch.slots)
         shift_matvec(card, act.x, self.channel_shift, pending, self.key, act.hidden)
-        sparse_matvec(card, scratch, act.hidden, self.value, pending, act.x)
+        sparse_matvec(card, scratch, act.hidden, self.value, act.x, pending)
 
     def _wkv_inputs(self, act: Activations) -> WkvInputs:
         # The first layer's v is mixed with itself, so it needs no case of its own.

@@ -26,7 +26,7 @@ class Graphs(Generic[Size]):
 
     def capture(self, sizes: Iterable[Size]) -> None:
         """Runs each size twice, so the buffers must hold input that does no harm."""
-        stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for size in sizes:

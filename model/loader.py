@@ -1,5 +1,7 @@
 """Building a network from a checkpoint, one tensor at a time, so that memory never holds two copies."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 
@@ -43,12 +45,13 @@ def _load_block(read: "_Reader", layer: int) -> Block:
         inward.append(_pad(read.matrix(f"{att}.{name}1").T, rank))
         outward.append(_pad(read.matrix(f"{att}.{name}2"), rank))
 
+    vectors: list[Any] = [read.vector(f"{att}.{name}") for name in _WKV_WEIGHTS]
     return Block(
         is_first=layer == 0,
         time_shift=Shift(read.norm(f"{block}.ln1"), torch.stack([read.vector(f"{att}.x_{name}") for name in _MIXES])),
         projection=Projection(torch.cat(inward), tuple(parts)),
         expansion=Expansion(torch.cat(outward).T.contiguous(), ranks),
-        wkv=WkvWeights(*(read.vector(f"{att}.{name}") for name in _WKV_WEIGHTS)),
+        wkv=WkvWeights(*vectors),
         output=read.matrix(f"{att}.output.weight").T,
         channel_shift=Shift(read.norm(f"{block}.ln2"), read.vector(f"{ffn}.x_k")[None]),
         key=Projection(_pad(read.matrix(f"{ffn}.key.weight"), hidden), (Part(hidden, 0, RELU_SQUARED),)),

@@ -10,7 +10,6 @@ import torch
 from rwkv7.kernels import ops
 from rwkv7.kernels.batch import NONE, Capacity, pack
 from rwkv7.kernels.feed import Feed
-from rwkv7.kernels.split_sum import SplitScratch
 from rwkv7.model import buckets
 from rwkv7.model.graphs import Graphs
 from rwkv7.model.network import Network
@@ -20,7 +19,7 @@ from rwkv7.model.workspace import Workspace, round_up
 
 log = logging.getLogger(__name__)
 
-FEW_STEPS = 2  # up to here each row reads the weights for itself, and all but the first find them in the L2 cache
+_FEW_STEPS = 2  # each reads the weights for itself, and the second finds them in the L2 cache
 _PROGRESS_SECONDS = 5
 
 
@@ -31,6 +30,7 @@ class Runner:
         capacity: The largest batch. Its `steps` also bounds the sequences that predict.
         logits: fp32, a row for each feed of the last batch that asked to `predict`, in their order.
         logit_slots: The slot of each such row, and NONE after them.
+        logit_sizes: The numbers of rows that `forward` may return.
     """
 
     def __init__(self, network: Network, pool: StatePool, sequences: int, rows: int) -> None:
@@ -38,57 +38,46 @@ class Runner:
         device, card = placement.device, placement.card
         self.network, self.pool = network, pool
         self.capacity = buckets.capacity_with_prompts(rows, sequences)
+        self.logit_sizes = buckets.ladder(sequences) if card else list(range(1, sequences + 1))
         self._capacities = buckets.capacities(self.capacity) if card else []
-        self._logit_sizes = buckets.ladder(sequences) if card else list(range(1, sequences + 1))
 
-        self._workspace = Workspace(shape, placement, self.capacity)
-        self._splits = SplitScratch.allocate(device) if card else None
-        self._ops = (
-            ops.fused(card, self._splits, self._workspace.chunk_scratch()) if card and self._splits else ops.PLAIN
-        )
-        self._logit_buffer = torch.zeros(sequences, round_up(shape.vocab, 16), device=device)
-        self.logits = self._logit_buffer[:, : shape.vocab]
+        self._workspace = workspace = Workspace(shape, placement, self.capacity)
+        self._ops = ops.fused(card, workspace.splits, workspace.chunk_scratch()) if card else ops.PLAIN
+        self.logits = torch.zeros(sequences, round_up(shape.vocab, 16), device=device)[:, : shape.vocab]
 
         # One upload carries the rows that predict, their slots, and the batch.
-        self._head_size = round_up(sequences, 4)
-        size = 2 * self._head_size + self.capacity.size
-        self._staging = double_buffer(size, device)
-        self._tables = torch.full((size,), NONE, dtype=torch.int32, device=device)
-        self._logit_rows, self.logit_slots, self._batch = self._tables.tensor_split(
-            [self._head_size, 2 * self._head_size]
-        )
+        self._front = front = round_up(sequences, 4)
+        self._tables = torch.full((2 * front + self.capacity.size,), NONE, dtype=torch.int32, device=device)
+        self._staging = double_buffer(len(self._tables), device)
+        self._logit_rows, self.logit_slots, self._batch = self._tables.tensor_split([front, 2 * front])
         self._logit_rows.zero_()
 
         self._body, self._head = Graphs(self._run_body), Graphs(self._run_head)
         if card and placement.on_gpu:
             self._body.capture(_with_progress(self._capacities))
-            self._head.capture(self._logit_sizes)
-
-    @property
-    def logit_sizes(self) -> Sequence[int]:
-        """The numbers of rows that `forward` may return."""
-        return self._logit_sizes
+            self._head.capture(self.logit_sizes)
 
     def forward(self, feeds: Sequence[Feed]) -> int:
-        """Read the feeds, each into a slot of its own. Returns how many rows of `logits` it wrote, padding included."""
+        """Read the feeds, no two into one slot. Returns how many rows of `logits` it wrote, padding included."""
         capacity = self._capacity_for(Capacity.needed_for(feeds))
         staging = next(self._staging)
-        tables, head = staging.wait(), self._head_size
-        last_rows = pack(feeds, capacity, tables[2 * head :])
+        tables, front = staging.wait(), self._front
+        last_rows = pack(feeds, capacity, tables[2 * front :])
         rows = [row for row, feed in zip(last_rows, feeds, strict=True) if feed.predict]
-        tables[:head], tables[head : 2 * head] = 0, NONE
+        tables[:front], tables[front : 2 * front] = 0, NONE
         tables[: len(rows)] = rows
-        tables[head : head + len(rows)] = [feed.slot for feed in feeds if feed.predict]
-        staging.upload(self._tables[: 2 * head + capacity.size])
+        tables[front : front + len(rows)] = [feed.slot for feed in feeds if feed.predict]
+        staging.upload(self._tables[: 2 * front + capacity.size])
 
         self._body(capacity)
         if not rows:
             return 0
-        size = self._logit_sizes[bisect_left(self._logit_sizes, len(rows))]
+        size = self.logit_sizes[bisect_left(self.logit_sizes, len(rows))]
         self._head(size)
         return size
 
     def _capacity_for(self, needed: Capacity) -> Capacity:
+        """The twins take a batch as it is, and the kernels in the smallest graph that holds it."""
         if not self.capacity.holds(needed):
             raise ValueError(f"a batch of {needed} exceeds the runner's {self.capacity}")
         first = bisect_left(self._capacities, needed.rows, key=lambda capacity: capacity.rows)
@@ -99,19 +88,14 @@ class Runner:
         card = self.network.placement.card
         self._ops.embed(self.network.embedding, self.pool.sampled, batch, act.x)
         for block, state in zip(self.network.blocks, self.pool.layers, strict=True):
-            if card and self._splits and capacity.rows <= FEW_STEPS and not capacity.prompts:
-                block.step_few(card, self._splits, batch, state, act)
+            if card and capacity.rows <= _FEW_STEPS and not capacity.prompts:
+                block.step_few(card, self._workspace.splits, batch, state, act)
             else:
                 block.forward(self._ops, batch, state, act)
 
     def _run_head(self, rows: int) -> None:
         normed = self._workspace.activations(rows).mixed
-        self._ops.norm_rows(
-            self._workspace.activations(self.capacity.rows).x,
-            self._logit_rows[:rows],
-            self.network.final_norm,
-            normed[0],
-        )
+        self._ops.norm_rows(self._workspace.x, self._logit_rows[:rows], self.network.final_norm, normed[0])
         self._ops.project(normed, self.network.head, self.logits[:rows])
 
 

@@ -6,6 +6,7 @@ import torch
 
 from rwkv7.kernels.batch import Capacity
 from rwkv7.kernels.expand import RANK_MULTIPLE
+from rwkv7.kernels.split_sum import SplitScratch
 from rwkv7.kernels.wkv_chunk import ChunkScratch, make_selectors
 from rwkv7.model.placement import Placement
 from rwkv7.weights.shape import ModelShape
@@ -43,28 +44,31 @@ class Workspace:
             return torch.empty(size, dtype=dtype, device=placement.device)
 
         rows, width, self._hidden = capacity.rows, shape.width, padded_hidden(shape)
-        self._x = empty(rows, width)
+        self.x = empty(rows, width)
         self._mixed = empty(6, rows, width)
         self._projected = empty(2, rows, 3 * width + sum(padded_ranks(shape)))
         self._wide = empty(rows * max(4 * width, self._hidden))  # the gates, then the channel mix
+        self.splits = SplitScratch.allocate(width, self._hidden, placement.device)
         chunks = capacity.chunks if placement.card else 0
         self._per_chunk = empty(2, chunks, shape.heads, shape.head_size, shape.head_size)
         self._decays = empty(chunks, width, dtype=torch.float32)
 
     @property
     def bytes(self) -> int:
-        return sum(t.nbytes for t in (self._x, self._mixed, self._projected, self._wide, self._per_chunk, self._decays))
+        return sum(t.nbytes for t in (self.x, self._mixed, self._projected, self._wide, self._per_chunk, self._decays))
 
     def chunk_scratch(self) -> ChunkScratch:
         """The mixed inputs are spent by the time the WKV kernels run."""
         mixed = self._mixed
         transitions, states = self._per_chunk
-        return ChunkScratch(mixed[1], mixed[2], mixed[3], transitions, states, self._decays, make_selectors(mixed.device))
+        return ChunkScratch(
+            mixed[1], mixed[2], mixed[3], transitions, states, self._decays, make_selectors(mixed.device)
+        )
 
     def activations(self, rows: int) -> Activations:
-        width = self._x.shape[1]
+        width = self.x.shape[1]
         return Activations(
-            x=self._x[:rows],
+            x=self.x[:rows],
             mixed=self._mixed[:, :rows],
             projected=self._projected[0, :rows],
             first_projected=self._projected[1, :rows],

@@ -23,6 +23,14 @@ def reference():
     return Path(folder)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def scratch_data_folder(tmp_path_factory):
+    """No test touches the user's own sessions. platformdirs reads this variable on Linux and macOS."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

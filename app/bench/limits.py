@@ -2,12 +2,14 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
 
 from rwkv7.bench.cases import Case
 from rwkv7.bench.clock import median_seconds
+from rwkv7.kernels.multiply import multiply
 from rwkv7.model.placement import Placement
 from rwkv7.model.state import StatePool
 from rwkv7.weights.shape import ModelShape
@@ -25,15 +27,15 @@ class Ceilings:
     @classmethod
     def measure(cls, placement: Placement) -> Self:
         device, dtype = placement.device, placement.activation_dtype
-        side, repeats = (8192, 20) if placement.on_gpu else (1024, 1)  # long enough for a GPU to meet its power limit
+        side, repeats = (8192, 20) if placement.on_gpu else (2048, 1)  # long enough for a GPU to meet its power limit
         data = torch.rand(2**28 if placement.on_gpu else 2**27, device=device)
         if placement.on_gpu:
             bandwidth = data.nbytes / median_seconds(lambda: data[: 2**27].copy_(data[2**27 :]), device)
         else:
             bandwidth = data.nbytes / median_seconds(data.sum, device)
-        del data
         a, b, out = torch.randn(3, side, side, dtype=dtype, device=device)
-        seconds = median_seconds(lambda: [torch.mm(a, b, out=out) for _ in range(repeats)], device)
+        product = partial(torch.mm, out=out) if placement.on_gpu else multiply
+        seconds = median_seconds(lambda: [product(a, b) for _ in range(repeats)], device)
         rate = 2 * side**3 * repeats / seconds
         log.info("This device moves %.3g TB/s and multiplies at %.3g TFLOP/s", bandwidth / 1e12, rate / 1e12)
         return cls(bandwidth, rate)

@@ -38,7 +38,6 @@ class Executor:
         self.placement = placement = place(shape, device, *dtypes)
         plan = plan_memory(shape, placement, free_memory(device), batch)
         self.info = ModelInfo(source.name, source.origin, source.tokenizer, shape.vocab)
-        # A quarter of a full step keeps the matrix products efficient, and the streams' pauses short.
         rows = plan.rows
         try:
             with placement.current():
@@ -50,6 +49,7 @@ class Executor:
                 self._sampler = Sampler(self.runner, min(len(source.tokenizer.pieces), shape.vocab))
         except torch.OutOfMemoryError:
             raise LoadError(f"{device} ran out of memory: lower --max-batch, or choose a smaller model.") from None
+        # A quarter of a full step keeps the matrix products efficient, and the streams' pauses short.
         self.limits = Limits(plan.sequences, plan.cached, rows, self.runner.capacity.prompts, slice=rows // 4)
         self._results = double_buffer(plan.sequences, device)
         log.info("Ready %.1f s after loading, with batches of up to %d", time.monotonic() - loaded, plan.sequences)

@@ -25,7 +25,8 @@ def model(tmp_path_factory):
 
 
 def bench(*arguments):
-    done = subprocess.run([*RWKV7, "bench", *map(str, arguments)], capture_output=True, text=True, env=environment())
+    command = [*RWKV7, "bench", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(), check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

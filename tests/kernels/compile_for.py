@@ -14,8 +14,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from rwkv7.engine.sampler import Sampler
+from rwkv7.kernels.batch import Capacity
 from rwkv7.kernels.card import Card
+from rwkv7.model.loader import load_network
 from rwkv7.model.placement import Placement
+from rwkv7.model.runner import Runner
+from rwkv7.model.state import StatePool
+from rwkv7.weights.checkpoint import Checkpoint
+from rwkv7.weights.schema import tensor_shapes
+from rwkv7.weights.synthetic import synthetic_checkpoint
 
 
 class AbsentDriver:
@@ -40,27 +48,19 @@ def compile_instead_of_launching(capability):
     return built
 
 
-def launch_everything(card, size, state_dtype=torch.float16):
-    from rwkv7.engine.sampler import Sampler
-    from rwkv7.model.buckets import capacities
-    from rwkv7.model.loader import load_network
-    from rwkv7.model.runner import Runner
-    from rwkv7.model.state import StatePool
-    from rwkv7.weights.checkpoint import Checkpoint
-    from rwkv7.weights.schema import tensor_shapes
-    from rwkv7.weights.synthetic import synthetic_checkpoint
+def launch_everything(card, size):
 
     shape = replace(synthetic_checkpoint(size).shape, layers=1)
     sizes = tensor_shapes(shape)
-    placement = Placement(torch.device("meta"), torch.float16, state_dtype, card)
+    placement = Placement(torch.device("meta"), torch.float16, torch.float16, card)
     network = load_network(Checkpoint(shape, lambda name: torch.empty(sizes[name], device="meta")), placement)
     runner = Runner(network, StatePool(shape, placement, 1024), sequences=1024, rows=8192)
     sampler = Sampler(runner, shape.vocab - 6)
-    for capacity in capacities(runner.capacity):
+    # Between them, these launch every kernel, and each kernel's largest tiles.
+    for capacity in [*(Capacity(rows, rows, 0, 0) for rows in (1, 16, 64, 256)), runner.capacity]:
         runner._run_body(capacity)
-    for rows in runner.logit_sizes:
-        runner._run_head(rows)
-        sampler.sample(rows)
+    runner._run_head(1)
+    sampler.sample(1)
 
 
 if __name__ == "__main__":

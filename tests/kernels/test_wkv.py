@@ -31,7 +31,9 @@ def draw(rows, heads, repeated=False, bare=False):
     zeros, ones = normal(width, std=0), normal(width, std=0) + 1
     if bare:
         gates[:, 3] = 1
-        weights = WkvWeights(zeros - 3, zeros + 2 * repeated, zeros, normal(width), zeros, zeros, ones * 2**15, zeros, 2.0**34)
+        weights = WkvWeights(
+            zeros - 3, zeros + 2 * repeated, zeros, normal(width), zeros, zeros, ones * 2**15, zeros, 2.0**34
+        )
         return WkvInputs(projected, projected, gates), weights
     weights = WkvWeights(zeros - 3, *(normal(width, std=0.5) for _ in range(7)))
     return WkvInputs(projected, normal(*projected.shape, std=0.5), gates), weights
@@ -42,7 +44,10 @@ def exact(inputs, weights, state, rows):
     r, k, v = inputs.projected[rows, : 3 * width].split(width, 1)
     first_v = inputs.first_projected[rows, 2 * width : 3 * width]
     return recurrence.wkv(
-        state.cpu(), *(x.cpu() for x in (r, k, v, first_v, inputs.gates[rows])), [w.cpu() for w in weights[:-1]], weights.epsilon
+        state.cpu(),
+        *(x.cpu() for x in (r, k, v, first_v, inputs.gates[rows])),
+        [w.cpu() for w in weights[:-1]],
+        weights.epsilon,
     )
 
 

@@ -23,7 +23,9 @@ def wkv(state, r, k, v, first_v, gates, vectors, epsilon=64e-5):
     r, k, b = r.reshape(heads), k.view(heads), kappa * a.view(heads)
     ys = []
     for t in range(len(r)):
-        state = state * w[t, :, None] - (state @ kappa[t, :, :, None]) * b[t, :, None] + v[t, :, :, None] * k[t, :, None]
+        state = (
+            state * w[t, :, None] - (state @ kappa[t, :, :, None]) * b[t, :, None] + v[t, :, :, None] * k[t, :, None]
+        )
         ys.append((state @ r[t, :, :, None]).flatten())
     return (F.group_norm(torch.stack(ys), heads[1], weight, bias, eps=epsilon) + bonus) * gates[:, 3], state
 

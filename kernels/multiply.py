@@ -1,0 +1,25 @@
+"""The twins' matrix product, which is also where a CPU spends its time."""
+
+import torch
+
+_MOST_HALF_ROWS = 3  # up to here, a pass over fp16 weights for each row beats widening them once
+_BLOCK = 2**22  # weights widened at a time, which bounds the memory and lets the allocator reuse it
+
+
+def multiply(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """x @ weightᵀ as fp32, summed in fp32. x: (rows, inputs); weight: fp16 or fp32 (outputs, inputs)."""
+    if weight.dtype == torch.float32:
+        return _multiply_wide(x.float(), weight)
+    if x.is_cpu and len(x) <= _MOST_HALF_ROWS:
+        return torch.stack([weight.mv(row) for row in x.half()]).float()
+    x = x.float()
+    blocks = [_multiply_wide(x, block.float()) for block in weight.split(max(_BLOCK // weight.shape[1], 1))]
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
+
+
+def _multiply_wide(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if x.is_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available():
+        # oneDNN, as torch.compile calls it. `@` goes to MKL, which is less than half as fast on AMD processors.
+        product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+        return product
+    return x @ weight.T

@@ -1,0 +1,48 @@
+"""Every kernel compiles for the cards that users own, and fits their shared memory."""
+
+import json
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from rig import needs_triton
+
+import rwkv7.kernels
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+
+
+def compile_for(capability):
+    # A process of its own, because nothing compiles once the interpreter is switched on.
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_for.py")
+    command = [sys.executable, "-P", script, str(capability), str(SHARED_MEMORY[capability]), "1.5B"]
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    with ThreadPoolExecutor(min(os.cpu_count(), len(SHARED_MEMORY))) as pool:
+        return dict(zip(SHARED_MEMORY, pool.map(compile_for, SHARED_MEMORY), strict=True))
+
+
+def launched_in_the_source():
+    folder = Path(rwkv7.kernels.__file__).parent
+    sources = [(folder / f"{module.name}.py").read_text() for module in pkgutil.iter_modules([folder])]
+    return {name for source in sources for name in re.findall(r"^ +(_[a-z_]+)\[", source, re.MULTILINE)}
+
+
+@needs_triton
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_all_kernels_compile_and_fit(compiled, capability):
+    done = compiled[capability]
+    assert done.returncode == 0, done.stderr
+    kernels = json.loads(done.stdout)
+    hopper_only = set() if capability == 90 else {"_project_wide"}
+    assert {kernel["name"] for kernel in kernels} == launched_in_the_source() - hopper_only
+    assert [kernel for kernel in kernels if kernel["shared_memory"] > SHARED_MEMORY[capability]] == []
