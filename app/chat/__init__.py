@@ -1,1 +1,1 @@
-"""The chat template."""
+"""Chat: the template, thinking, tool calls, and the replies that come of them."""

@@ -1,19 +1,47 @@
-"""Chat messages, checked and reduced to a role and plain text."""
+"""Chat messages, checked and reduced to a role, plain text and tool calls."""
 
+import json
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rwkv7.engine.errors import RequestError
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
 
-_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # JSON, unless the reply was cut off or a client has edited it
+
+    def to_json(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
 class Message(NamedTuple):
     role: Role
     content: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""  # the call that a tool message answers
+    reasoning: str = ""  # kept for transcripts; the model never reads it again
+
+    def to_json(self) -> dict[str, Any]:
+        """OpenAI's form, which `parse_messages` reads back."""
+        optional = {
+            "reasoning_content": self.reasoning,
+            "tool_calls": [call.to_json() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+        }
+        return {"role": self.role, "content": self.content} | {name: item for name, item in optional.items() if item}
 
 
 def parse_messages(messages: object) -> list[Message]:
@@ -29,34 +57,82 @@ def split_system(messages: Sequence[Message]) -> tuple[str | None, Sequence[Mess
     return "\n".join(leading) if leading else None, messages[len(leading) :]
 
 
-def _parse_message(message: object, where: str) -> Message:
-    if not isinstance(message, Mapping):
-        raise RequestError(f"{where} must be an object with a role and content", where)
-    role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}, not {role!r:.40}", f"{where}.role")
-    for name in ("tool_calls", "function_call", "audio"):
-        if message.get(name):
-            raise RequestError(f"{where}.{name} is not supported", f"{where}.{name}")
-    content = message.get("content")
-    if content is None and role == "assistant":
-        content = ""
-    return Message(_ROLES[role], _parse_content(content, f"{where}.content"))
+def split_begun(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
+    """Take off a final assistant message, whose text the reply continues. One that calls tools is finished."""
+    if messages and messages[-1].role == "assistant" and not messages[-1].tool_calls:
+        return messages[:-1], messages[-1].content
+    return messages, ""
 
 
-def _parse_content(content: object, where: str) -> str:
+def parse_text(content: object, where: str, kinds: Sequence[str] = ("text",)) -> str:
+    """A string, or a list of parts whose type is among `kinds`."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string or a list of text parts", where)
-    return "\n".join(_parse_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return "\n".join(parse_part(part, f"{where}[{index}]", kinds) for index, part in enumerate(content))
 
 
-def _parse_part(part: object, where: str) -> str:
-    if not isinstance(part, Mapping):
-        raise RequestError(f"{where} must be an object with a type and text", where)
-    if part.get("type") != "text":
+def parse_part(part: object, where: str, kinds: Sequence[str] = ("text",)) -> str:
+    part = as_object(part, where)
+    if part.get("type") not in kinds:
         raise RequestError(f"{where} has type {part.get('type')!r:.40}, but only text is supported", f"{where}.type")
-    if not isinstance(text := part.get("text"), str):
-        raise RequestError(f"{where}.text must be a string", f"{where}.text")
-    return text
+    return string_field(part, "text", where)
+
+
+def as_object(value: object, where: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise RequestError(f"{where} must be an object", where)
+    return value
+
+
+def as_list(value: object, where: str) -> Sequence[object]:
+    if not isinstance(value, list | tuple):
+        raise RequestError(f"{where} must be a list", where)
+    return value
+
+
+def string_field(holder: Mapping[str, Any], name: str, where: str, default: str | None = None) -> str:
+    value = holder.get(name)
+    if not isinstance(value := default if value is None else value, str):
+        raise RequestError(f"{where}.{name} must be a string", f"{where}.{name}")
+    return value
+
+
+def compact_json(value: object, where: str) -> str:
+    """JSON on one line, as the models write it."""
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{where} is not valid JSON: {error}", where) from None
+
+
+def _parse_message(message: object, where: str) -> Message:
+    message = as_object(message, where)
+    role = message.get("role")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}, not {role!r:.40}", f"{where}.role")
+    for name in ("function_call", "audio"):
+        if message.get(name):
+            raise RequestError(f"{where}.{name} is not supported", f"{where}.{name}")
+    content = message.get("content")
+    text = "" if content is None and role in ("assistant", "tool") else parse_text(content, f"{where}.content")
+    if role == "assistant":
+        calls = enumerate(as_list(message.get("tool_calls") or (), f"{where}.tool_calls"))
+        parsed = tuple(_parse_call(call, f"{where}.tool_calls[{index}]") for index, call in calls)
+        return Message("assistant", text, parsed, reasoning=string_field(message, "reasoning_content", where, ""))
+    if message.get("tool_calls"):
+        raise RequestError(f"{where}.tool_calls belongs in an assistant message", f"{where}.tool_calls")
+    if role == "tool":
+        return Message("tool", text, tool_call_id=string_field(message, "tool_call_id", where, ""))
+    return Message(_ROLES[role], text)
+
+
+def _parse_call(call: object, where: str) -> ToolCall:
+    call, inside = as_object(call, where), f"{where}.function"
+    function = as_object(call.get("function"), inside)
+    if isinstance(function.get("arguments"), Mapping):  # as in Hugging Face's chat templates
+        arguments = compact_json(function["arguments"], f"{inside}.arguments")
+    else:
+        arguments = string_field(function, "arguments", inside, "")
+    return ToolCall(string_field(call, "id", where, ""), string_field(function, "name", inside), arguments)

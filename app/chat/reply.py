@@ -1,17 +1,38 @@
 """One reply, put together from the engine's updates."""
 
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
+from rwkv7.chat.calls import CallDelta
+from rwkv7.chat.messages import Message, ToolCall
 from rwkv7.chat.template import Lead
-from rwkv7.engine.messages import FinishReason, Update
+from rwkv7.engine.messages import FinishReason, Logprobs, Update
+from rwkv7.engine.params import Sampling
 from rwkv7.engine.text import TextStream
+
+Outcome = Literal["stop", "length", "tool_calls"]
+Score = tuple[int, Logprobs]  # a token, and how likely it and its rivals were
+
+
+class Sequel(NamedTuple):
+    """A further engine request for the same reply. It reads the first one's prompt and then `token_ids`."""
+
+    token_ids: Sequence[int]
+    sampling: Sampling
 
 
 class Reply:
     """`token_ids` holds every generated token. `text` leaves out the lead and whatever stopped the reply.
 
     The engine matches stop strings, except for `own_stops`: those, such as a newline, that it would find in the lead.
+    This class is on the path of every plain token, so thoughts, calls and scores are left to subclasses.
     """
+
+    sequel: Sequel | None = None
+    reasoning = ""
+    reasoning_tokens = 0
+    tool_calls: Sequence[ToolCall] = ()
+    scores: Sequence[Score] = ()
 
     def __init__(self, index: int, prompt_tokens: int, lead: Lead, own_stops: Sequence[str] = ()) -> None:
         self.index = index
@@ -19,52 +40,77 @@ class Reply:
         self.cached_tokens = 0
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self._literal = lead.literal
-        self._blanks = lead.blanks
+        self._lead = lead if lead.literal or lead.blanks else None
         self._stopper = TextStream(own_stops) if own_stops else None
         self._taken: list[str] = []
         self._fresh = ""
         self._tokens_taken = 0
+        self._scores_taken = 0
 
     @property
     def text(self) -> str:
         return "".join(self._taken) + self._fresh
 
     @property
+    def outcome(self) -> Outcome | None:
+        return "tool_calls" if self.finish_reason == "stop" and self.tool_calls else self.finish_reason
+
+    @property
     def stops_itself(self) -> bool:
+        """Whether it may end a request that the engine would carry on with."""
         return self._stopper is not None
 
-    def add(self, update: Update) -> None:
+    def message(self, begun: str = "") -> Message:
+        return Message("assistant", begun + self.text, tuple(self.tool_calls), reasoning=self.reasoning)
+
+    def add(self, update: Update) -> bool:
+        """Return whether the update's request is over. Then the reply has a `finish_reason` or a `sequel`."""
         self.finish_reason = update.finish_reason
         self.cached_tokens = update.cached_tokens
         if update.token is not None:
             self.token_ids.append(update.token)
         text = update.text
-        if self._literal or self._blanks:
-            text = self._skip_lead(text)
+        if self._lead is not None:
+            text, self._lead = self._lead.skip(text)
         if self._stopper:
             text = self._stopper.add(text.encode(), last=update.finish_reason is not None)
             if self._stopper.stopped:
                 self.finish_reason = "stop"
         self._fresh += text
+        return self.finish_reason is not None
 
     def take_text(self) -> str:
-        """The text added since the last call."""
+        """The text added since the last call. The other `take` methods work alike."""
         text, self._fresh = self._fresh, ""
         self._taken.append(text)
         return text
 
     def take_tokens(self) -> list[int]:
-        """The tokens added since the last call."""
         start, self._tokens_taken = self._tokens_taken, len(self.token_ids)
         return self.token_ids[start:]
 
-    def _skip_lead(self, text: str) -> str:
-        while text and self._literal:
-            if text[0] == self._literal[0]:
-                text, self._literal = text[1:], self._literal[1:]
-            else:
-                self._literal = ""
-        if text := text.lstrip(self._blanks):
-            self._blanks = ""
-        return text
+    def take_scores(self) -> Sequence[Score]:
+        start, self._scores_taken = self._scores_taken, len(self.scores)
+        return self.scores[start:]
+
+    def take_reasoning(self) -> str:
+        return ""
+
+    def take_calls(self) -> Sequence[CallDelta]:
+        return ()
+
+
+class ScoredReply(Reply):
+    """Raw text with a score for every token, those that stopped it included, and perhaps for the prompt's."""
+
+    def __init__(self, index: int, prompt_tokens: int) -> None:
+        super().__init__(index, prompt_tokens, Lead())
+        self.scores: list[Score] = []
+        self.prompt_logprobs: Sequence[Logprobs] = ()  # from the prompt's second token on
+
+    def add(self, update: Update) -> bool:
+        if update.prompt_logprobs is not None:
+            self.prompt_logprobs = update.prompt_logprobs
+        if update.token is not None and update.logprobs is not None:
+            self.scores.append((update.token, update.logprobs))
+        return super().add(update)

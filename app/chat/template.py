@@ -2,15 +2,20 @@
 
     System: {text}\\n\\nUser: {text}\\n\\nAssistant: {text}\\n\\nUser: {text}\\n\\nAssistant:
 
-Each message is rendered by itself, from its role label to its blank line. No token reaches across the start of a label,
-so messages can be encoded one at a time, and a conversation's ids begin with those of its earlier turns.
+Each turn is rendered by itself, from its role label to its blank line. No token reaches across the start of a label,
+so turns can be encoded one at a time, and a conversation's ids begin with those of its earlier turns.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from rwkv7.chat.messages import Message
+from rwkv7.chat.tools import Tool, form_of, render_call, render_tools
 from rwkv7.engine.params import Sampling
+
+END_OF_TURN = "\n\nUser:"
 
 # The model author's settings for chat.
 CHAT_SAMPLING = Sampling(
@@ -20,11 +25,15 @@ CHAT_SAMPLING = Sampling(
     presence_penalty=2.0,
     frequency_penalty=0.1,
     penalty_decay=0.99,
-    stop=("\n\nUser:",),
+    stop=(END_OF_TURN,),
 )
 
-_LABELS = {"system": "System:", "user": "User:", "assistant": "Assistant:"}
+# The last `>` of a tag is left to the model, as it can merge with what follows.
+THINK, END_THINK = "<think", "</think"
+
+_LABELS = {"system": "System:", "user": "User:", "assistant": "Assistant:", "tool": "User:"}
 _NEWLINES = re.compile(r"\n{2,}")
+_BLANKS = " \t\r\n"
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,17 @@ class Lead:
 
     def could_hold(self, text: str) -> bool:
         return not text.strip(self.literal + self.blanks)
+
+    def skip(self, text: str) -> tuple[str, "Lead | None"]:
+        """Return `text` without the lead, and what may still come of the lead: None once the reply has begun."""
+        literal = self.literal
+        while text and literal:
+            text, literal = (text[1:], literal[1:]) if text[0] == literal[0] else (text, "")
+        text = text.lstrip(self.blanks)
+        return text, None if text else Lead(literal, self.blanks)
+
+
+AFTER_TAG = Lead(">", _BLANKS)
 
 
 @dataclass(frozen=True)
@@ -50,10 +70,26 @@ class Cue:
 class Template:
     name: str
     new_reply: Cue
+    new_thought: Cue | None = None  # None if the model cannot think
+
+    def head(self, system: str, tools: Sequence[Tool] = ()) -> str:
+        """The system turn, or nothing if it would be empty."""
+        text = "\n".join(filter(None, [render_tools(tools) if tools else "", _one_paragraph(system)]))
+        return _turn("system", text) if text else ""
+
+    def turns(self, messages: Sequence[Message], suffix: str = "") -> list[str]:
+        """Finished messages. Tool results in a row share a turn. `suffix` ends the last turn, if that is the user's."""
+        texts: list[tuple[str, str]] = []
+        for role, run in groupby(messages, lambda message: message.role):
+            cleaned = list(map(clean, run))
+            texts += [(role, text) for text in (["\n".join(cleaned)] if role == "tool" else cleaned)]
+        if suffix and texts and texts[-1][0] in ("user", "tool"):
+            texts[-1] = ("user", (texts[-1][1] + suffix).lstrip())
+        return [_turn(role, text) for role, text in texts]
 
     def render(self, message: Message) -> str:
-        """A finished message."""
-        return _labelled(message.role, clean(message)) + "\n\n"
+        """One finished message."""
+        return _turn(message.role, clean(message))
 
     def cue(self, begun: str = "") -> Cue:
         """Ask for a reply, or for the rest of one that has `begun`."""
@@ -67,9 +103,9 @@ class Template:
 
 
 TEMPLATES = {
-    # An empty thought makes G1 answer at once. Its last `>` is left to the model, as it can merge with what follows.
-    "g1": Template("g1", Cue("Assistant: <think></think", Lead(">", " \t\r\n"))),
-    "world": Template("world", Cue("Assistant:", Lead("", " \t\r\n"))),
+    # An empty thought makes G1 answer at once.
+    "g1": Template("g1", Cue(f"Assistant: {THINK}>{END_THINK}", AFTER_TAG), Cue(f"Assistant: {THINK}", AFTER_TAG)),
+    "world": Template("world", Cue("Assistant:", Lead("", _BLANKS))),
 }
 
 
@@ -80,12 +116,27 @@ def template_for(origin: str) -> Template:
 
 def clean(message: Message) -> str:
     """A message's text as the models saw such text in training."""
-    text = message.content.replace("\r\n", "\n").strip()
+    if message.role == "tool":
+        return _one_paragraph(form_of(message.tool_call_id).result.format(message.content.strip()))
     if message.role != "assistant":
-        return _NEWLINES.sub("\n", text)  # a blank line would end the turn
+        return _one_paragraph(message.content)
+    text = message.content.replace("\r\n", "\n").strip()
     if text.startswith("<think>") and "</think>" in text:
-        return text.partition("</think>")[2].lstrip()
-    return text
+        text = text.partition("</think>")[2].lstrip()
+    return "\n".join(filter(None, [text, *map(render_call, message.tool_calls)]))
+
+
+def fill_in_the_middle(prefix: str, suffix: str) -> str:
+    """The prompt after which a G1 model writes what lies between `prefix` and `suffix`."""
+    return f"✿prefix✿✿suffix✿{suffix}✿middle✿{prefix}"
+
+
+def _one_paragraph(text: str) -> str:
+    return _NEWLINES.sub("\n", text.replace("\r\n", "\n").strip())  # a blank line would end the turn
+
+
+def _turn(role: str, text: str) -> str:
+    return _labelled(role, text) + "\n\n"
 
 
 def _labelled(role: str, text: str) -> str:

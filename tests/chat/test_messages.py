@@ -16,6 +16,16 @@ def test_developer_parts_and_null_content():
     assert parse_messages(messages) == [Message("system", "s"), Message("user", "a\nb"), Message("assistant", "")]
 
 
+def test_a_message_survives_its_json_form():
+    call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "reasoning_content": "hm", "tool_calls": [call]},
+        {"role": "tool", "content": "2", "tool_call_id": "call_1"},
+    ]
+    assert [message.to_json() for message in parse_messages(messages)] == messages
+
+
 @pytest.mark.parametrize(
     ("messages", "param"),
     [
@@ -25,12 +35,16 @@ def test_developer_parts_and_null_content():
         (["Hi"], "messages[0]"),
         ([{"content": "Hi"}], "messages[0].role"),
         ([{"role": ["user"], "content": "Hi"}], "messages[0].role"),
-        ([{"role": "user", "content": "Hi"}, {"role": "tool", "content": "1"}], "messages[1].role"),
+        ([{"role": "user", "content": "Hi"}, {"role": "function", "content": "1"}], "messages[1].role"),
         ([{"role": "user"}], "messages[0].content"),
         ([{"role": "user", "content": ["Hi"]}], "messages[0].content[0]"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0].type"),
         ([{"role": "user", "content": [{"type": "text", "text": 1}]}], "messages[0].content[0].text"),
-        ([{"role": "assistant", "tool_calls": [{"id": "1"}]}], "messages[0].tool_calls"),
+        ([{"role": "assistant", "tool_calls": [{"id": "1"}]}], "messages[0].tool_calls[0].function"),
+        ([{"role": "assistant", "tool_calls": [{"function": {}}]}], "messages[0].tool_calls[0].function.name"),
+        ([{"role": "assistant", "tool_calls": "f"}], "messages[0].tool_calls"),
+        ([{"role": "user", "content": "", "tool_calls": [{}]}], "messages[0].tool_calls"),
+        ([{"role": "tool", "content": "1", "tool_call_id": 1}], "messages[0].tool_call_id"),
     ],
 )
 def test_a_bad_message_is_named(messages, param):

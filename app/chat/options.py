@@ -1,0 +1,92 @@
+"""What a chat request asks for besides its messages and sampling."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rwkv7.chat.messages import as_list, as_object
+from rwkv7.chat.tools import Tool
+from rwkv7.engine.errors import RequestError
+
+# What each effort adds to the user's text. None is no thinking.
+_EFFORTS = {"none": None, "minimal": None, "low": " (think a bit)", "medium": ""}
+_EFFORTS |= dict.fromkeys(["high", "xhigh", "max"], " (think a lot)")
+
+
+class Thinking(NamedTuple):
+    suffix: str
+    budget: int | None
+
+
+class ToolChoice(NamedTuple):
+    tools: Sequence[Tool]  # those that this reply may call
+    required: bool = False
+    parallel: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """The fields have OpenAI's names and JSON values. The methods check them."""
+
+    reasoning_effort: object = None
+    thinking_budget: object = None
+    tools: object = None  # None keeps a session's tools
+    tool_choice: object = None
+    parallel_tool_calls: bool = True
+    response_format: object = None
+    logprobs: int | None = None  # how many alternatives to report for each token
+
+    def thinking(self) -> Thinking | None:
+        effort, budget = self.reasoning_effort, self.thinking_budget
+        if budget is not None and (not isinstance(budget, int) or isinstance(budget, bool) or budget < 0):
+            raise RequestError("thinking_budget must be a whole number, 0 or more", "thinking_budget")
+        if effort is None:
+            effort = "medium" if budget else "none"
+        if not isinstance(effort, str) or effort not in _EFFORTS:
+            raise RequestError(f"reasoning_effort must be one of {', '.join(_EFFORTS)}", "reasoning_effort")
+        suffix = _EFFORTS[effort]
+        return None if suffix is None or budget == 0 else Thinking(suffix, budget)
+
+    def choice_among(self, tools: Sequence[Tool]) -> ToolChoice:
+        choice: ToolChoice
+        match self.tool_choice:
+            case "none":
+                return ToolChoice(())
+            case None | "auto" | "required":
+                choice = ToolChoice(tools, self.tool_choice == "required", self.parallel_tool_calls)
+            case {"type": "function"} as named:
+                return ToolChoice(_named([named], tools), required=True)
+            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": allowed}}:
+                allowed = _named(as_list(allowed, "tool_choice"), tools)
+                choice = ToolChoice(allowed, mode == "required", self.parallel_tool_calls)
+            case _:
+                raise RequestError(
+                    "tool_choice must be none, auto, required, a function or allowed_tools", "tool_choice"
+                )
+        if choice.required and not choice.tools:
+            raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
+        return choice
+
+    def schema(self) -> Mapping[str, Any] | None:
+        """The JSON schema of the reply's text, or None if that is free."""
+        match self.response_format:
+            case None | {"type": "text"}:
+                return None
+            case {"type": "json_object"}:
+                return {"type": "object"}
+            case {"type": "json_schema", "json_schema": {"schema": schema}}:
+                return as_object(schema, "response_format")
+        message = "response_format must have type text, json_object, or json_schema with a schema"
+        raise RequestError(message, "response_format")
+
+
+def _named(references: Sequence[object], tools: Sequence[Tool]) -> list[Tool]:
+    by_name = {tool.name: tool for tool in tools}
+    chosen = {}
+    for reference in references:
+        match reference:
+            case {"function": {"name": str(name)}} if name in by_name:
+                chosen[name] = by_name[name]
+            case _:
+                raise RequestError(f"tool_choice names no function among the tools: {reference!r:.100}", "tool_choice")
+    return list(chosen.values())
