@@ -55,12 +55,10 @@ def _tiling(rows: int) -> Tiling:
     return Tiling(128, 128, RANK_MULTIPLE, warps=8, stages=4)
 
 
-def expand(
-    card: Card, inner: torch.Tensor, expansion: Expansion, out: torch.Tensor, tiling: Tiling | None = None
-) -> None:
+def expand(card: Card, inner: torch.Tensor, expansion: Expansion, out: torch.Tensor) -> None:
     """inner: (rows, sum of ranks); out: (rows, parts, width)."""
     rows, parts, width = out.shape
-    tiling = (tiling or _tiling(rows)).within(card)
+    tiling = _tiling(rows).within(card)
     columns = min(tiling.columns, width & -width)
     _expand[(width // columns, parts, triton.cdiv(rows, tiling.rows))](
         inner, inner.stride(0), expansion.weight, out, rows,

@@ -10,6 +10,8 @@ def multiply(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """x @ weightᵀ as fp32, summed in fp32. x: (rows, inputs); weight: fp16 or fp32 (outputs, inputs)."""
     if weight.dtype == torch.float32:
         return _multiply_wide(x.float(), weight)
+    if x.is_cuda and x.dtype == torch.float16:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
     if x.is_cpu and len(x) <= _MOST_HALF_ROWS:
         return torch.stack([weight.mv(row) for row in x.half()]).float()
     x = x.float()

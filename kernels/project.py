@@ -73,11 +73,9 @@ def _tiling(card: Card, rows: int, projection: Projection) -> Tiling:
     return tiling._replace(stages=3) if programs > card.processors else tiling
 
 
-def _launch(
-    card: Card, inputs: torch.Tensor, projection: Projection, out: torch.Tensor, tiling: Tiling | None = None
-) -> None:
+def _launch(card: Card, inputs: torch.Tensor, projection: Projection, out: torch.Tensor) -> None:
     _, rows, width = inputs.shape
-    tiling = (tiling or _tiling(card, rows, projection)).within(card)
+    tiling = _tiling(card, rows, projection).within(card)
     row_tiles = triton.cdiv(rows, tiling.rows)
     band = next(size for size in range(8, 0, -1) if row_tiles % size == 0)
     _project[(band, projection.tiles(tiling.columns), row_tiles // band)](

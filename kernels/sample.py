@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import torch
 
-from rwkv7.kernels.card import Card
 from rwkv7.kernels.functions import exp
 from rwkv7.kernels.language import tl, triton
 
@@ -31,9 +30,8 @@ _LOWEST = tl.constexpr(float("-inf"))
 class SamplerState(NamedTuple):
     """Everything has one entry a slot."""
 
-    settings: (
-        torch.Tensor
-    )  # fp32 (slots, 8): temperature (0 is greedy), top_p, top_k, presence, frequency, decay, biased
+    # fp32 (slots, 8): temperature (0 is greedy), top_p, top_k, presence, frequency, decay, biased
+    settings: torch.Tensor
     seeds: torch.Tensor  # int32 (slots, 4): the seed's two halves, and the tokens chosen so far
     counts: torch.Tensor  # fp32 (slots, vocabulary)
     biases: torch.Tensor  # likewise; read only where `biased` is set
@@ -129,21 +127,11 @@ def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.co
     tl.store(out + row, tl.where(finite, choice, _FAILED))
 
 
-def sample(
-    card: Card,
-    logits: torch.Tensor,
-    vocab: int,
-    slots: torch.Tensor,
-    state: SamplerState,
-    out: torch.Tensor,
-    block: int = 4096,
-    warps: int = 16,
-) -> None:
+def sample(logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: SamplerState, out: torch.Tensor) -> None:
     """Choose among the first `vocab` columns of fp32 `logits`, which are overwritten. Rows of slot −1 are skipped."""
-    block = min(block, triton.next_power_of_2(vocab))
-    _sample[(len(logits),)](
-        logits, logits.stride(0), slots, state, out, vocab, block, num_warps=min(warps, max(block // 128, 1))
-    )
+    block = min(4096, triton.next_power_of_2(vocab))
+    warps = min(16, max(block // 128, 1))
+    _sample[(len(logits),)](logits, logits.stride(0), slots, state, out, vocab, block, num_warps=warps)
 
 
 def sample_plain(logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: SamplerState, out: torch.Tensor) -> None:

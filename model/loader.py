@@ -20,6 +20,7 @@ _MIXES = "rkvwag"
 _LOW_RANK = {"w": TANH, "a": LINEAR, "v": LINEAR, "g": SIGMOID}  # in the order of `Ranks`
 _WKV_WEIGHTS = ("w0", "a0", "v0", "k_k", "k_a", "r_k", "ln_x.weight", "ln_x.bias")
 _EMBEDDING_SLICE = 4096  # rows normalised at a time, in fp32
+_SUMMED = 2**15  # bytes to a checksum
 
 
 def load_network(checkpoint: Checkpoint, placement: Placement) -> Network:
@@ -30,7 +31,7 @@ def load_network(checkpoint: Checkpoint, placement: Placement) -> Network:
     head = Projection(read.matrix("head.weight"), (Part(checkpoint.shape.vocab),))
     final_norm = read.norm("ln_out")
     blocks = [_load_block(read, layer) for layer in range(checkpoint.shape.layers)]
-    return Network(checkpoint.shape, placement, embedding, blocks, final_norm, head)
+    return Network(checkpoint.shape, placement, embedding, blocks, final_norm, head, read.checksums())
 
 
 def _load_block(read: "_Reader", layer: int) -> Block:
@@ -71,6 +72,7 @@ class _Reader:
         self.shape = checkpoint.shape
         self._checkpoint = checkpoint
         self._placement = placement
+        self._sums: dict[str, torch.Tensor] = {}
         # The first layer has no value residual, whether or not its file stores one.
         width = self.shape.width
         self._absent = {"blocks.0.att.v0": (width,), "blocks.0.att.v1": (width, 1), "blocks.0.att.v2": (1, width)}
@@ -84,7 +86,20 @@ class _Reader:
     def norm(self, name: str) -> Norm:
         return Norm(self.vector(f"{name}.weight"), self.vector(f"{name}.bias"))
 
+    def checksums(self) -> torch.Tensor:
+        return torch.cat([self._sums[name] for name in sorted(self._sums)])
+
     def _read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         stored = torch.zeros(self._absent[name]) if name in self._absent else self._checkpoint.tensor(name)
         # Moved first, because a GPU converts far faster than the host.
-        return stored.to(self._placement.device).to(dtype, copy=True, memory_format=torch.contiguous_format)
+        tensor = stored.to(self._placement.device).to(dtype, copy=True, memory_format=torch.contiguous_format)
+        self._sums[name] = _checksums(tensor.to(self._placement.weight_dtype))
+        return tensor
+
+
+def _checksums(tensor: torch.Tensor) -> torch.Tensor:
+    """Integer sums, which every device gets alike at the speed of its memory. Hashing 15 GB would take ten seconds."""
+    data = tensor.flatten().view(torch.uint8)
+    whole = len(data) // _SUMMED * _SUMMED
+    parts = data[:whole], F.pad(data[whole:], (0, _SUMMED - (len(data) - whole)))
+    return torch.cat([part.view(torch.int64).view(-1, _SUMMED // 8).sum(1) for part in parts])

@@ -17,7 +17,10 @@ from rwkv7.weights.shape import ModelShape
 _GPU_SEQUENCES, _GPU_ROWS = 1024, 8192
 _CPU_SEQUENCES, _CPU_ROWS = 32, 512
 _FEWEST_ROWS = 256
-_MOST_CACHED = 256
+_MOST_SEQUENCES = 8192
+# The host is only a fraction of a millisecond away, so the device needs to cache little.
+_CACHE_PER_SEQUENCE, _FEWEST_CACHED, _MOST_CACHED = 2 * 2**20, 8, 1024
+_MOST_HOST_BYTES, _HOST_STATES_PER_SEQUENCE = 4 * 2**30, 32
 _GPU_RESERVE, _CPU_RESERVE = 600 * 2**20, 200 * 2**20  # graphs, compiled kernels, libraries' workspaces, temporaries
 
 
@@ -28,11 +31,21 @@ class MemoryPlan:
     rows: int  # tokens in one forward pass
 
 
-def plan_memory(shape: ModelShape, placement: Placement, free: int, sequences: int | None = None) -> MemoryPlan:
+def plan_memory(
+    shape: ModelShape,
+    placement: Placement,
+    free: int,
+    sequences: int | None = None,
+    cache_bytes: int | None = None,
+    named_states: int = 0,
+) -> MemoryPlan:
     """Unless `sequences` is given, they get up to half of what the weights leave, and the cache up to half the rest."""
+    if sequences is not None and not (isinstance(sequences, int) and 1 <= sequences <= _MOST_SEQUENCES):
+        raise LoadError(f"The largest batch must be a whole number from 1 to {_MOST_SEQUENCES}, not {sequences!r}.")
     weights = shape.parameters * placement.weight_dtype.itemsize
     spare = free - weights - (_GPU_RESERVE if placement.on_gpu else _CPU_RESERVE)
     state = StatePool.slot_bytes(shape, placement)
+    spare -= (named_states + 1) * state  # the cache always has one slot
     running = state + 3 * 4 * shape.vocab  # with its logits, penalty counts and biases
     most_sequences, rows = (_GPU_SEQUENCES, _GPU_ROWS) if placement.card else (_CPU_SEQUENCES, _CPU_ROWS)
 
@@ -50,7 +63,25 @@ def plan_memory(shape: ModelShape, placement: Placement, free: int, sequences: i
             f"Not enough memory on {placement.device}: {weights / 1e9:.1f} GB of weights and a batch of {count} need "
             f"{(free - spare) / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {remedy}, or free some memory."
         )
-    return MemoryPlan(count, min(spare // 2 // state, _MOST_CACHED), rows)
+    if cache_bytes is None:
+        wanted = min(max(count * _CACHE_PER_SEQUENCE // state, _FEWEST_CACHED), _MOST_CACHED)
+        cache_bytes = min(wanted * state, spare // 2)
+    elif cache_bytes > spare + state:
+        raise LoadError(
+            f"Not enough memory on {placement.device} for {cache_bytes / 1e9:.1f} GB of cached states: "
+            f"{spare / 1e9:.1f} GB is left. Lower that budget, or --max-batch."
+        )
+    return MemoryPlan(count, max(cache_bytes // state, 1), rows)
+
+
+def host_budget(pool: StatePool, plan: MemoryPlan, asked: int | None) -> int:
+    """Bytes for the states that are parked in host memory."""
+    free = free_memory(torch.device("cpu"))
+    if asked is None:
+        return min(free // 8, _MOST_HOST_BYTES, _HOST_STATES_PER_SEQUENCE * plan.sequences * pool.state_bytes)
+    if asked > free:
+        raise LoadError(f"{asked / 1e9:.1f} GB of cached states exceed the host's free {free / 1e9:.1f} GB: lower it.")
+    return asked
 
 
 def free_memory(device: torch.device) -> int:

@@ -1,5 +1,6 @@
 """A whole model's weights, arranged for the kernels."""
 
+import hashlib
 from dataclasses import dataclass
 
 import torch
@@ -19,3 +20,8 @@ class Network:
     blocks: list[Block]
     final_norm: Norm
     head: Projection
+    checksums: torch.Tensor  # of the checkpoint's tensors, so the same on every device and in every arrangement
+
+    def fingerprint(self) -> str:
+        """What a stored state has to match."""
+        return hashlib.sha256(self.checksums.cpu().numpy().data).hexdigest()[:32]

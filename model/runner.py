@@ -10,6 +10,8 @@ import torch
 from rwkv7.kernels import ops
 from rwkv7.kernels.batch import NONE, Capacity, pack
 from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.multiply import multiply
+from rwkv7.kernels.norm import layer_norm_plain
 from rwkv7.model import buckets
 from rwkv7.model.graphs import Graphs
 from rwkv7.model.network import Network
@@ -31,6 +33,7 @@ class Runner:
         logits: fp32, a row for each feed of the last batch that asked to `predict`, in their order.
         logit_slots: The slot of each such row, and NONE after them.
         logit_sizes: The numbers of rows that `forward` may return.
+        last_rows: Where each feed of the last batch ends, for `logits_at`.
     """
 
     def __init__(self, network: Network, pool: StatePool, sequences: int, rows: int) -> None:
@@ -39,6 +42,7 @@ class Runner:
         self.network, self.pool = network, pool
         self.capacity = buckets.capacity_with_prompts(rows, sequences)
         self.logit_sizes = buckets.ladder(sequences) if card else list(range(1, sequences + 1))
+        self.last_rows: list[int] = []
         self._capacities = buckets.capacities(self.capacity) if card else []
 
         self._workspace = workspace = Workspace(shape, placement, self.capacity)
@@ -62,8 +66,8 @@ class Runner:
         capacity = self._capacity_for(Capacity.needed_for(feeds))
         staging = next(self._staging)
         tables, front = staging.wait(), self._front
-        last_rows = pack(feeds, capacity, tables[2 * front :])
-        rows = [row for row, feed in zip(last_rows, feeds, strict=True) if feed.predict]
+        self.last_rows = pack(feeds, capacity, tables[2 * front :])
+        rows = [row for row, feed in zip(self.last_rows, feeds, strict=True) if feed.predict]
         tables[:front], tables[front : 2 * front] = 0, NONE
         tables[: len(rows)] = rows
         tables[front : front + len(rows)] = [feed.slot for feed in feeds if feed.predict]
@@ -75,6 +79,11 @@ class Runner:
         size = self.logit_sizes[bisect_left(self.logit_sizes, len(rows))]
         self._head(size)
         return size
+
+    def logits_at(self, rows: slice) -> torch.Tensor:
+        """The logits after any tokens of the last batch, in a new tensor."""
+        normed = layer_norm_plain(self._workspace.x[rows], self.network.final_norm)
+        return multiply(normed.to(self._workspace.x.dtype), self.network.head.weight)
 
     def _capacity_for(self, needed: Capacity) -> Capacity:
         """The twins take a batch as it is, and the kernels in the smallest graph that holds it."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from rwkv7.kernels.rounding import LARGEST
 from rwkv7.model.placement import Placement
 from rwkv7.model.transfer import to_device
 from rwkv7.weights.shape import ModelShape
@@ -22,6 +23,7 @@ class StatePool:
     def __init__(self, shape: ModelShape, placement: Placement, slots: int) -> None:
         device, size = placement.device, shape.head_size
         self.slots = slots
+        self.state_bytes = self.slot_bytes(shape, placement)
         self.shifts = torch.empty(shape.layers, 2, slots, shape.width, dtype=placement.activation_dtype, device=device)
         self.wkv = torch.empty(shape.layers, slots, shape.heads, size, size, dtype=placement.state_dtype, device=device)
         self.sampled = torch.zeros(slots, dtype=torch.int32, device=device)  # chosen, but not read yet
@@ -36,6 +38,14 @@ class StatePool:
         index = to_device(slots, torch.int64, self.wkv.device)
         self.shifts.index_fill_(2, index, 0)
         self.wkv.index_fill_(1, index, 0)
+
+    def parts(self, slot: int) -> list[torch.Tensor]:
+        """Views of a slot's shifts, (layers, 2, width), and its WKV state, (layers, heads, values, keys)."""
+        return [self.shifts[:, :, slot], self.wkv[:, slot]]
+
+    def start_from(self, slot: int, wkv: torch.Tensor) -> None:
+        self.shifts[:, :, slot] = 0
+        self.wkv[:, slot] = wkv.clamp(-LARGEST, LARGEST)
 
     def copy(self, source: int, target: int) -> None:
         self.shifts[:, :, target] = self.shifts[:, :, source]

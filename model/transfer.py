@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 
-def to_device(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+def to_device(values: Sequence[object] | NDArray[np.uint8], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class HostBuffer:

@@ -20,7 +20,8 @@ SEPARATOR = "\n<|rwkv_end_of_text|>\n"
 def losses(model: str, text: str, state_dtype: str) -> torch.Tensor:
     executor = Executor(EngineOptions(model=model, state_dtype=state_dtype, max_batch=1))
     runner, encode = executor.runner, executor.info.tokenizer.encode
-    tokens = [token for document in text.split(SEPARATOR) for token in (0, *encode(document))][: BOUNDS[-1] + 1]
+    # One document, because token 0 all but resets the state, and with it the error.
+    tokens = [0, *encode(text.replace(SEPARATOR, "\n\n"))][: BOUNDS[-1] + 1]
     with executor.active():
         runner.pool.clear([0])
         found = []

@@ -1,9 +1,6 @@
 """Other RWKV-7 implementations, timed on the same sizes. Each gives its name and its tokens a second."""
 
-import contextlib
 import logging
-import os
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -16,6 +13,7 @@ import torch.nn.functional as F
 
 from rwkv7.bench.cases import Case
 from rwkv7.bench.clock import median_seconds
+from rwkv7.bench.official import official_model
 from rwkv7.engine.options import EngineOptions
 from rwkv7.kernels.wkv import FASTEST_LOG_DECAY
 from rwkv7.weights.schema import tensor_shapes
@@ -26,17 +24,15 @@ log = logging.getLogger(__name__)
 
 
 def official_rates(options: EngineOptions, device: torch.device, cases: Sequence[Case]) -> Iterator[dict[str, float]]:
-    """The `rwkv` package, which runs one sequence. It builds its CUDA kernel only if RWKV_CUDA_ON=1 is set."""
+    """The `rwkv` package, which runs one sequence."""
     checkpoint = open_model(options.model, options.tokenizer, "cpu").checkpoint
     shape = checkpoint.shape
     weights = {name: checkpoint.tensor(name).clone() for name in tensor_shapes(shape)}
     weights["blocks.0.att.r_k"] = weights["blocks.0.att.r_k"].view(shape.heads, -1)  # where it reads the head size
-    os.environ["RWKV_V7_ON"] = "1"
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+    with tempfile.TemporaryDirectory() as folder:
         torch.save(weights, Path(folder) / "model.pth")
         del weights
-        strategy = "cpu fp32" if device.type == "cpu" else "cuda fp16"
-        model = import_module("rwkv.model").RWKV(model=str(Path(folder) / "model"), strategy=strategy)
+        model = official_model(Path(folder) / "model.pth", "cpu fp32" if device.type == "cpu" else "cuda fp16")
     _, state = model.forward([0], None)
     for case in cases:
         run = partial(model.forward, torch.randint(shape.vocab, (case.tokens,)).tolist(), state)

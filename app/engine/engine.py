@@ -7,12 +7,29 @@ import threading
 import time
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from rwkv7.engine.errors import EngineError, RequestError
-from rwkv7.engine.messages import Cancel, Request, Submit, Update
+from rwkv7.engine.messages import (
+    Answer,
+    Cancel,
+    Command,
+    Forget,
+    Measure,
+    Progress,
+    ReadState,
+    Report,
+    Request,
+    Snapshot,
+    Submit,
+    Update,
+    Usage,
+)
 from rwkv7.engine.options import EngineOptions
+from rwkv7.engine.state_file import StoredState
+from rwkv7.engine.state_folder import StateFolder
 from rwkv7.engine.workers import ProcessWorker, ThreadWorker, Worker
 
 log = logging.getLogger(__name__)
@@ -26,10 +43,14 @@ class Engine:
 
     def __init__(self, options: EngineOptions, *, isolated: bool = False) -> None:
         self._worker: Worker = ProcessWorker(options) if isolated else ThreadWorker(options)
-        self.name, self.origin, self.tokenizer, self.vocab_size = self._worker.info
+        self.name, self.origin, self.tokenizer, self._shape, self.fingerprint, self.states = self._worker.info
+        self.vocab_size = self._shape.vocab
+        self._folder = StateFolder(options.state_folder, options.disk_cache) if options.state_folder else None
         self._ids = itertools.count()
         self._lock = threading.Lock()
         self._listeners: dict[int, Deliver] = {}
+        self._calls: dict[int, Future[Any]] = {}
+        self._positions: dict[int, int] = {}
         self._ended: str | None = None  # why
         self._last_progress = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="rwkv7-engine", daemon=True)
@@ -68,7 +89,44 @@ class Engine:
         if self._listeners.pop(request_id, None):
             self._worker.send(Cancel(request_id))
 
+    def progress(self, request_id: int) -> int:
+        """How far into its prompt a request is while that is being read in slices. It may be 0 before and after."""
+        return self._positions.get(request_id, 0)
+
+    # The next four block, so they are not for an event loop or for `deliver`.
+
+    def read_state(self, snapshot: Snapshot) -> StoredState | None:
+        """From wherever it is cached."""
+        state: StoredState | None = self._call(lambda call_id: ReadState(call_id, snapshot))
+        state = state or (self._folder.read(snapshot) if self._folder else None)
+        return state if state and state.fingerprint == self.fingerprint else None
+
+    def write_state(self, snapshot: Snapshot, state: StoredState) -> None:
+        """Check a state from outside, and file it. If that fails or there is no folder, it will be a miss."""
+        if state.fingerprint != self.fingerprint:
+            raise RequestError("the state was made with other weights, or in another precision")
+        if not state.fits(self._shape) or state.position != snapshot.position:
+            raise RequestError("the state's sizes or its number of tokens do not fit")
+        if not state.is_finite():
+            raise RequestError("the state holds values that are not finite")
+        if self._folder:
+            try:
+                self._folder.write(snapshot, state)
+            except OSError as error:
+                log.warning("Cannot write a state file (%s): its history will be read again when needed", error)
+
+    def forget(self, group: str) -> None:
+        """Remove a group's states from every tier, those that running requests were about to save included."""
+        if self._folder:
+            self._folder.erase(group)
+        self._call(lambda call_id: Forget(call_id, group))
+
+    def usage(self) -> Usage:
+        usage: Usage = self._call(Measure)
+        return usage
+
     def close(self) -> None:
+        """Returns once every durable state is in its file."""
         atexit.unregister(self.close)
         self._ended = self._ended or "the engine is closed"
         self._worker.send(None)
@@ -76,9 +134,20 @@ class Engine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _call(self, command: Callable[[int], Command]) -> Any:
+        call_id, answer = next(self._ids), Future[Any]()
+        with self._lock:
+            if self._ended:
+                raise EngineError(self._ended)
+            self._calls[call_id] = answer
+        self._worker.send(command(call_id))
+        return answer.result()
+
     def _checked(self, request: Request) -> Request:
-        if not len(request.prompt):
+        if not len(request.prompt) and request.sampling.max_tokens:
             raise RequestError("the prompt has no tokens", "prompt")
+        if request.initial is not None and request.initial not in self.states:
+            raise RequestError(f"there is no state named {request.initial!r:.100}", "state")
         self._tokens(request.sampling.logit_bias, "logit_bias")
         self._tokens(request.sampling.stop_token_ids, "stop_token_ids")
         return replace(request, prompt=self._tokens(request.prompt, "prompt"))
@@ -95,7 +164,7 @@ class Engine:
 
     def _run(self) -> None:
         try:
-            self._worker.run(self._deliver)
+            self._worker.run(self._receive)
         except Exception as error:
             if not self._ended:
                 log.exception("The engine has stopped")
@@ -104,9 +173,20 @@ class Engine:
             self._ended = self._ended or "the engine has stopped"
             orphans = list(self._listeners)
         self._deliver([Update(request_id, None, "", error=self._ended) for request_id in orphans])
+        for answer in self._calls.values():
+            answer.set_exception(EngineError(self._ended))
+
+    def _receive(self, report: Report) -> None:
+        self._last_progress = time.monotonic()
+        match report:
+            case Progress(positions):
+                self._positions = positions
+            case Answer(call_id, value):
+                self._calls.pop(call_id).set_result(value)
+            case updates:
+                self._deliver(updates)
 
     def _deliver(self, updates: list[Update]) -> None:
-        self._last_progress = time.monotonic()
         listeners = self._listeners
         for update in updates:
             last = update.finish_reason or update.error

@@ -3,55 +3,64 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from rwkv7.engine.messages import ModelInfo
+from rwkv7.engine.guides import index_vocabulary
+from rwkv7.engine.logprobs import ROWS, Scores
+from rwkv7.engine.messages import ModelInfo, Snapshot
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.sampler import Sampler
-from rwkv7.engine.scheduler import Limits, Step
+from rwkv7.engine.state_cache import Move, Route, StateCache
+from rwkv7.engine.state_file import StoredState
+from rwkv7.engine.step import Limits, Outcome, Scoring, Step
+from rwkv7.model.host_pool import HostPool
 from rwkv7.model.loader import load_network
-from rwkv7.model.memory import free_memory, plan_memory
+from rwkv7.model.memory import free_memory, host_budget, plan_memory
 from rwkv7.model.placement import choose_device, choose_dtype, place
 from rwkv7.model.runner import Runner
 from rwkv7.model.state import StatePool
-from rwkv7.model.transfer import double_buffer
+from rwkv7.model.transfer import double_buffer, to_device
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.source import open_model
+from rwkv7.weights.tuned import read_tuned_states
 
 log = logging.getLogger(__name__)
-
-_MOST_SEQUENCES = 8192
 
 
 class Executor:
     def __init__(self, options: EngineOptions) -> None:
-        batch = options.max_batch
-        if batch is not None and not (isinstance(batch, int) and 1 <= batch <= _MOST_SEQUENCES):
-            raise LoadError(f"The largest batch must be a whole number from 1 to {_MOST_SEQUENCES}, not {batch!r}.")
         device = choose_device(options.device)
         dtypes = choose_dtype(options.dtype), choose_dtype(options.state_dtype)
         source = open_model(options.model, options.tokenizer, str(device))
         shape = source.checkpoint.shape
+        tuned = read_tuned_states(options.states, shape)
         log.info("Loading %s: %d layers of width %d", source.name, shape.layers, shape.width)
         self.placement = placement = place(shape, device, *dtypes)
-        plan = plan_memory(shape, placement, free_memory(device), batch)
-        self.info = ModelInfo(source.name, source.origin, source.tokenizer, shape.vocab)
-        rows = plan.rows
+        plan = plan_memory(shape, placement, free_memory(device), options.max_batch, options.device_cache, len(tuned))
+        named = {name: slot for slot, name in enumerate(tuned, plan.sequences + plan.cached)}
+        self._vocab = min(len(source.tokenizer.pieces), shape.vocab)
         try:
             with placement.current():
                 network = load_network(source.checkpoint, placement)
                 loaded = time.monotonic()
-                self.runner = Runner(
-                    network, StatePool(shape, placement, plan.sequences + plan.cached), plan.sequences, rows
-                )
-                self._sampler = Sampler(self.runner, min(len(source.tokenizer.pieces), shape.vocab))
+                pool = StatePool(shape, placement, plan.sequences + plan.cached + len(named))
+                for name, slot in named.items():
+                    pool.start_from(slot, tuned[name].wkv)
+                self.runner = Runner(network, pool, plan.sequences, plan.rows)
+                self._sampler = Sampler(self.runner, self._vocab)
+                self.host = HostPool(pool, host_budget(pool, plan, options.host_cache))
         except torch.OutOfMemoryError:
             raise LoadError(f"{device} ran out of memory: lower --max-batch, or choose a smaller model.") from None
+        digests = {name: state.digest for name, state in tuned.items()}
+        self.info = ModelInfo(source.name, source.origin, source.tokenizer, shape, network.fingerprint(), digests)
+        self.vocabulary = index_vocabulary(source.tokenizer)  # now, as it holds the interpreter lock
         # A quarter of a full step keeps the matrix products efficient, and the streams' pauses short.
-        self.limits = Limits(plan.sequences, plan.cached, rows, self.runner.capacity.prompts, slice=rows // 4)
+        prompts = self.runner.capacity.prompts
+        self.limits = Limits(plan.sequences, plan.cached, self.host.slots, plan.rows, prompts, plan.rows // 4, named)
         self._results = double_buffer(plan.sequences, device)
+        self._copiers = {Route.ON_DEVICE: pool.copy, Route.TO_HOST: self.host.park, Route.FROM_HOST: self.host.fetch}
         log.info("Ready %.1f s after loading, with batches of up to %d", time.monotonic() - loaded, plan.sequences)
 
     @contextlib.contextmanager
@@ -60,19 +69,57 @@ class Executor:
         with self.placement.current(), torch.inference_mode():
             yield
 
-    def launch(self, step: Step) -> Callable[[], list[int]]:
-        """Queue a step, and return a function that waits for its tokens. At most two may be under way."""
-        pool = self.runner.pool
+    def launch(self, step: Step) -> Callable[[], Outcome]:
+        """Queue a step, and return a function that waits for its outcome. At most two may be under way."""
         if step.cleared:
-            pool.clear(step.cleared)
-        for source, target in step.restored:
-            pool.copy(source, target)
+            self.runner.pool.clear(step.cleared)
+        self._move(step.restored)
         if step.started:
             self._sampler.start(step.started)
-        if step.feeds and (rows := self.runner.forward(step.feeds)):
-            self._sampler.sample(rows)
+        rows = self.runner.forward(step.feeds) if step.feeds else 0
+        scored = [self._score(scoring, step) for scoring in step.scored]
+        logged = self._sample(step, rows) if rows else None
         count, result = len(step.predicting), next(self._results)
         result.download(self._sampler.tokens[:count])
-        for source, target in step.saved:
-            pool.copy(source, target)
-        return lambda: result.wait()[:count].tolist()
+        self._move(step.saved)
+
+        def wait() -> Outcome:
+            tokens = result.wait()[:count].tolist()
+            logprobs = logged.result([step.predicting[i].sampling.logprobs or 0 for i in step.logged]) if logged else ()
+            scores = [
+                found.result([job.sampling.logprobs or 0] * len(targets))
+                for found, (job, _, targets) in zip(scored, step.scored, strict=True)
+            ]
+            return Outcome(tokens, logprobs, scores)
+
+        return wait
+
+    def read_state(self, snapshot: Snapshot, cache: StateCache) -> StoredState | None:
+        if (slot := cache.host.slots.get(snapshot.key)) is not None:
+            arrays = [array.copy() for array in self.host.read(slot)]
+        elif (slot := cache.device.slots.get(snapshot.key)) is not None:
+            arrays = [part.to("cpu", copy=True).contiguous().numpy() for part in self.runner.pool.parts(slot)]
+        else:
+            return None
+        return StoredState(self.info.fingerprint, snapshot.position, *arrays)
+
+    def _move(self, moves: Sequence[Move]) -> None:
+        for route, source, target in moves:
+            self._copiers[route](source, target)
+
+    def _sample(self, step: Step, rows: int) -> Scores | None:
+        if step.logged:  # before the sampler changes the logits
+            logged = to_device(step.logged, torch.int64, self.placement.device)
+            tables = [self.runner.logits[part].log_softmax(1) for part in logged.split(ROWS)]
+        if step.masks:
+            self._sampler.restrict(step.masks)
+        self._sampler.sample(rows)
+        return Scores(tables, self._sampler.tokens[logged], self._vocab) if step.logged else None
+
+    def _score(self, scoring: Scoring, step: Step) -> Scores:
+        first = self.runner.last_rows[scoring.feed] + 1 - len(step.feeds[scoring.feed].tokens)
+        end = first + len(scoring.targets)
+        tables = (
+            self.runner.logits_at(slice(at, min(at + ROWS, end))).log_softmax(1) for at in range(first, end, ROWS)
+        )
+        return Scores(tables, to_device(list(scoring.targets), torch.int64, self.placement.device), self._vocab)

@@ -4,8 +4,7 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 
-from rwkv7.engine.messages import END_OF_TEXT, FinishReason, Request, Update
-from rwkv7.engine.state_cache import Prefix, name_prefixes
+from rwkv7.engine.messages import END_OF_TEXT, FinishReason, Logprobs, Request, Snapshot, Update
 from rwkv7.engine.text import TextStream
 
 NOT_FINITE = "the model's output is not finite: its weights may be damaged, or need dtype float32"
@@ -16,38 +15,51 @@ class Job:
 
     def __init__(self, request_id: int, request: Request) -> None:
         self.id = request_id
-        self.prompt = array("i", request.prompt)
         self.sampling = sampling = request.sampling
+        self.initial = request.initial
+        self._prompt = array("i", request.prompt)
+        self.offset, self.end = request.offset, request.offset + len(request.prompt)
         # Logits come from reading a token, so a job that generates must read at least its last one.
-        readable = len(self.prompt) - bool(sampling.max_tokens)
-        prefixes = name_prefixes(self.prompt, request.resume_at + request.save_at)
-        self.resumes = [p for p in prefixes if p.length in request.resume_at and 0 < p.length <= readable]
-        self.saves = deque(p for p in prefixes if p.length in request.save_at and 0 < p.length <= len(self.prompt))
-        self.touched: list[Prefix] = []  # cached states that it read or wrote
+        resumable = 0 if request.score_prompt else self.end - bool(sampling.max_tokens)
+        self.resumes = sorted(s for s in request.resume if max(self.offset, 1) <= s.position <= resumable)
+        self.saves = deque(sorted(s for s in request.save if max(self.offset, 1) <= s.position <= self.end))
+        self.touched: list[Snapshot] = []  # cached states that it read or wrote
+        self.prompt_logprobs: list[Logprobs] | None = [] if request.score_prompt else None
 
         self.slot = -1
         self.cached = 0
-        self.position = 0
+        self.position = self.offset
         self.launched = 0
         self.received = 0
         self.ended = False
-        self._stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else (END_OF_TEXT,))}
+        self.held = sampling.grammar is not None  # it sits out steps while a side thread works for it
+        self.mask: bytes | None = None  # a bit for each token that its grammar allows next
+        self._stop_tokens = set(sampling.stop_token_ids)
+        if not sampling.ignore_eos or sampling.grammar is not None:
+            self._stop_tokens.add(END_OF_TEXT)
         self._text = TextStream(sampling.stop)
 
     @property
     def unread(self) -> int:
-        return len(self.prompt) - self.position
+        return self.end - self.position
 
-    def receive(self, token: int, pieces: Sequence[bytes]) -> Update:
+    def tokens(self, start: int, end: int) -> Sequence[int]:
+        return self._prompt[start - self.offset : end - self.offset]
+
+    def forget(self, group: str) -> None:
+        self.resumes = [snapshot for snapshot in self.resumes if snapshot.group != group]
+        self.saves = deque(snapshot for snapshot in self.saves if snapshot.group != group)
+
+    def receive(self, token: int, pieces: Sequence[bytes], logprobs: Logprobs | None) -> Update:
         self.received += 1
         stop_token, last = token in self._stop_tokens, self.received == self.sampling.max_tokens
         text = self._text.add(b"" if stop_token else pieces[token], last or stop_token)
-        if stop_token or self._text.stopped:
-            return self.finish("stop", token, text)
-        return self.finish("length", token, text) if last else Update(self.id, token, text, None, self.cached)
+        reason: FinishReason | None = "stop" if stop_token or self._text.stopped else "length" if last else None
+        scored = self.prompt_logprobs if self.received == 1 else None
+        return Update(self.id, token, text, reason, self.cached, None, logprobs, scored)
 
-    def finish(self, reason: FinishReason, token: int | None = None, text: str = "") -> Update:
-        return Update(self.id, token, text, reason, self.cached)
+    def finish_reading(self) -> Update:
+        return Update(self.id, None, "", "length", self.cached, prompt_logprobs=self.prompt_logprobs)
 
-    def fail(self) -> Update:
-        return Update(self.id, None, "", error=NOT_FINITE)
+    def fail(self, error: str) -> Update:
+        return Update(self.id, None, "", error=error)

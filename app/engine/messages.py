@@ -1,34 +1,67 @@
 """What goes into the engine and what comes out. All of it is plain data that can cross a process boundary."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from rwkv7.engine.params import Sampling
+from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.tokenizer import Tokenizer
 
 END_OF_TEXT = 0
+STATE_MISSING = "the state to resume from is not cached"  # an `Update.error`: send the whole history instead
 
 FinishReason = Literal["stop", "length"]
+StateKey = tuple[int, str, str]
+
+
+class Snapshot(NamedTuple):
+    """A state that has read `position` tokens, named by the caller.
+
+    Attributes:
+        group: Lower-case hex. States that are erased together.
+        name: Lower-case hex. A hash of the starting state and the exact tokens, so that a hit never changes the answer.
+        durable: It also goes to a file, in the background. It replaces the group's earlier file, and makes the group's
+            other states the first to be evicted.
+    """
+
+    position: int
+    group: str
+    name: str
+    durable: bool = False
+
+    @property
+    def key(self) -> StateKey:
+        return self.position, self.group, self.name
 
 
 @dataclass(frozen=True)
 class Request:
-    """Read `prompt` from a fresh state, then generate.
-
-    The state after a prefix of the prompt can be cached. Such a prefix is named here by its length and in the cache
-    by its tokens, so a miss costs time and never changes the answer.
+    """Read `prompt`, then generate. With `max_tokens` 0 it only reads, and the prompt may be empty.
 
     Attributes:
-        resume_at: Prefixes to look for. The longest that is cached, or that an earlier request is about to save, is
-            not read again.
-        save_at: Prefixes to cache on the way. With `max_tokens` 0 that is all the request does.
+        offset: Tokens before `prompt` that were not sent. If no state covers them, it ends with STATE_MISSING.
+        resume: States to look for. The longest that is cached, or that an earlier request is about to save, is not
+            read again.
+        save: States to cache on the way. Each ends a step's share of the prompt.
+        initial: The named state to start from, in place of zeros.
+        score_prompt: Report the prompt's log-probabilities, for which all of it is read.
     """
 
     prompt: Sequence[int]
     sampling: Sampling
-    resume_at: tuple[int, ...] = ()
-    save_at: tuple[int, ...] = ()
+    offset: int = 0
+    resume: tuple[Snapshot, ...] = ()
+    save: tuple[Snapshot, ...] = ()
+    initial: str | None = None
+    score_prompt: bool = False
+
+
+class Logprobs(NamedTuple):
+    """The model's own, before penalties, biases, grammar and temperature."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
 
 
 class Update(NamedTuple):
@@ -38,8 +71,28 @@ class Update(NamedTuple):
     token: int | None  # None if the request ends without generating one
     text: str  # whole characters, held back while they could still become a stop string
     finish_reason: FinishReason | None = None
-    cached_tokens: int = 0  # the part of the prompt that was not read
+    cached_tokens: int = 0  # the tokens that were not read, `offset` included
     error: str | None = None
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # in the first update: of every prompt token but the first
+
+
+class Progress(NamedTuple):
+    positions: dict[int, int]  # of the requests that are part of the way through their prompts
+
+
+class Room(NamedTuple):
+    used: int  # bytes
+    budget: int
+
+
+class Usage(NamedTuple):
+    free_slots: int
+    slots: int
+    waiting: int
+    device: Room
+    host: Room
+    disk: Room
 
 
 class Submit(NamedTuple):
@@ -50,11 +103,33 @@ class Cancel(NamedTuple):
     request_id: int
 
 
-Command = Submit | Cancel | None  # None stops the engine
+class ReadState(NamedTuple):
+    call_id: int
+    snapshot: Snapshot
+
+
+class Forget(NamedTuple):
+    call_id: int
+    group: str
+
+
+class Measure(NamedTuple):
+    call_id: int
+
+
+class Answer(NamedTuple):
+    call_id: int
+    value: object
+
+
+Command = Submit | Cancel | ReadState | Forget | Measure | None  # None stops the engine
+Report = list[Update] | Progress | Answer
 
 
 class ModelInfo(NamedTuple):
     name: str
     origin: str  # the full name of its file or repository
     tokenizer: Tokenizer
-    vocab_size: int
+    shape: ModelShape
+    fingerprint: str  # of the weights, in the precision that they run in
+    states: Mapping[str, str]  # each named state's digest

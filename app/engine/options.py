@@ -13,3 +13,9 @@ class EngineOptions:
     dtype: str | None = None  # "float16" or "float32"
     state_dtype: str | None = None
     max_batch: int | None = None
+    states: tuple[tuple[str, str], ...] = ()  # the name and file of each tuned state
+    state_folder: str | None = None  # without one, durable states stay in memory
+    # Bytes for states that wait for their next turn. Device and host keep room for one, whatever their budget.
+    device_cache: int | None = None
+    host_cache: int | None = None
+    disk_cache: int | None = None

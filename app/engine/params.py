@@ -18,6 +18,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "penalty_decay": (Real, 0, 1),
 }
 _MAX_BIAS = 100
+MAX_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Sampling:
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
+    logprobs: int | None = None  # report each token's log-probability, and this many of the likeliest
+    grammar: str | None = None  # in llguidance's syntax, for all that is generated
 
 
 @dataclass(frozen=True, kw_only=True)

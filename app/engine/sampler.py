@@ -1,8 +1,9 @@
 """Each slot's sampling settings on the device, and the graph that samples."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from rwkv7.engine.job import Job
@@ -13,6 +14,7 @@ from rwkv7.model.runner import Runner
 from rwkv7.model.transfer import to_device
 
 _COLDEST = 1e-5  # a lower temperature is greedy
+_FORBIDDEN = -1e30  # the sampler takes an infinite logit for a failure
 
 
 class Sampler:
@@ -28,6 +30,7 @@ class Sampler:
             biases=torch.empty(slots, columns, device=self._device),
             sampled=runner.pool.sampled,
         )
+        self._bits = 1 << torch.arange(8, dtype=torch.uint8, device=self._device)
         self.tokens = torch.zeros(slots, dtype=torch.int32, device=self._device)
         self.sample = Graphs(self._sample)  # takes the runner's number of logit rows, and fills `tokens`
         if self._card and placement.on_gpu:
@@ -48,6 +51,15 @@ class Sampler:
                     0, tokens, to_device([*bias.values()], torch.float32, device)
                 )
 
+    def restrict(self, masks: Mapping[int, bytes]) -> None:
+        """In these rows of the logits, leave only the tokens whose bit is set."""
+        rows, logits = to_device(list(masks), torch.int64, self._device), self._runner.logits[:, : self._vocab]
+        packed = to_device(
+            np.stack([np.frombuffer(mask, np.uint8) for mask in masks.values()]), torch.uint8, self._device
+        )
+        forbidden = (packed[:, :, None] & self._bits).flatten(1)[:, : self._vocab] == 0
+        logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(forbidden, _FORBIDDEN))
+
     def _settings(self, s: Sampling) -> list[float]:
         greedy = s.temperature < _COLDEST or s.top_k == 1 or s.top_p < 1e-9
         top_k = s.top_k if 0 < s.top_k < self._vocab else self._vocab
@@ -55,11 +67,8 @@ class Sampler:
         return [0 if greedy else s.temperature, s.top_p, top_k, *penalties, len(s.logit_bias), 0]
 
     def _sample(self, rows: int) -> None:
-        arguments = (self._runner.logits[:rows], self._vocab, self._runner.logit_slots[:rows], self._state, self.tokens)
-        if self._card:
-            sample(self._card, *arguments)
-        else:
-            sample_plain(*arguments)
+        run = sample if self._card else sample_plain
+        run(self._runner.logits[:rows], self._vocab, self._runner.logit_slots[:rows], self._state, self.tokens)
 
 
 def _seed(sampling: Sampling) -> list[int]:

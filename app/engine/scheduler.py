@@ -1,36 +1,15 @@
 """Continuous batching: which job reads what in each step, and in which slot."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from rwkv7.engine.job import Job
-from rwkv7.engine.messages import Request, Update
-from rwkv7.engine.state_cache import Prefix, StateCache
+from rwkv7.engine.job import NOT_FINITE, Job
+from rwkv7.engine.messages import STATE_MISSING, Request, Snapshot, Update
+from rwkv7.engine.state_cache import Move, Route, StateCache
+from rwkv7.engine.step import Limits, Outcome, Scoring, Search, Step
 from rwkv7.kernels.feed import SAMPLED, Feed
 
 _OWN_TOKEN = (SAMPLED,)
-
-
-@dataclass(frozen=True)
-class Limits:
-    sequences: int  # slots for running jobs
-    cached: int  # slots after those, for the state cache
-    rows: int  # tokens in a step
-    prompts: int  # prompts in a step
-    slice: int  # prompt tokens in a step that streams are waiting for
-
-
-@dataclass
-class Step:
-    """To be carried out in this order."""
-
-    cleared: list[int] = field(default_factory=list)
-    restored: list[tuple[int, int]] = field(default_factory=list)  # from slot, to slot
-    started: list[Job] = field(default_factory=list)
-    feeds: list[Feed] = field(default_factory=list)
-    predicting: list[Job] = field(default_factory=list)  # those of the feeds that predict, in their order
-    saved: list[tuple[int, int]] = field(default_factory=list)
-    read_only: list[Job] = field(default_factory=list)  # jobs that generate nothing, and are done with this step
 
 
 class Scheduler:
@@ -39,14 +18,15 @@ class Scheduler:
     Steps are carried out in order. So a slot can be handed on, and a saved state looked up, as soon as that is planned.
     """
 
-    def __init__(self, limits: Limits, pieces: Sequence[bytes]) -> None:
+    def __init__(self, limits: Limits, pieces: Sequence[bytes], has_files: bool = False) -> None:
         self._limits = limits
         self._pieces = pieces
         self._free = list(range(limits.sequences))[::-1]
-        self._cache = StateCache(range(limits.sequences, limits.sequences + limits.cached))
+        self.cache = StateCache(range(limits.sequences, limits.sequences + limits.cached), limits.host, has_files)
+        self._searching: set[Job] = set()
         # By request id, oldest first.
-        self._waiting: dict[int, Job] = {}
-        self._reading: dict[int, Job] = {}
+        self.waiting: dict[int, Job] = {}
+        self.reading: dict[int, Job] = {}
         self._running: dict[int, Job] = {}
 
     @property
@@ -54,89 +34,122 @@ class Scheduler:
         return len(self._free)
 
     @property
-    def idle(self) -> bool:
-        return not (self._waiting or self._reading or self._running)
+    def jobs(self) -> list[Job]:
+        return [*self.waiting.values(), *self.reading.values(), *self._running.values()]
 
-    def add(self, request_id: int, request: Request) -> None:
-        self._waiting[request_id] = Job(request_id, request)
+    def add(self, request_id: int, request: Request) -> Job:
+        job = self.waiting[request_id] = Job(request_id, request)
+        return job
 
     def remove(self, request_id: int) -> None:
-        self._waiting.pop(request_id, None)
-        if job := self._reading.pop(request_id, None) or self._running.pop(request_id, None):
+        if job := self.waiting.pop(request_id, None):
+            job.ended = True
+        elif job := self.reading.pop(request_id, None) or self._running.pop(request_id, None):
             job.ended = True
             self._free.append(job.slot)
 
-    def plan(self) -> Step | None:
+    def forget(self, group: str) -> None:
+        self.cache.forget(group)
+        for job in self.jobs:
+            job.forget(group)
+
+    def plan(self) -> Step:
+        """An empty step means that nothing can be done until something happens."""
         step = Step()
         self._admit(step)
         for job in self._running.values():
-            if job.launched < job.sampling.max_tokens:
+            if job.launched < job.sampling.max_tokens and not job.held:
                 step.feeds.append(Feed(job.slot, job.position, _OWN_TOKEN))
-                step.predicting.append(job)
+                step.predict(job)
                 job.position += 1
-                job.launched += 1
-        if self._reading:
+        if self.reading:
             self._share_reading(step)
-        return step if step.feeds or step.started else None
+        step.writes = self.cache.start_writes(step.saved)
+        return step
 
-    def complete(self, step: Step, tokens: Sequence[int]) -> list[Update]:
-        """Take a step's tokens, in which a negative one marks a failure."""
-        updates = [job.finish("length") for job in step.read_only if not job.ended]
-        for job, token in zip(step.predicting, tokens, strict=True):
-            if job.ended:
-                continue
-            if token >= 0:
-                updates.append(job.receive(token, self._pieces))
-                continue
-            updates.append(job.fail())
-            for prefix in job.touched:
-                self._cache.discard(prefix)
+    def complete(self, step: Step, outcome: Outcome) -> list[Update]:
+        updates = [job.fail(STATE_MISSING) for job in step.missing]
+        for (job, _, _), scores in zip(step.scored, outcome.scores, strict=True):
+            if job.prompt_logprobs is not None:
+                job.prompt_logprobs += scores
+            if not (job.ended or all(math.isfinite(score.logprob) for score in scores)):
+                updates.append(self._fail(job))
+        updates += [job.finish_reading() for job in step.read_only if not job.ended]
+        logprobs = dict(zip(step.logged, outcome.logprobs, strict=True))
+        for index, (job, token) in enumerate(zip(step.predicting, outcome.tokens, strict=True)):
+            if not job.ended:
+                updates.append(job.receive(token, self._pieces, logprobs.get(index)) if token >= 0 else self._fail(job))
         for update in updates:
             if update.finish_reason or update.error:
                 self.remove(update.request_id)
         return updates
 
-    def _admit(self, step: Step) -> None:
-        if not (self._waiting and self._free):
-            return
-        promised = {prefix for job in self._reading.values() for prefix in job.saves}
-        admitted = []
-        for job in self._waiting.values():
-            if not self._free:
-                break
-            best = next((p for p in reversed(job.resumes) if p in self._cache or p in promised), None)
-            # Waiting for an earlier job's state is quicker than reading the same tokens beside it.
-            if best is None or best in self._cache:
-                self._start(job, best, step)
-                admitted.append(job.id)
-            if self._limits.cached:
-                promised.update(job.saves)
-        for request_id in admitted:
-            del self._waiting[request_id]
+    def finish_search(self, search: Search, found: Snapshot | None) -> None:
+        job = search.job
+        self._searching.remove(job)
+        self.cache.fill(search.slot, found if found in job.resumes else None)  # its group may have been erased
+        absent = {snapshot for snapshot in search.snapshots if not found or snapshot.position > found.position}
+        job.resumes = [s._replace(durable=False) if s in absent else s for s in job.resumes]
 
-    def _start(self, job: Job, prefix: Prefix | None, step: Step) -> None:
+    def _fail(self, job: Job) -> Update:
+        for snapshot in job.touched:
+            self.cache.discard(snapshot)
+        self.remove(job.id)
+        return job.fail(NOT_FINITE)
+
+    def _admit(self, step: Step) -> None:
+        if not (self.waiting and self._free):
+            return
+        promised = {snapshot.key for job in self.reading.values() for snapshot in job.saves}
+        admitted = []
+        for job in self.waiting.values():
+            if len(self._free) <= len(self._searching) and job not in self._searching:
+                break  # the slots that are left are for those whose states are being loaded
+            if not (job.held or job in self._searching):
+                best = next((s for s in reversed(job.resumes) if s in self.cache or s.key in promised), None)
+                # Waiting for an earlier job's state, or for a file, is quicker than reading the tokens again.
+                if not (self._search(job, best, step) or (best and best not in self.cache)):
+                    self._start(job, best, step)
+                    admitted.append(job.id)
+            promised.update(snapshot.key for snapshot in job.saves)
+        for request_id in admitted:
+            del self.waiting[request_id]
+
+    def _search(self, job: Job, best: Snapshot | None, step: Step) -> bool:
+        """Whether a file may hold a longer state than `best`, in which case the job has to wait."""
+        longer = [s for s in job.resumes if s.durable and (not best or s.position > best.position)]
+        if not (longer and self.cache.has_files):
+            return False
+        if (slot := self.cache.take_host_slot()) is not None:
+            self._searching.add(job)
+            step.searches.append(Search(job, longer, slot))
+        return True
+
+    def _start(self, job: Job, snapshot: Snapshot | None, step: Step) -> None:
+        if job.offset and not snapshot:
+            step.missing.append(job)
+            return
         job.slot = self._free.pop()
-        if prefix:
-            step.restored.append((self._cache.use(prefix), job.slot))
-            job.touched.append(prefix)
-            job.position = job.cached = prefix.length
+        if snapshot:
+            self.cache.restore(snapshot, job.slot, step.restored)
+            job.touched.append(snapshot)
+            job.position = job.cached = snapshot.position
+        elif job.initial is not None:
+            step.restored.append(Move(Route.ON_DEVICE, self._limits.named[job.initial], job.slot))
         else:
             step.cleared.append(job.slot)
-        while job.saves and (job.saves[0].length <= job.position or not self._limits.cached):
+        while job.saves and job.saves[0].position < job.position:
             job.saves.popleft()
-        step.started.append(job)
-        if job.unread:
-            self._reading[job.id] = job
-        else:
-            self._running[job.id] = job
-            step.read_only.append(job)
+        if job.sampling.max_tokens:
+            step.started.append(job)
+        self.reading[job.id] = job
 
     def _share_reading(self, step: Step) -> None:
         """Short prompts go first, and the oldest is sure of a quarter of the step, so none starves."""
         budget = self._limits.rows - len(step.feeds)
         if step.feeds:
             budget = min(budget, self._limits.slice)
-        oldest, *others = self._reading.values()
+        oldest, *others = self.reading.values()
         budget -= (assured := min(oldest.unread, -(-budget // 4)))
         for job in sorted([oldest, *sorted(others, key=_unread)[: self._limits.prompts - 1]], key=_unread):
             if job is oldest:
@@ -145,18 +158,31 @@ class Scheduler:
                 budget -= self._read(job, budget, step)
 
     def _read(self, job: Job, most: int, step: Step) -> int:
+        """Read up to the job's next saved state. States are copied after the forward pass, so that ends its share."""
         start = job.position
-        job.position = end = min(start + most, job.saves[0].length if job.saves else len(job.prompt))
-        predicts = not job.unread and job.sampling.max_tokens > 0
-        step.feeds.append(Feed(job.slot, start, job.prompt[start:end], predicts))
-        if job.saves and job.saves[0].length == end:
-            job.touched.append(prefix := job.saves.popleft())
-            if (slot := self._cache.add(prefix)) is not None:
-                step.saved.append((job.slot, slot))
-        if not job.unread:
-            self._running[job.id] = self._reading.pop(job.id)
-            (step.predicting if predicts else step.read_only).append(job)
-            job.launched = int(predicts)
+        while job.saves and job.saves[0].position == start and job.saves[0] in self.cache and job.unread:
+            self.cache.save(job.saves.popleft(), job.slot, step.saved)
+        end = min(start + most, job.saves[0].position if job.saves else job.end)
+        while job.saves and job.saves[0].position == end:
+            if self.cache.save(job.saves[0], job.slot, step.saved):
+                job.touched.append(job.saves.popleft())
+            elif job.sampling.max_tokens:
+                job.saves.popleft()  # a reply does not wait for the disk
+            else:
+                break
+        job.position = end
+        done = not (job.unread or job.saves)
+        predicts = done and job.sampling.max_tokens > 0
+        if end > start:
+            if job.prompt_logprobs is not None:
+                step.scored.append(Scoring(job, len(step.feeds), job.tokens(start + 1, end + 1)))
+            step.feeds.append(Feed(job.slot, start, job.tokens(start, end), predicts))
+        if done:
+            self._running[job.id] = self.reading.pop(job.id)
+            if predicts:
+                step.predict(job)
+            else:
+                step.read_only.append(job)
         return end - start
 
 

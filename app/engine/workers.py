@@ -12,14 +12,17 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Protocol
 
-from rwkv7.engine.messages import Command, ModelInfo, Update
+from rwkv7.engine.messages import Answer, Command, ModelInfo, Progress, Report, Update
 from rwkv7.engine.options import EngineOptions
+from rwkv7.engine.side import Callback
+from rwkv7.engine.state_folder import StateFolder
 from rwkv7.weights.errors import LoadError
 
 log = logging.getLogger(__name__)
 
-Report = Callable[[list[Update]], None]
+Reporter = Callable[[Report], None]
 _GRACE_SECONDS = 5
+_CLOSING_SECONDS = 120  # gigabytes of states may be waiting for their files
 
 
 class Worker(Protocol):
@@ -27,7 +30,7 @@ class Worker(Protocol):
 
     info: ModelInfo
 
-    def run(self, report: Report) -> None:
+    def run(self, report: Reporter) -> None:
         """Report each step's updates until the loop ends. Raises if it fails."""
 
     def send(self, command: Command) -> None: ...
@@ -41,15 +44,16 @@ class ThreadWorker:
         from rwkv7.engine.executor import Executor  # imports torch, which a web server's process does without
 
         self._executor: Executor | None = Executor(options)
-        self._inbox: SimpleQueue[Command] = SimpleQueue()
+        self._folder = StateFolder(options.state_folder, options.disk_cache) if options.state_folder else None
+        self._inbox: SimpleQueue[Command | Callback] = SimpleQueue()
         self.info = self._executor.info
 
-    def run(self, report: Report) -> None:
-        from rwkv7.engine.loop import run_loop
+    def run(self, report: Reporter) -> None:
+        from rwkv7.engine.loop import Loop
 
         executor, self._executor = self._executor, None  # the model's memory goes when the loop ends
         if executor:
-            run_loop(executor, self._inbox, report)
+            Loop(executor, self._folder, self._inbox, report).run()
 
     def send(self, command: Command) -> None:
         self._inbox.put(command)
@@ -88,10 +92,10 @@ class ProcessWorker:
             return message
         raise LoadError(str(message))
 
-    def run(self, report: Report) -> None:
+    def run(self, report: Reporter) -> None:
         try:
-            while isinstance(message := self._receive(), list):
-                report([Update._make(fields) for fields in message])
+            while isinstance(message := self._receive(), list | Progress | Answer):
+                report(list(map(Update._make, message)) if isinstance(message, list) else message)
         except (EOFError, OSError):
             raise RuntimeError("its process ended") from None
 
@@ -100,7 +104,7 @@ class ProcessWorker:
             self._pipe.send(command)
 
     def release(self) -> None:
-        self._process.join(_GRACE_SECONDS)
+        self._process.join(_CLOSING_SECONDS)
         self._process.kill()
         self._process.join()
 
@@ -134,7 +138,8 @@ def _serve(options: EngineOptions, pipe: Connection, log_level: int) -> None:
         return
     early.put(worker)
     send(worker.info)
-    worker.run(lambda updates: send([tuple(update) for update in updates]))  # plain tuples pickle far faster
+    # Plain tuples pickle far faster.
+    worker.run(lambda report: send(list(map(tuple, report)) if isinstance(report, list) else report))
     send(None)
 
 

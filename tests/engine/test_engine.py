@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from calls import Call, exact
 from official import official_model
 from random_model import random_weights, write_random_model
 
@@ -13,9 +14,7 @@ from rwkv7.engine import engine as engine_module
 from rwkv7.engine.engine import Engine
 from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.engine.executor import Executor
-from rwkv7.engine.messages import Request
 from rwkv7.engine.options import EngineOptions
-from rwkv7.engine.params import Sampling
 from rwkv7.weights.errors import LoadError
 
 
@@ -24,35 +23,10 @@ def model(tmp_path_factory):
     return write_random_model(tmp_path_factory.mktemp("engine") / "model.pth")
 
 
-def exact(model, **options):
-    return EngineOptions(model=str(model), device="cpu", dtype="float32", **options)
-
-
 @pytest.fixture(scope="module")
 def engine(model):
     with Engine(exact(model, max_batch=4)) as engine:
         yield engine
-
-
-class Call:
-    def __init__(self, engine, prompt, cache=(), **sampling):
-        self.queue = queue.SimpleQueue()
-        sampling = Sampling(**{"max_tokens": 20, "ignore_eos": True} | sampling)
-        self.id = engine.submit(Request(prompt, sampling, cache, cache), self.queue.put)
-        self.updates = []
-
-    def next(self):
-        self.updates.append(self.queue.get(timeout=120))
-        return self.updates[-1]
-
-    def end(self):
-        while not (self.updates and (self.updates[-1].finish_reason or self.updates[-1].error)):
-            self.next()
-        return self.updates[-1]
-
-    def tokens(self):
-        assert self.end().error is None
-        return [update.token for update in self.updates]
 
 
 SETTINGS = [

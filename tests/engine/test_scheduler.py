@@ -1,21 +1,16 @@
-"""The scheduler against a pretend device whose state is simply the list of tokens that it has read."""
+"""The scheduler and the state cache's bookkeeping, on a pretend device."""
 
 import random
-from collections import defaultdict
+from dataclasses import replace
 
 import pytest
+from pretend_device import LIMITS, Rig, next_token, snapshot
 
-from rwkv7.engine.messages import Request
+from rwkv7.engine import state_cache
+from rwkv7.engine.messages import STATE_MISSING, Request
 from rwkv7.engine.params import Sampling
-from rwkv7.engine.scheduler import Limits, Scheduler
-from rwkv7.kernels.feed import SAMPLED
 
-PIECES = [bytes([97 + token]) for token in range(8)]
-LIMITS = Limits(sequences=4, cached=3, rows=16, prompts=2, slice=6)
-
-
-def next_token(history):
-    return hash(tuple(history)) % len(PIECES)
+READ = Sampling(max_tokens=0)
 
 
 def alone(request):
@@ -25,74 +20,40 @@ def alone(request):
     return tokens
 
 
-class Rig:
-    def __init__(self, limits=LIMITS, lead=1):
-        self.limits, self.lead = limits, lead
-        self.scheduler = Scheduler(limits, PIECES)
-        self.states, self.sampled, self.under_way = {}, {}, []
-        self.updates = defaultdict(list)
-        self.failing = set()
-
-    def step(self):
-        if step := self.scheduler.plan():
-            self.under_way.append((step, self.carry_out(step)))
-        while len(self.under_way) > (self.lead if step else 0):
-            for update in self.scheduler.complete(*self.under_way.pop(0)):
-                self.updates[update.request_id].append(update)
-        return step
-
-    def finish(self):
-        for _ in range(2000):
-            self.step()
-        assert self.scheduler.idle
-        assert self.scheduler.free_slots == self.limits.sequences
-
-    def carry_out(self, step):
-        assert sum(len(feed.tokens) for feed in step.feeds) <= self.limits.rows
-        assert sum(len(feed.tokens) > 1 for feed in step.feeds) <= self.limits.prompts
-        assert len({feed.slot for feed in step.feeds}) == len(step.feeds)
-        self.states |= {slot: [] for slot in step.cleared}
-        self.states |= {target: list(self.states[source]) for source, target in step.restored}
-        tokens = []
-        for slot, position, fed, predict in step.feeds:
-            assert len(fed) > 0
-            assert position == len(self.states[slot])
-            self.states[slot] += [self.sampled[slot] if token == SAMPLED else token for token in fed]
-            if predict:
-                tokens.append(next_token(self.states[slot]))
-                self.sampled[slot] = tokens[-1]
-        self.states |= {target: list(self.states[source]) for source, target in step.saved}
-        return [-1 if job.id in self.failing else token for job, token in zip(step.predicting, tokens, strict=True)]
-
-    def tokens(self, request_id):
-        return [update.token for update in self.updates[request_id] if update.token is not None]
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_any_mix_of_arrivals_cancels_and_cache_hits_equals_each_request_alone(seed):
+@pytest.mark.parametrize("seed", range(60))
+def test_any_mix_of_arrivals_cancels_evictions_and_erasures_equals_each_request_alone(seed, monkeypatch):
     rng = random.Random(seed)
-    rig = Rig(Limits(4, rng.choice([0, 1, 3]), 16, 2, 6), lead=seed % 2)
+    monkeypatch.setattr(state_cache, "WRITE_DELAY", rng.choice([0, 1000]))
+    limits = replace(LIMITS, cached=rng.choice([1, 3]), host=rng.choice([1, 2, 5]))
+    rig = Rig(limits, lead=seed % 2, files=rng.choice([None, {}, {}]))
     stems = [[rng.randrange(8) for _ in range(40)] for _ in range(2)]
     requests, cancelled = {}, set()
-    for request_id in range(60):
+    for request_id in range(80):
         prompt = rng.choice(stems)[: rng.choice([1, 2, 5, 20, 40])] + [rng.randrange(8)] * rng.randrange(3)
-        resume_at, save_at = (tuple(rng.sample([0, 1, 2, 5, 20, 40], 3)) for _ in range(2))
-        requests[request_id] = Request(prompt, Sampling(max_tokens=rng.choice([0, 1, 2, 9])), resume_at, save_at)
+        group, durable = rng.choice([("00", False), ("01", True), ("02", True), ("03", True)])
+        resume, save = (
+            tuple(snapshot(prompt[:end], group, durable) for end in rng.sample([0, 1, 2, 5, 20, 40], 3))
+            for _ in range(2)
+        )
+        requests[request_id] = Request(prompt, Sampling(max_tokens=rng.choice([0, 1, 2, 9])), 0, resume, save)
         rig.scheduler.add(request_id, requests[request_id])
-        for _ in range(rng.randrange(4)):
-            rig.step()
+        for action in rng.choices([rig.step, rig.serve_disk], [3, 1], k=rng.randrange(6)):
+            action()
         if rng.random() < 0.3:
             cancelled.add(victim := max(request_id - rng.randrange(5), 0))
             rig.scheduler.remove(victim)
+        if rng.random() < 0.05:
+            rig.scheduler.forget(group)
     rig.finish()
     for request_id, request in requests.items():
         tokens, expected = rig.tokens(request_id), alone(request)
         assert tokens == (expected[: len(tokens)] if request_id in cancelled else expected)
         if request_id not in cancelled:
-            assert [bool(update.finish_reason) for update in rig.updates[request_id]][::-1][:2] in (
-                [True],
-                [True, False],
-            )
+            *before, last = rig.updates[request_id]
+            assert last.finish_reason
+            assert not any(update.finish_reason for update in before)
+    for key, state in (rig.files or {}).values():
+        assert key == snapshot(state, key[1]).key
 
 
 def endless(prompt, **fields):
@@ -117,8 +78,8 @@ def test_a_short_prompt_overtakes_a_long_one_which_still_advances():
 
 def test_a_request_waits_for_a_state_that_is_about_to_be_saved():
     rig = Rig()
-    rig.scheduler.add(0, Request([1] * 40, Sampling(max_tokens=0), save_at=(40,)))
-    rig.scheduler.add(1, endless([1] * 40 + [2], resume_at=(40,)))
+    rig.scheduler.add(0, Request([1] * 40, READ, save=(snapshot([1] * 40),)))
+    rig.scheduler.add(1, endless([1] * 40 + [2], resume=(snapshot([1] * 40),)))
     rig.finish()
     assert rig.updates[1][-1].cached_tokens == 40
 
@@ -126,9 +87,62 @@ def test_a_request_waits_for_a_state_that_is_about_to_be_saved():
 def test_states_that_led_to_a_failure_are_not_kept():
     rig = Rig()
     rig.failing = {0}
-    rig.scheduler.add(0, endless([1] * 5, save_at=(4,)))
+    rig.scheduler.add(0, endless([1] * 5, save=(snapshot([1] * 4),)))
     rig.finish()
-    rig.scheduler.add(1, endless([1] * 5, resume_at=(4,)))
+    rig.scheduler.add(1, endless([1] * 5, resume=(snapshot([1] * 4),)))
     rig.finish()
     assert [bool(update.error) for update in rig.updates[0]] == [True]
     assert rig.updates[1][-1].cached_tokens == 0
+
+
+def test_a_request_without_its_history_needs_the_state():
+    rig, known = Rig(), snapshot([1, 2, 3])
+    rig.scheduler.add(0, endless([4], offset=3, resume=(known,)))
+    rig.scheduler.add(1, Request([1, 2, 3], READ, save=(known,)))
+    rig.scheduler.add(2, endless([4], offset=3, resume=(known,)))
+    rig.finish()
+    assert [update.error for update in rig.updates[0]] == [STATE_MISSING]
+    assert rig.tokens(2)[0] == next_token([1, 2, 3, 4])
+
+
+def test_with_room_for_one_and_a_slow_disk_no_durable_state_is_lost_and_streams_go_on():
+    limits, files = replace(LIMITS, cached=1, host=1), {}
+    rig = Rig(limits, files=files)
+    rig.scheduler.add(9, endless([1]))
+    states = [snapshot([token] * 3, f"0{token}", durable=True) for token in range(6)]
+    for token, state in enumerate(states):
+        rig.scheduler.add(token, Request([token] * 3, READ, save=(state,)))
+    for _ in range(60):
+        rig.step()
+    assert (len(rig.tokens(9)), files) == (50, {})
+    rig.finish()
+    rig.scheduler.cache.hurry()
+    rig.finish()
+
+    restarted = Rig(limits, files=files)
+    for token, state in enumerate(states):
+        restarted.scheduler.add(token, endless([7], offset=3, resume=(state,)))
+    restarted.finish()
+    assert [restarted.tokens(token)[0] for token in range(6)] == [next_token([token] * 3 + [7]) for token in range(6)]
+
+
+def test_a_state_that_is_replaced_in_time_is_never_written():
+    rig = Rig(files={})
+    for length in range(1, 9):
+        rig.scheduler.add(length, Request([1] * length, READ, save=(snapshot([1] * length, durable=True),)))
+        rig.finish()
+    assert (rig.files, rig.host) == ({}, {})
+    rig.scheduler.cache.hurry()
+    rig.finish()
+    assert rig.files["00"][1] == [1] * 8
+
+
+def test_an_erased_group_is_not_brought_back_by_work_under_way():
+    state = snapshot([1] * 40, durable=True)
+    rig = Rig(files={"00": (state.key, [1] * 40)})
+    rig.scheduler.add(0, endless([1] * 41, resume=(state,)))
+    rig.scheduler.add(1, Request([1] * 40, READ, save=(state,)))
+    rig.step()
+    rig.scheduler.forget("00")
+    rig.finish()
+    assert state not in rig.scheduler.cache

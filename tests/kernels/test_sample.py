@@ -1,16 +1,15 @@
 import itertools
-from functools import partial
 
 import pytest
 import torch
-from rig import CARD, DEVICE, ON_GPU, identical, needs_triton, normal
+from rig import DEVICE, ON_GPU, identical, needs_triton, normal
 
 from rwkv7.kernels.sample import FAILED, SamplerState, sample, sample_plain
 
 pytestmark = needs_triton
 
-fused = partial(sample, CARD)
-both = pytest.mark.parametrize("run", [fused, sample_plain])
+
+both = pytest.mark.parametrize("run", [sample, sample_plain])
 
 
 def settings(temperature=1.0, top_p=1.0, top_k=2**30, presence=0.0, frequency=0.0, decay=1.0, biased=0):
@@ -44,7 +43,7 @@ def test_kernel_chooses_what_sorting_chooses():
     logits = normal(len(rows), columns, std=3, dtype=torch.float32)
     logits[:, vocab:] = 1e4
     for _ in range(2):
-        tokens = choose(fused, logits, ours, vocab)
+        tokens = choose(sample, logits, ours, vocab)
         assert tokens == choose(sample_plain, logits, twins, vocab) == ours.sampled.tolist()
         assert all(0 <= token < vocab for token in tokens)
     torch.testing.assert_close(ours.counts, twins.counts)
@@ -60,7 +59,7 @@ def test_kernel_chooses_what_sorting_chooses():
     ],
 )
 def test_samples_follow_the_distribution(options, weights):
-    run, rows, rounds = (fused, 500, 200) if ON_GPU else (sample_plain, 50, 40)
+    run, rows, rounds = (sample, 500, 200) if ON_GPU else (sample_plain, 50, 40)
     logits = torch.full((rows, 16), -50.0, device=DEVICE)
     logits[:, :4] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
     state = make_state([settings(**options)] * rows, 16)

@@ -1,0 +1,41 @@
+"""Requests to a real engine, one update at a time."""
+
+import hashlib
+import queue
+
+from rwkv7.engine.messages import Request, Snapshot
+from rwkv7.engine.options import EngineOptions
+from rwkv7.engine.params import Sampling
+
+
+def exact(model, **options):
+    return EngineOptions(model=str(model), device="cpu", dtype="float32", **options)
+
+
+def named(tokens, group="00", durable=False):
+    return Snapshot(len(tokens), group, hashlib.sha256(repr(tokens).encode()).hexdigest(), durable)
+
+
+class Call:
+    """`cache` has the lengths of prefixes to resume from and to save, and `fields` the rest of the `Request`."""
+
+    def __init__(self, engine, prompt, cache=(), fields=None, **sampling):
+        self.queue = queue.SimpleQueue()
+        sampling = Sampling(**{"max_tokens": 20, "ignore_eos": True} | sampling)
+        snapshots = tuple(named(prompt[:length]) for length in cache)
+        request = Request(prompt, sampling, **{"resume": snapshots, "save": snapshots} | (fields or {}))
+        self.id = engine.submit(request, self.queue.put)
+        self.updates = []
+
+    def next(self):
+        self.updates.append(self.queue.get(timeout=120))
+        return self.updates[-1]
+
+    def end(self):
+        while not (self.updates and (self.updates[-1].finish_reason or self.updates[-1].error)):
+            self.next()
+        return self.updates[-1]
+
+    def tokens(self):
+        assert self.end().error is None
+        return [update.token for update in self.updates]
