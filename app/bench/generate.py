@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
 from statistics import median
 from typing import Any
 
@@ -28,7 +27,8 @@ def random_prompt(length: int) -> list[int]:
 
 
 def time_generation(options: EngineOptions, cases: Sequence[Case], prompt_tokens: int) -> list[Result]:
-    with LLM(**asdict(replace(options, max_batch=max(case.sequences for case in cases)))) as llm:
+    chosen = {name: getattr(options, name) for name in ("tokenizer", "device", "dtype", "state_dtype")}
+    with LLM(options.model, max_batch=max(case.sequences for case in cases), **chosen) as llm:
         return [Result(case, median(_time(llm, case, prompt_tokens) for _ in range(ROUNDS))) for case in cases]
 
 
