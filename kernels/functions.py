@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import INTERPRETED, libdevice, tl, triton
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -12,6 +12,12 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 @triton.jit
 def exp(x):
     return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def log(x):
+    """Near 1 its error is absolute, 2⁻²², not relative."""
+    return (tl.log2(x) if INTERPRETED else libdevice.fast_log2f(x)) * (1 / LOG2_E)
 
 
 @triton.jit

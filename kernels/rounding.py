@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import torch
 
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import INTERPRETED, tl, triton
 
 # Fractions of 2³², as int32: 1/φ, then 1/ρ and 1/ρ² of the plastic number, which cover a plane evenly.
 PER_TOKEN, PER_ROW, PER_COLUMN = -1640531527, -1052793407, -1847521883
@@ -27,13 +27,23 @@ def saturate(state):
 
 
 @triton.jit
+def _cut_to_half(x):
+    """Round toward zero, which also saturates."""
+    if INTERPRETED:
+        half = saturate((x.to(tl.uint32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)).to(tl.float16)
+    else:
+        half = tl.inline_asm_elementwise("cvt.rz.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.float16, True, pack=2)
+    return half
+
+
+@triton.jit
 def store_state(pointer, state, position, row, column):
     """Store a tile. `row` counts value indices through all heads, `column` key indices."""
     if pointer.dtype.element_ty == tl.float16:
         phase = (position * _PER_TOKEN + row * _PER_ROW)[:, None] + (column * _PER_COLUMN)[None, :]
         bits = state.to(tl.uint32, bitcast=True) + (phase.to(tl.uint32, bitcast=True) >> 19)
         # A GPU's NaN has every bit set, so the dither carries it over into a zero. Zero times it brings it back.
-        state = saturate((bits >> 13 << 13).to(tl.float32, bitcast=True) + state * 0.0)
+        state = _cut_to_half(bits.to(tl.float32, bitcast=True) + state * 0.0)
     tl.store(pointer, state)
 
 

@@ -22,6 +22,8 @@ from rwkv7.kernels.wkv import (
     to_value,
 )
 
+_REGISTERS = 128  # eight heads at a time on each processor, so that some load while others compute
+
 
 @triton.jit
 def locate_head(state, slot, channel, WIDTH: tl.constexpr):
@@ -101,7 +103,7 @@ def wkv_step(
     width = out.shape[1]
     _wkv_step[(width // HEAD_SIZE, len(batch.step_ends))](
         inputs, weights, state, batch.slots, batch.step_ends, out, width, inputs.projected.stride(0),
-        num_warps=1, **card.overlap(len(out)),
+        num_warps=2, maxnreg=_REGISTERS, **card.overlap(len(out)),
     )  # fmt: skip
 
 

@@ -1,6 +1,8 @@
 """Replaying a function's launches from CUDA graphs."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 import torch
@@ -28,7 +30,7 @@ class Graphs(Generic[Size]):
         """Runs each size twice, so the buffers must hold input that does no harm."""
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), _no_garbage_collection():
             for size in sizes:
                 self._run(size)  # compiles what is new
                 graph = self._graphs[size] = torch.cuda.CUDAGraph()
@@ -40,3 +42,15 @@ class Graphs(Generic[Size]):
                     graph.capture_end()
                 graph.replay()  # the first replay uploads the graph, which no request should wait for
         stream.synchronize()
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing an earlier model's graphs would break a capture that is under way."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

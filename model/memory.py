@@ -1,5 +1,6 @@
 """Sharing a device's free memory between weights, activations and states, before any of them is allocated."""
 
+import gc
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -93,6 +94,13 @@ def free_memory(device: torch.device) -> int:
         return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
     except (OSError, ValueError):
         return available
+
+
+def release_memory(device: torch.device) -> None:
+    """Hand a dropped model's memory back to the GPU. Its graphs refer to their runner, so it takes a collection."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _workspace_bytes(shape: ModelShape, placement: Placement, rows: int) -> int:

@@ -9,6 +9,30 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# With models this small, threads spend longer waiting for each other than working.
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-extras", action="store_true", help="fail where a client or Chromium is missing")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return _required(report, item) if any(map(item.get_closest_marker, ("clients", "browser"))) else report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _required((yield), collector)
+
+
+def _required(report, node):
+    if report.skipped and node.config.getoption("--require-extras"):
+        report.outcome, report.longrepr = "failed", f"Skipped, but required: {report.longrepr[2]}"
+    return report
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -15,7 +15,7 @@ def official_model(path: Path, strategy: str = "cpu fp32") -> Any:
     """`path` is a .pth file. The package builds its CUDA kernel only if RWKV_CUDA_ON=1 is set."""
     os.environ["RWKV_V7_ON"] = "1"
     tf32 = torch.backends.cuda.matmul.allow_tf32
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, contextlib.redirect_stdout(sys.stderr):
         if not hasattr(torch.jit, "script_method"):  # it names parts of TorchScript that torch 2.16 has dropped
             stand_ins: dict[str, Any] = {
                 "ScriptModule": torch.nn.Module,

@@ -50,10 +50,13 @@ class ThreadWorker:
 
     def run(self, report: Reporter) -> None:
         from rwkv7.engine.loop import Loop
+        from rwkv7.model.memory import release_memory
 
-        executor, self._executor = self._executor, None  # the model's memory goes when the loop ends
-        if executor:
-            Loop(executor, self._folder, self._inbox, report).run()
+        if self._executor:
+            device = self._executor.placement.device
+            Loop(self._executor, self._folder, self._inbox, report).run()
+            self._executor = None
+            release_memory(device)
 
     def send(self, command: Command) -> None:
         self._inbox.put(command)
