@@ -11,7 +11,9 @@ from rwkv7.chat.reply import Reply
 from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.params import SamplingParams
-from rwkv7.sessions.job import Job
+from rwkv7.sessions.api import Sessions
+from rwkv7.sessions.context import Context
+from rwkv7.sessions.options import SessionOptions, data_folder
 from rwkv7.sessions.service import Service
 
 
@@ -45,6 +47,12 @@ class LLM:
         dtype: "float16" or "float32", for the weights.
         state_dtype: The same for the recurrent state.
         max_batch: The most sequences that run at once; others wait their turn.
+        data_dir: Where sessions are kept. By default the platform's folder for user data.
+        states: Tuned starting states: a name for each file.
+        prefix_cache: Let calls without a session resume from states that earlier calls left.
+        device_cache: Bytes for idle states on the device.
+        host_cache: The same in host memory.
+        disk_cache: The same in files.
 
     Raises:
         LoadError: The model cannot be loaded with these options.
@@ -60,6 +68,12 @@ class LLM:
         dtype: str | None = None,
         state_dtype: str | None = None,
         max_batch: int | None = None,
+        data_dir: str | os.PathLike[str] | None = None,
+        states: Mapping[str, str | os.PathLike[str]] | None = None,
+        prefix_cache: bool = True,
+        device_cache: int | None = None,
+        host_cache: int | None = None,
+        disk_cache: int | None = None,
     ) -> None:
         options = EngineOptions(
             model=None if model is None else os.fspath(model),
@@ -68,9 +82,19 @@ class LLM:
             dtype=dtype,
             state_dtype=state_dtype,
             max_batch=max_batch,
+            states=tuple((name, os.fspath(file)) for name, file in (states or {}).items()),
+            device_cache=device_cache,
+            host_cache=host_cache,
+            disk_cache=disk_cache,
         )
-        self._service = Service.load(options, template)
+        folder = data_folder(None if data_dir is None else os.fspath(data_dir))
+        self._service = Service.load(options, template, SessionOptions(data_dir=folder, prefix_cache=prefix_cache))
         self._close = weakref.finalize(self, self._service.close)  # also runs when the program exits
+
+    @property
+    def sessions(self) -> Sessions:
+        """The sessions in the data folder."""
+        return Sessions(self._service, self)
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of strings
@@ -79,6 +103,7 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         session_id: str | None = None,
+        state: str | None = None,
         add_special_tokens: bool = True,
     ) -> Completion: ...
 
@@ -89,6 +114,7 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         session_id: str | None = None,
+        state: str | None = None,
         add_special_tokens: bool = True,
     ) -> list[Completion]: ...
 
@@ -98,14 +124,16 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         session_id: str | None = None,
+        state: str | None = None,
         add_special_tokens: bool = True,
     ) -> Completion | list[Completion]:
         """Continue a text or a list of token ids. A list of prompts runs as a batch and gives a list, in order.
 
-        With `session_id`, the prompt follows that session's earlier prompts and replies. `add_special_tokens=False`
-        leaves out the token 0 that otherwise comes first.
+        With `session_id`, the prompt follows that session's earlier prompts and replies. `state` names a tuned state
+        to start from. `add_special_tokens=False` leaves out the token 0 that otherwise comes first.
         """
-        job = self._complete(prompt, params, session_id, add_special_tokens)
+        context = Context(session_id=session_id, state=state, add_special_tokens=add_special_tokens)
+        job = self._service.complete(parse_prompts(prompt), _checked(params), context)
         completions = [_completion(reply) for reply in job.wait()]
         return completions if is_batch(prompt) else completions[0]
 
@@ -115,12 +143,14 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         session_id: str | None = None,
+        state: str | None = None,
         add_special_tokens: bool = True,
     ) -> Generator[str, None, None]:
         """Like `generate` for one prompt, yielding text as it comes. Closing or dropping the stream cancels it."""
         if is_batch(prompt):
             raise RequestError("stream takes one prompt: a string or a non-empty list of token ids", "prompt")
-        yield from self._complete(prompt, params, session_id, add_special_tokens).stream()
+        context = Context(session_id=session_id, state=state, add_special_tokens=add_special_tokens)
+        yield from self._service.complete(parse_prompts(prompt), _checked(params), context).stream()
 
     def chat(
         self,
@@ -128,12 +158,14 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         session_id: str | None = None,
+        state: str | None = None,
     ) -> Completion:
         """Reply to messages such as `{"role": "user", "content": "Hi"}`. A final assistant message is continued.
 
         With `session_id`, pass only the new messages: the session holds the earlier ones.
         """
-        return _completion(self._service.chat(messages, _checked(params), session_id=session_id).wait()[0])
+        job = self._service.chat(messages, _checked(params), Context(session_id=session_id, state=state))
+        return _completion(job.wait()[0])
 
     def stream_chat(
         self,
@@ -141,12 +173,13 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         session_id: str | None = None,
+        state: str | None = None,
     ) -> Generator[str, None, None]:
         """Like `chat`, yielding text as it comes. Closing or dropping the stream cancels it."""
-        yield from self._service.chat(messages, _checked(params), session_id=session_id).stream()
+        yield from self._service.chat(messages, _checked(params), Context(session_id=session_id, state=state)).stream()
 
     def close(self) -> None:
-        """Stop the engine and free its memory. Calls that are still running raise `EngineError`."""
+        """Save the sessions' states and free the model. Calls that are still running raise `EngineError`."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -154,13 +187,6 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _complete(
-        self, prompt: object, params: SamplingParams | None, session_id: str | None, add_special_tokens: bool
-    ) -> Job:
-        return self._service.complete(
-            parse_prompts(prompt), _checked(params), session_id=session_id, add_special_tokens=add_special_tokens
-        )
 
 
 def _checked(params: SamplingParams | None) -> SamplingParams:

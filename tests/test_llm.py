@@ -14,7 +14,7 @@ from random_model import write_random_model
 import rwkv7
 from rwkv7 import LLM, EngineError, LoadError, RequestError, SamplingParams
 
-EXACT = {"device": "cpu", "dtype": "float32"}
+EXACT = {"device": "cpu", "dtype": "float32", "prefix_cache": False}
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
 ENDLESS = SamplingParams(max_tokens=10**9, ignore_eos=True)
 
@@ -100,8 +100,7 @@ def test_a_raw_session_equals_its_ids_joined(llm):
     history = [0]
     for prompt in ["Once", " upon", "", "", "!"]:
         result = llm.generate(prompt, GREEDY, session_id="raw")
-        # With nothing new to read, the last reply is read again.
-        assert result.cached_tokens == (0 if history == [0] else len(history) - (0 if prompt else 12))
+        assert result.cached_tokens == len(history) - 1  # a prediction needs a token to read, and a prompt may be empty
         history += prompt.encode()
         assert result.token_ids == llm.generate(history, GREEDY).token_ids
         history += result.token_ids

@@ -83,6 +83,15 @@ def plan_reply(
     return Plan(cue, _without(text, stops), stops, thinking, _without(free, stops), names, calls, forced)
 
 
+def raw_sampling(params: SamplingParams, response_format: object, logprobs: int | None) -> Sampling:
+    """Raw text has no parts, so one request is all of its plan."""
+    sampling = params.over(Sampling())
+    if (schema := ChatOptions(response_format=response_format).schema()) is not None:
+        check_schema(schema, "response_format")
+        sampling = _constrained(params, Sampling(), json_grammar(Lead(), schema, (), parallel=False))
+    return sampling if logprobs is None else replace(sampling, logprobs=logprobs)
+
+
 def _forcing(cue: Cue, form: CallForm) -> Cue:
     if form is TAGGED and cue.lead.literal:  # tags were trained after a thought, and the fence without one
         return Cue(f"{cue.text}{cue.lead.literal}\n{form.opening}", Lead())

@@ -15,7 +15,7 @@ Score = tuple[int, Logprobs]  # a token, and how likely it and its rivals were
 
 
 class Sequel(NamedTuple):
-    """A further engine request for the same reply. It reads the first one's prompt and then `token_ids`."""
+    """A further engine request for the same reply. It reads the prompt of the one before, and then `token_ids`."""
 
     token_ids: Sequence[int]
     sampling: Sampling
@@ -60,6 +60,15 @@ class Reply:
         """Whether it may end a request that the engine would carry on with."""
         return self._stopper is not None
 
+    @property
+    def prompt_scores(self) -> Sequence[tuple[int, Logprobs | None]]:
+        return ()
+
+    @property
+    def backlog(self) -> int:
+        """At most how many scored or echoed tokens have not been taken yet."""
+        return len(self.scores) - self._scores_taken + (0 if self._taken else self.prompt_tokens)
+
     def message(self, begun: str = "") -> Message:
         return Message("assistant", begun + self.text, tuple(self.tool_calls), reasoning=self.reasoning)
 
@@ -101,16 +110,23 @@ class Reply:
 
 
 class ScoredReply(Reply):
-    """Raw text with a score for every token, those that stopped it included, and perhaps for the prompt's."""
+    """Raw text with a score for every token, those that stopped it included, and for the `echoed` end of the prompt."""
 
-    def __init__(self, index: int, prompt_tokens: int) -> None:
+    def __init__(self, index: int, prompt_tokens: int, echoed: Sequence[int] = ()) -> None:
         super().__init__(index, prompt_tokens, Lead())
         self.scores: list[Score] = []
-        self.prompt_logprobs: Sequence[Logprobs] = ()  # from the prompt's second token on
+        self._echoed = echoed
+        self._prompt_logprobs: Sequence[Logprobs] = ()
+
+    @property
+    def prompt_scores(self) -> Sequence[tuple[int, Logprobs | None]]:
+        """Nothing predicts the first token that the model reads."""
+        logprobs = [None, *self._prompt_logprobs]
+        return list(zip(self._echoed, logprobs[len(logprobs) - len(self._echoed) :], strict=True))
 
     def add(self, update: Update) -> bool:
         if update.prompt_logprobs is not None:
-            self.prompt_logprobs = update.prompt_logprobs
+            self._prompt_logprobs = update.prompt_logprobs
         if update.token is not None and update.logprobs is not None:
             self.scores.append((update.token, update.logprobs))
         return super().add(update)

@@ -38,7 +38,6 @@ class StagedReply(Reply):
         self._budget = plan.thinking.budget if plan.thinking else None
         self._reasoning_taken = 0
         self._calls: CallReader | None = None
-        self._context: list[int] = []  # what the present request has read after the prompt
         self._begin_request()
         self._read: Callable[[Update], None] = self._read_thought if self._thinking else self._read_text
         if plan.forced and not self._thinking:
@@ -50,7 +49,7 @@ class StagedReply(Reply):
 
     def add(self, update: Update) -> bool:
         self.sequel = None
-        if not self._context:
+        if not self._first_token:  # a later request resumes from what the first has read
             self.cached_tokens = update.cached_tokens
         if update.token is not None:
             self.token_ids.append(update.token)
@@ -145,8 +144,8 @@ class StagedReply(Reply):
         if left <= 0:
             self.finish_reason = "length"
             return
-        self._context += _spliced(self._tokenizer, self.token_ids[self._first_token :], self._position, forced)
-        self.sequel = Sequel(list(self._context), replace(sampling, max_tokens=left))
+        token_ids = _spliced(self._tokenizer, self.token_ids[self._first_token :], self._position, forced)
+        self.sequel = Sequel(token_ids, replace(sampling, max_tokens=left))
         self._begin_request()
 
 

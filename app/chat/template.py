@@ -13,6 +13,7 @@ from itertools import groupby
 
 from rwkv7.chat.messages import Message
 from rwkv7.chat.tools import Tool, form_of, render_call, render_tools
+from rwkv7.engine.errors import RequestError
 from rwkv7.engine.params import Sampling
 
 END_OF_TURN = "\n\nUser:"
@@ -71,6 +72,7 @@ class Template:
     name: str
     new_reply: Cue
     new_thought: Cue | None = None  # None if the model cannot think
+    can_fill: bool = False  # in the middle
 
     def head(self, system: str, tools: Sequence[Tool] = ()) -> str:
         """The system turn, or nothing if it would be empty."""
@@ -101,10 +103,20 @@ class Template:
         text = begun.rstrip(" ")
         return Cue(_labelled("assistant", text), Lead(literal=begun[len(text) :]))
 
+    def gap(self, prefix: object, suffix: str) -> str:
+        """The raw prompt after which the model writes what lies between `prefix` and `suffix`."""
+        if not self.can_fill:
+            raise RequestError(f"suffix: models of the {self.name} template cannot fill in the middle", "suffix")
+        if not isinstance(prefix, str):
+            raise RequestError("suffix needs a prompt of text, not token ids", "suffix")
+        return f"✿prefix✿✿suffix✿{suffix}✿middle✿{prefix}"
+
 
 TEMPLATES = {
     # An empty thought makes G1 answer at once.
-    "g1": Template("g1", Cue(f"Assistant: {THINK}>{END_THINK}", AFTER_TAG), Cue(f"Assistant: {THINK}", AFTER_TAG)),
+    "g1": Template(
+        "g1", Cue(f"Assistant: {THINK}>{END_THINK}", AFTER_TAG), Cue(f"Assistant: {THINK}", AFTER_TAG), can_fill=True
+    ),
     "world": Template("world", Cue("Assistant:", Lead("", _BLANKS))),
 }
 
@@ -124,11 +136,6 @@ def clean(message: Message) -> str:
     if text.startswith("<think>") and "</think>" in text:
         text = text.partition("</think>")[2].lstrip()
     return "\n".join(filter(None, [text, *map(render_call, message.tool_calls)]))
-
-
-def fill_in_the_middle(prefix: str, suffix: str) -> str:
-    """The prompt after which a G1 model writes what lies between `prefix` and `suffix`."""
-    return f"✿prefix✿✿suffix✿{suffix}✿middle✿{prefix}"
 
 
 def _one_paragraph(text: str) -> str:

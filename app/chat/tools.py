@@ -17,6 +17,9 @@ class Tool(NamedTuple):
     description: str
     parameters: Mapping[str, Any]  # a JSON schema
 
+    def to_json(self) -> dict[str, Any]:
+        return {"type": "function", "function": self._asdict()}
+
 
 class CallForm(NamedTuple):
     """A call is `opening`, `joint`, one line of JSON and `closing`. A prompt that forces one ends with `opening`."""

@@ -28,6 +28,7 @@ def chat(
     state_dtype: options.StateDtypeOption = None,
 ) -> None:
     """Talk to a model in the terminal."""
+    from rwkv7.sessions.context import Context
     from rwkv7.sessions.service import Service
 
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
@@ -41,7 +42,9 @@ def chat(
             if not line.strip():
                 continue
             try:
-                print_reply(service.chat([*preamble, {"role": "user", "content": line}], params, session_id="chat"))
+                print_reply(
+                    service.chat([*preamble, {"role": "user", "content": line}], params, Context(session_id="chat"))
+                )
             except KeyboardInterrupt:
                 if not interactive:
                     raise

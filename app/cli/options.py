@@ -1,8 +1,41 @@
 """The options that several commands share. Their values are checked by the code that uses them."""
 
+import re
 from typing import Annotated
 
-from typer import Option
+from typer import BadParameter, Option
+
+_BYTES = {"": 1, "b": 1} | {
+    unit: base**power
+    for power, letter in enumerate("kmgt", start=1)
+    for unit, base in ((letter, 1024), (f"{letter}ib", 1024), (f"{letter}b", 1000))
+}
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _quantity(text: str, units: dict[str, int], examples: str) -> float:
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([a-z]*)", text.strip().lower(), re.ASCII)
+    if not found or found[2] not in units:
+        raise BadParameter(f"{text!r} is not like {examples}")
+    return float(found[1]) * units[found[2]]
+
+
+def parse_size(text: str) -> int:
+    return int(_quantity(text, _BYTES, "512MiB or 4GB"))
+
+
+def parse_duration(text: str) -> float:
+    if not (seconds := _quantity(text, _SECONDS, "90s, 30m, 12h or 7d")):
+        raise BadParameter("it must be more than 0")
+    return seconds
+
+
+def named_states(values: list[str] | None) -> tuple[tuple[str, str], ...]:
+    states = [value.partition("=")[::2] for value in values or ()]
+    if not all(name and file for name, file in states):
+        raise BadParameter("it must be NAME=FILE", param_hint="--state")
+    return tuple(states)
+
 
 ModelOption = Annotated[
     str | None,
@@ -56,6 +89,46 @@ MaxBatchOption = Annotated[
         envvar="RWKV7_MAX_BATCH",
         metavar="N",
         help="The most sequences that run at once. By default it follows from the free memory.",
+    ),
+]
+
+DataDirOption = Annotated[
+    str | None,
+    Option(
+        "--data-dir",
+        envvar="RWKV7_DATA_DIR",
+        metavar="FOLDER",
+        help="Where sessions are kept. By default the platform's folder for user data.",
+    ),
+]
+DeviceCacheOption = Annotated[
+    int | None,
+    Option(
+        "--device-cache",
+        envvar="RWKV7_DEVICE_CACHE",
+        metavar="SIZE",
+        parser=parse_size,
+        help="Room for idle states on the device, such as 2GiB. By default it follows from the free memory.",
+    ),
+]
+HostCacheOption = Annotated[
+    int | None,
+    Option(
+        "--host-cache",
+        envvar="RWKV7_HOST_CACHE",
+        metavar="SIZE",
+        parser=parse_size,
+        help="Room for idle states in host memory. By default an eighth of what is free, up to 4GiB.",
+    ),
+]
+DiskCacheOption = Annotated[
+    int | None,
+    Option(
+        "--disk-cache",
+        envvar="RWKV7_DISK_CACHE",
+        metavar="SIZE",
+        parser=parse_size,
+        help="Room for state files in the data folder. By default 32GiB.",
     ),
 ]
 

@@ -5,7 +5,7 @@ import sys
 from contextlib import closing
 from typing import Annotated
 
-from typer import Option
+from typer import BadParameter, Option
 
 from rwkv7.cli import options
 from rwkv7.engine.options import EngineOptions
@@ -24,6 +24,32 @@ def serve(
         Option("--served-name", envvar="RWKV7_SERVED_NAME", metavar="NAME", help="The model's name in the API."),
     ] = None,
     max_batch: options.MaxBatchOption = None,
+    states: Annotated[
+        list[str] | None,
+        Option("--state", envvar="RWKV7_STATE", metavar="NAME=FILE", help="A tuned starting state. Repeatable."),
+    ] = None,
+    data_dir: options.DataDirOption = None,
+    session_ttl: Annotated[
+        float | None,
+        Option(
+            "--session-ttl",
+            envvar="RWKV7_SESSION_TTL",
+            metavar="TIME",
+            parser=options.parse_duration,
+            help="Erase any session in the data folder that has not changed for this long, such as 30d.",
+        ),
+    ] = None,
+    prefix_cache: Annotated[
+        bool,
+        Option(
+            "--prefix-cache/--no-prefix-cache",
+            envvar="RWKV7_PREFIX_CACHE",
+            help="Resume requests without a session from states that earlier ones left.",
+        ),
+    ] = True,
+    device_cache: options.DeviceCacheOption = None,
+    host_cache: options.HostCacheOption = None,
+    disk_cache: options.DiskCacheOption = None,
     model: options.ModelOption = None,
     template: options.TemplateOption = None,
     tokenizer: options.TokenizerOption = None,
@@ -35,12 +61,27 @@ def serve(
     # uvicorn handles SIGTERM while it serves, and passes it on to this handler when it has finished.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     engine_options = EngineOptions(
-        model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype, max_batch=max_batch
+        model=model,
+        tokenizer=tokenizer,
+        device=device,
+        dtype=dtype,
+        state_dtype=state_dtype,
+        max_batch=max_batch,
+        states=options.named_states(states),
+        device_cache=device_cache,
+        host_cache=host_cache,
+        disk_cache=disk_cache,
     )
+    if served_name in dict(engine_options.states):
+        raise BadParameter(f"{served_name!r} is the model's name", param_hint="--state")
     with bind(host, port) as listener:
         from rwkv7.server.run import run
+        from rwkv7.sessions.catalog import check_store
+        from rwkv7.sessions.options import SessionOptions, data_folder
         from rwkv7.sessions.service import Service
 
+        sessions = SessionOptions(data_dir=data_folder(data_dir), prefix_cache=prefix_cache, ttl=session_ttl)
+        check_store(sessions)
         # In a process of its own, the engine never waits for the web server's interpreter lock.
-        with closing(Service.load(engine_options, template, isolated=True)) as service:
+        with closing(Service.load(engine_options, template, sessions, isolated=True)) as service:
             run(service, served_name or service.engine.name, listener)

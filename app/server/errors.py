@@ -5,32 +5,39 @@ from collections.abc import Mapping
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from rwkv7.engine.errors import EngineError, RequestError
-from rwkv7.sessions.store import SessionConflict
+from rwkv7.sessions.errors import SessionConflict, SessionExists, StoreError, StoreFull, UnknownSession, UnknownState
 
 
 class UnknownModel(RequestError):
     """A request names a model that is not served here."""
 
 
+# The first that matches gives the status and the code.
+_KNOWN: tuple[tuple[type[Exception], int, str | None], ...] = (
+    (UnknownModel, 404, "model_not_found"),
+    (UnknownState, 404, "state_not_found"),
+    (UnknownSession, 404, "session_not_found"),
+    (SessionConflict, 409, "session_conflict"),
+    (SessionExists, 409, "session_exists"),
+    (RequestError, 400, None),
+    (ClientDisconnect, 400, None),  # which nobody reads
+    (StoreFull, 507, "storage_full"),
+    (StoreError, 503, "storage_error"),
+    (EngineError, 503, "engine_error"),
+)
+
+
 def describe(error: Exception) -> tuple[int, dict[str, object]]:
     """The status code and the JSON body for an error."""
     param = error.param if isinstance(error, RequestError) else None
-    code: str | None
-    match error:
-        case UnknownModel():
-            status, code, message = 404, "model_not_found", str(error)
-        case SessionConflict():
-            status, code, message = 409, "session_conflict", str(error)
-        case RequestError():
-            status, code, message = 400, None, str(error)
-        case HTTPException():
-            status, code, message = error.status_code, None, error.detail
-        case EngineError():
-            status, code, message = 503, "engine_error", str(error)
-        case _:
-            status, code, message = 500, None, "Internal error; the server's log has the details."
+    status, code, message = 500, None, "Internal error; the server's log has the details."
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif known := next((entry for entry in _KNOWN if isinstance(error, entry[0])), None):
+        (_, status, code), message = known, str(error)
     kind = "invalid_request_error" if status < 500 else "server_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -45,5 +52,7 @@ async def handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         headers = error.headers
         error = HTTPException(error.status_code, f"{error.detail}: {request.method} {request.scope['path']:.200}")
+    elif isinstance(error, SessionExists):
+        headers = {"x-should-retry": "false"}  # OpenAI's clients retry a 409
     status, body = describe(error)
     return json_response(body, status, headers)

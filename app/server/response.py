@@ -1,7 +1,8 @@
 """Running a job for an HTTP client: as plain ASGI, which is lean and sees a disconnect at any stage."""
 
 import asyncio
-from contextlib import closing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
@@ -19,50 +20,85 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 )
+_INLINE_TOKENS = 8192  # submitting more than this takes the event loop too long
 
 
-class JobResponse(Response):
-    """Starts a job, sends its replies, and cancels it if the client leaves.
+class JobRunner:
+    """Takes a job's steps in the event loop. If the client leaves, it cancels the job and raises `ClientDisconnect`."""
 
-    An error before the first byte goes to the application's handlers; a later one becomes the stream's last event.
-    """
-
-    def __init__(self, job: Job, wire: Wire, waker: Waker, *, stream: bool, slow_start: bool) -> None:
-        super().__init__()
+    def __init__(self, job: Job, waker: Waker, receive: Receive) -> None:
         self._job = job
-        self._wire = wire
-        self._stream = stream
-        self._slow_start = slow_start
+        self._receive = receive
         self._news = asyncio.Event()
         self._wake = waker.setter(self._news)
         self._client_left = False
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+    async def finish(self) -> None:
+        async with self.started(streaming=False):
+            while not self._job.done:
+                await self.advance()
+
+    @asynccontextmanager
+    async def started(self, *, streaming: bool) -> AsyncIterator[None]:
+        watcher = asyncio.create_task(self._watch())
         try:
-            with closing(self._job):
-                if self._slow_start:
-                    await asyncio.to_thread(self._job.start, self._wake, streaming=self._stream)
-                else:
-                    self._job.start(self._wake, streaming=self._stream)
-                if self._stream:
-                    await self._send_events(send)
-                    return
-                while not self._job.done:
-                    await self._advance()
-            await json_response(self._wire.whole(self._job.replies))(scope, receive, send)
-        except ClientDisconnect:
-            pass
+            if self._job.prompt_size > _INLINE_TOKENS:
+                await asyncio.to_thread(self._job.start, self._wake, streaming=streaming)
+            else:
+                self._job.start(self._wake, streaming=streaming)
+            yield
         finally:
+            self._job.close()
             watcher.cancel()
 
-    async def _send_events(self, send: Send) -> None:
+    async def advance(self) -> list[Reply]:
+        """Wait for replies to change. When the last one ends, its turn is committed before this returns."""
+        await self._news.wait()
+        self._news.clear()
+        if self._client_left:
+            raise ClientDisconnect
+        changed = self._job.collect()
+        if self._job.blocked:
+            await asyncio.to_thread(self._job.proceed)
+        return changed
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._client_left = True
+        self._news.set()
+
+
+class JobResponse(Response):
+    """Runs a job and sends its replies.
+
+    An error before the first byte goes to the application's handlers; a later one becomes the stream's last event.
+    """
+
+    def __init__(self, job: Job, wire: Wire, waker: Waker, *, stream: bool) -> None:
+        super().__init__()
+        self._job = job
+        self._wire = wire
+        self._waker = waker
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        runner = JobRunner(self._job, self._waker, receive)
+        with suppress(ClientDisconnect):
+            if self._stream:
+                async with runner.started(streaming=True):
+                    await self._send_events(runner, send)
+            else:
+                await runner.finish()
+                await json_response(self._wire.whole(self._job.replies))(scope, receive, send)
+
+    async def _send_events(self, runner: JobRunner, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        job, chunk = self._job, self._wire.chunk
+        job, chunk, advance = self._job, self._wire.chunk, runner.advance
         try:
             # Tokens that arrive while the loop is busy, or the client is slow, share the next event.
             while True:
-                events = "".join(map(chunk, await self._advance()))
+                events = "".join(map(chunk, await advance()))
                 if job.done:
                     break
                 if events:
@@ -72,20 +108,3 @@ class JobResponse(Response):
             job.close()  # before the client hears of it and tries again
             events = event(describe(error)[1]) + DONE
         await send({"type": "http.response.body", "body": events.encode()})
-
-    async def _advance(self) -> list[Reply]:
-        """Wait for replies to change. When the last one ends, its turn is committed before this returns."""
-        await self._news.wait()
-        self._news.clear()
-        if self._client_left:
-            raise ClientDisconnect
-        changed = self._job.collect()
-        if self._job.done and self._job.in_session:
-            await asyncio.to_thread(self._job.commit)
-        return changed
-
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._client_left = True
-        self._news.set()

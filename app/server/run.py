@@ -33,7 +33,7 @@ def run(service: Service, served_name: str, listener: socket.socket) -> None:
     gc.set_threshold(20_000)  # each token is an object, and the default would collect every other step
     gc.freeze()  # or each full collection would walk every imported module while streams wait
     url = listen(listener, config.backlog)
-    _Server(config, service, f"Serving {served_name} at {url}/v1").run([listener])
+    _Server(config, service, f"Serving {served_name} at {url}/v1\nChat page at {url}/").run([listener])
 
 
 class _Server(uvicorn.Server):

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError
 from rwkv7.chat.prompts import parse_prompts
 from rwkv7.engine.errors import RequestError
 from rwkv7.engine.params import SamplingParams
+from rwkv7.sessions.context import Context
 from rwkv7.sessions.job import Job
 from rwkv7.sessions.service import Service
 
@@ -23,17 +24,41 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Body(BaseModel):
-    """What both routes take. Only JSON types are checked here; values are checked where the Python API's are."""
+class Fields(BaseModel):
+    """A request's body. Only JSON types are checked here; values are checked where the Python API's are."""
 
     model_config = ConfigDict(strict=True, extra="allow")
 
     # Fields that would change the answer but are not implemented, each with the values that ask for nothing.
     # Ignoring them as unknown would give a wrong answer without a word.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"response_format": ({"type": "text"},), "state": ()}
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            body = cls.model_validate(_load_object(data))
+        except ValidationError as error:
+            raise _request_error(error) from None
+        for name, value in (body.model_extra or {}).items():
+            if name in cls.unsupported and value is not None and not _among(value, cls.unsupported[name]):
+                allowed = " or ".join(json.dumps(neutral) for neutral in (*cls.unsupported[name], None))
+                raise RequestError(f"{name} is not supported: leave it out, or set it to {allowed}", name)
+        return body
+
+    def given(self) -> dict[str, object]:
+        """The known fields that the client has set. Others may change between the attempts of one request."""
+        return {name: value for name in type(self).model_fields if (value := getattr(self, name)) is not None}
+
+
+class Body(Fields):
+    """What both of OpenAI's routes take."""
+
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"response_format": ({"type": "text"},)}
 
     model: str | None = None
+    state: str | None = None
     session_id: str | None = None
+    session_turn: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: int | None = Field(None, ge=1, le=MAX_N)
@@ -58,19 +83,7 @@ class Body(BaseModel):
     stop_tokens: list[int | str] | None = None
     ignore_eos: bool | None = None
 
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            body = cls.model_validate(_load_object(data))
-        except ValidationError as error:
-            raise _request_error(error) from None
-        for name, value in (body.model_extra or {}).items():
-            if name in cls.unsupported and value is not None and not _among(value, cls.unsupported[name]):
-                allowed = " or ".join(json.dumps(neutral) for neutral in (*cls.unsupported[name], None))
-                raise RequestError(f"{name} is not supported: leave it out, or set it to {allowed}", name)
-        return body
-
-    def job(self, service: Service, session_id: str | None) -> Job:
+    def job(self, service: Service, context: Context) -> Job:
         raise NotImplementedError
 
     def _params(self, default_max_tokens: int | None = None) -> SamplingParams:
@@ -111,14 +124,8 @@ class ChatBody(Body):
 
     messages: Any
 
-    def job(self, service: Service, session_id: str | None) -> Job:
-        return service.chat(
-            self.messages,
-            self._params(),
-            session_id=session_id,
-            n=self.n or 1,
-            add_special_tokens=self.add_special_tokens is not False,
-        )
+    def job(self, service: Service, context: Context) -> Job:
+        return service.chat(self.messages, self._params(), context, n=self.n or 1)
 
 
 class CompletionBody(Body):
@@ -132,19 +139,13 @@ class CompletionBody(Body):
 
     prompt: Any
 
-    def job(self, service: Service, session_id: str | None) -> Job:
+    def job(self, service: Service, context: Context) -> Job:
         prompts, n = parse_prompts(self.prompt), self.n or 1
         if not prompts:
             raise RequestError("prompt must not be an empty list", "prompt")
         if len(prompts) * n > MAX_CHOICES:
             raise RequestError(f"the number of prompts times n must not exceed {MAX_CHOICES}", "prompt")
-        return service.complete(
-            prompts,
-            self._params(default_max_tokens=16),
-            session_id=session_id,
-            n=n,
-            add_special_tokens=self.add_special_tokens is not False,
-        )
+        return service.complete(prompts, self._params(default_max_tokens=16), context, n=n)
 
 
 def _load_object(data: bytes) -> object:

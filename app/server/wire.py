@@ -21,6 +21,18 @@ def event(body: object) -> str:
     return f"data: {_compact(body)}\n\n"
 
 
+def usage(replies: Sequence[Reply], n: int = 1) -> dict[str, object]:
+    prompts = replies[::n]  # a prompt counts once, however many choices it has
+    prompt_tokens = sum(reply.prompt_tokens for reply in prompts)
+    completion_tokens = sum(len(reply.token_ids) for reply in replies)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in prompts)},
+    }
+
+
 class Wire:
     """The response to one request."""
 
@@ -43,7 +55,7 @@ class Wire:
             | ({"token_ids": reply.token_ids} if self._token_ids else {})
             for reply in replies
         ]
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage(replies)}
+        return self._head | {"object": self.whole_object, "choices": choices, "usage": usage(replies, self._n)}
 
     def chunk(self, reply: Reply) -> str:
         """One event with all that is new in a reply, or nothing if there is nothing to tell."""
@@ -63,18 +75,8 @@ class Wire:
     def ending(self, replies: Sequence[Reply]) -> str:
         if not self._include_usage:
             return DONE
-        return event(self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage(replies)}) + DONE
-
-    def _usage(self, replies: Sequence[Reply]) -> dict[str, object]:
-        prompts = replies[:: self._n]  # a prompt counts once, however many choices it has
-        prompt_tokens = sum(reply.prompt_tokens for reply in prompts)
-        completion_tokens = sum(len(reply.token_ids) for reply in replies)
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in prompts)},
-        }
+        last = {"object": self.chunk_object, "choices": [], "usage": usage(replies, self._n)}
+        return event(self._head | last) + DONE
 
     def _content(self, text: str) -> dict[str, object]:
         raise NotImplementedError

@@ -1,85 +1,44 @@
-"""The log of a session's turns. The log is the truth; the engine's recurrent states are only a cache of it."""
+"""What the rest of the package needs of a place that keeps turn logs."""
 
-import re
-import threading
-from dataclasses import dataclass
-from itertools import chain
-from typing import Literal
+from collections.abc import Sequence
+from typing import Protocol
 
-from rwkv7.chat.messages import Message
-from rwkv7.engine.errors import RequestError
-
-Kind = Literal["chat", "raw"]
-
-_ID = re.compile(r"(?!\.)[A-Za-z0-9._:-]{1,128}")
+from rwkv7.sessions.log import Key, Log, Receipt, Session, Turn
 
 
-class SessionConflict(RequestError):
-    """Another request is writing the session, or has just done so."""
+class Store(Protocol):
+    """Each call is atomic, also between processes. It may block, and raises `StoreError` if it cannot be done."""
 
-    def __init__(self, session_id: str) -> None:
-        super().__init__(f"session {session_id!r} is in use by another request; retry when that ends", "session_id")
+    def load(self, key: Key) -> Session | None: ...
 
+    def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log | None:
+        """A session with a slice of its turns."""
 
-@dataclass(frozen=True)
-class Turn:
-    """One request with its reply: `messages` in a chat session, `text` in a raw one."""
+    def receipt(self, session: Session, idempotency_key: str) -> Receipt | None:
+        """That of the turn which was committed with this key."""
 
-    token_ids: tuple[int, ...]
-    messages: tuple[Message, ...] = ()
-    text: str = ""
+    def page(self, owner: str, after: str, limit: int) -> list[Session]:
+        """The owner's sessions whose ids follow `after`, in the order of their ids."""
 
+    def recent(self, owner: str, after: Session | None, limit: int) -> list[Session]:
+        """The owner's sessions, the most recently updated first."""
 
-@dataclass(frozen=True)
-class Session:
-    kind: Kind
-    start_ids: tuple[int, ...]  # the leading token 0, or nothing
-    system: str = ""
-    system_ids: tuple[int, ...] = ()
-    turns: tuple[Turn, ...] = ()
-    checkpoint: int = 0  # how many tokens come before the last reply
-    version: int = 0  # the number of commits so far
+    def idle(self, since: float, limit: int) -> list[Session]:
+        """Sessions of any owner that have not been updated since that time."""
 
-    def token_ids(self) -> list[int]:
-        return list(chain(self.start_ids, self.system_ids, *(turn.token_ids for turn in self.turns)))
+    def commit(self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False) -> bool:
+        """Compare and set: write `session`, with `turns` as its last ones, if its version is the next of its group.
 
+        Version 1 needs a free key. `shortens` says that stored turns are dropped or replaced.
+        """
 
-class MemoryStore:
-    """Sessions that last as long as the process."""
+    def drop_receipt(self, session: Session) -> None:
+        """Clear `session.receipt`, unless the session has changed. This is not a new version."""
 
-    def __init__(self) -> None:
-        self._sessions: dict[str, Session] = {}
-        self._writers: dict[str, object] = {}
-        self._lock = threading.Lock()
+    def delete(self, session: Session) -> bool:
+        """Remove a session, unless it has changed."""
 
-    def load(self, session_id: str) -> Session | None:
-        return self._sessions.get(session_id)
+    def scrub(self) -> None:
+        """Leave no copy of what has been deleted."""
 
-    def commit(self, session_id: str, session: Session) -> None:
-        """Store `session` if its version is the next one, and raise `SessionConflict` if not."""
-        with self._lock:
-            if session.version != self._version(session_id) + 1:
-                raise SessionConflict(session_id)
-            self._sessions[session_id] = session
-
-    def claim(self, session_id: str, version: int, writer: object) -> None:
-        """Announce a commit on top of `version`, so that a second writer is refused before it generates anything."""
-        if self._writers.setdefault(session_id, writer) is not writer or self._version(session_id) != version:
-            self.release(session_id, writer)
-            raise SessionConflict(session_id)
-
-    def release(self, session_id: str, writer: object) -> None:
-        # No lock: the garbage collector calls this for an abandoned stream, at any point of any thread.
-        if self._writers.get(session_id) is writer:
-            del self._writers[session_id]
-
-    def _version(self, session_id: str) -> int:
-        session = self._sessions.get(session_id)
-        return session.version if session else 0
-
-
-def check_session_id(session_id: object) -> None:
-    if not isinstance(session_id, str) or not _ID.fullmatch(session_id):
-        raise RequestError(
-            "session_id must be 1 to 128 letters, digits and ._:- and must not start with a dot", "session_id"
-        )
+    def close(self) -> None: ...

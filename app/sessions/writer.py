@@ -1,50 +1,127 @@
-"""Committing a turn, and keeping the engine's cached states in step with the log."""
+"""Adding a turn to a session, and keeping the engine's cached states in step with the log.
+
+A turn starts from the mark of the one before, so its cost does not depend on the history. That is loaded only if the
+mark is void or its state is gone.
+"""
 
 import contextlib
 import dataclasses
 
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.engine import Engine
-from rwkv7.engine.errors import EngineError
-from rwkv7.engine.messages import Request
+from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.engine.messages import Request, Snapshot
 from rwkv7.engine.params import Sampling
+from rwkv7.sessions.catalog import Catalog
+from rwkv7.sessions.context import Context
 from rwkv7.sessions.drafts import Draft
-from rwkv7.sessions.store import MemoryStore
+from rwkv7.sessions.log import Mark, Session, check_turn, title_of
+from rwkv7.sessions.reader import History, Reader
+from rwkv7.sessions.retries import Retries
+from rwkv7.sessions.states import READ_ONLY, turn_ends
+
+
+@dataclasses.dataclass(frozen=True)
+class Desk:
+    """What the writers of one service share."""
+
+    engine: Engine
+    reader: Reader
+    catalog: Catalog
+    retries: Retries
 
 
 class Writer:
-    """Adds one turn to one session, wholly or not at all."""
+    """Adds one turn to one session, wholly or not at all. A session that does not exist yet has version 0."""
 
-    def __init__(self, engine: Engine, store: MemoryStore, session_id: str, draft: Draft) -> None:
-        self._engine = engine
-        self._store = store
-        self._session_id = session_id
+    def __init__(self, desk: Desk, session: Session, draft: Draft, context: Context) -> None:
+        if session.setup.kind != draft.kind:
+            message = f"is a {session.setup.kind} session and cannot take a {draft.kind} request"
+            raise RequestError(f"session {session.key.id!r} {message}", "session_id")
+        self.session = session
+        self._desk = desk
         self._draft = draft
+        self._attempt = context.attempt
+        setup = draft.setup(session.setup)
+        self._setup = setup if context.state is None else dataclasses.replace(setup, state=context.state)
+        turn = context.session_turn
+        self._kept = session.turns if turn is None else check_turn(session.turns, turn, "session_turn")
+        self._history: History | None = None
+        self._base = self._stored_base() or self._load_history().marks[-1]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._base.tokens + len(self._draft.token_ids)
 
     def request(self, sampling: Sampling) -> Request:
-        """The request that generates the turn's reply."""
-        draft = self._draft
-        # A turn that adds no tokens cannot start at the history's end, as it must read one to predict the next.
-        resume_at = draft.history_end if len(draft.prompt) > draft.history_end else draft.session.checkpoint
-        return Request(draft.prompt, sampling, resume_at=(resume_at,), save_at=(draft.checkpoint,))
+        """The request that reads what is new, and generates the turn's reply."""
+        prompt = [*self._base.unread, *self._draft.token_ids]
+        request = self._from_base(prompt, sampling)
+        return self.with_history(request) if self._history else request
+
+    def with_history(self, request: Request) -> Request:
+        """The same request from the session's first token on, for when it has ended with STATE_MISSING."""
+        new = request.prompt[len(self._base.unread) :]
+        token_ids, marks = self._history or self._load_history()
+        self._base = marks[-1]  # the log is the truth, should an imported mark have been false
+        checkpoint = self._checkpoint()
+        resume = (*turn_ends(self.session, marks), checkpoint)
+        return dataclasses.replace(request, prompt=[*token_ids, *new], offset=0, resume=resume, save=(checkpoint,))
 
     def claim(self) -> None:
-        self._store.claim(self._session_id, self._draft.session.version, self)
+        self._desk.catalog.claim(self.session.key, self)
 
     def release(self) -> None:
-        self._store.release(self._session_id, self)
+        self._desk.catalog.release(self.session.key, self)
 
     def commit(self, reply: Reply) -> None:
-        base, checkpoint = self._draft.session, self._draft.checkpoint
-        turns = (*base.turns, self._draft.record(reply))
-        session = dataclasses.replace(base, turns=turns, checkpoint=checkpoint, version=base.version + 1)
-        self._store.commit(self._session_id, session)
-
-        # The state that generated the reply has also read the cue and part of the stop text, and cannot be rewound.
-        # So the recorded reply is read from the checkpoint in the background; the next turn waits for that state.
-        history = session.token_ids()
-        if len(history) > checkpoint:
-            read = Request(history, Sampling(max_tokens=0), resume_at=(checkpoint,), save_at=(len(history),))
-            with contextlib.suppress(EngineError):  # the turn is safe in the log
-                self._engine.submit(read, lambda update: None)
+        turn, token_ids = self._draft.record(reply)
+        mark = self._desk.reader.advance(self._base, self._setup, token_ids)
+        receipt = self._attempt.receipt(reply) if self._attempt else None
+        keyed = bool(receipt and receipt.key)
+        session = self.session.next(
+            setup=self._setup,
+            turns=self._kept + 1,
+            title=self.session.title if self._kept else title_of(turn),
+            mark=mark,
+            receipt=None if keyed else receipt,
+        )
+        turn = dataclasses.replace(turn, mark=mark, receipt=receipt if keyed else None)
+        self._desk.catalog.commit(session, [turn], shortens=self._kept < self.session.turns)
+        self.session = session
+        if self._attempt:
+            self._desk.retries.committed(session.key, self._attempt)
+        self._save(mark, token_ids)
         self.release()
+
+    def _save(self, mark: Mark, token_ids: list[int]) -> None:
+        """The state that generated the reply has read the cue and part of the stop text, and cannot be rewound.
+
+        So the recorded reply is read from the checkpoint, in the background. The next turn waits for that state.
+        """
+        tokens = [*self._base.unread, *token_ids][: mark.position - self._base.position]
+        request = dataclasses.replace(self._from_base(tokens, READ_ONLY), save=(self.session.snapshot(mark),))
+        with contextlib.suppress(EngineError):  # the turn is safe in the log
+            self._desk.engine.submit(request, lambda update: None)
+        if not request.offset:  # it needs no earlier state, so it would succeed after an erase
+            self._desk.catalog.sweep_if_erased(self.session)
+
+    def _from_base(self, prompt: list[int], sampling: Sampling) -> Request:
+        base, checkpoint = self._base, self._checkpoint()
+        resume = (self.session.snapshot(base), checkpoint)
+        return Request(prompt, sampling, base.position, resume, (checkpoint,), self._setup.state or None)
+
+    def _checkpoint(self) -> Snapshot:
+        mark = self._desk.reader.advance(self._base, self._setup, self._draft.token_ids[: self._draft.checkpoint])
+        return self.session.snapshot(mark, durable=False)
+
+    def _stored_base(self) -> Mark | None:
+        reader, session, kept = self._desk.reader, self.session, self._kept
+        if not kept:
+            return reader.origin(self._setup)
+        mark = session.mark if kept == session.turns else self._desk.catalog.turns(session, kept - 1, kept)[0].mark
+        return mark if mark and reader.holds(mark, self._setup) else None
+
+    def _load_history(self) -> History:
+        self._history = self._desk.reader.replay(self._setup, self._desk.catalog.turns(self.session, 0, self._kept))
+        return self._history

@@ -51,7 +51,7 @@ def run(request):
                 if over:
                     break
             if reply.sequel:
-                seen.read.append(tokenizer.decode(reply.sequel.token_ids))
+                seen.read.append("".join(seen.read[-1:]) + tokenizer.decode(reply.sequel.token_ids))
                 sampling = reply.sequel.sampling
         assert reply.finish_reason and len(seen.read) == len(scripts) - 1
         assert (seen.reasoning, seen.text, seen.calls) == (reply.reasoning, reply.text, list(reply.tool_calls))

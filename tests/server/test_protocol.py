@@ -7,12 +7,10 @@ import threading
 import httpx
 import openai
 import pytest
-import uvicorn
 from scripted_engine import ScriptedEngine
+from server import serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.server.address import bind, listen
-from rwkv7.server.app import create_app
 from rwkv7.sessions.service import Service
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -23,20 +21,16 @@ VALID = {CHAT: {"messages": HI}, TEXT: {"prompt": "Hi"}}
 @pytest.fixture(scope="module")
 def running():
     engine = ScriptedEngine()
-    server = uvicorn.Server(uvicorn.Config(create_app(Service(engine, TEMPLATES["g1"]), "m"), log_config=None))
-    listener = bind("127.0.0.1", 0)
-    url = listen(listener, 16)
-    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-    thread.start()
-    with httpx.Client(base_url=url, timeout=20, trust_env=False) as http:
+    with (
+        serve_in_thread(Service(engine, TEMPLATES["g1"])) as url,
+        httpx.Client(base_url=url, timeout=20, trust_env=False) as http,
+    ):
         yield engine, http, openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=20)
-    server.should_exit = True
-    thread.join(20)
 
 
 @pytest.fixture
 def engine(running):
-    running[0].__init__(">\nHello")
+    running[0].__init__(">\nHello", running[0].tokenizer)
     return running[0]
 
 
@@ -256,7 +250,7 @@ def test_hanging_up_cancels_the_request_and_its_turn(http, engine, stream, token
 
     engine.script = "Hello"
     assert http.post(CHAT, json=body).status_code == 200
-    assert engine.requests[1].prompt == engine.requests[0].prompt
+    assert engine.prompts[1] == engine.prompts[0]
 
 
 def test_the_header_and_the_field_name_the_same_session(http, engine):
@@ -266,7 +260,7 @@ def test_the_header_and_the_field_name_the_same_session(http, engine):
     error_of(http.post(CHAT, json={"messages": HI, "session_id": "same"}, headers={"X-Session-Id": "other"}), 400)
 
 
-def test_the_server_answers_while_a_large_prompt_is_tokenised(http, engine):
+def test_the_server_answers_while_a_large_prompt_is_tokenised(http, engine, monkeypatch):
     entered, release = threading.Event(), threading.Event()
     encode = engine.tokenizer.encode
 
@@ -275,7 +269,7 @@ def test_the_server_answers_while_a_large_prompt_is_tokenised(http, engine):
         release.wait(60)
         return encode(text)
 
-    engine.tokenizer.encode = slow_encode
+    monkeypatch.setattr(engine.tokenizer, "encode", slow_encode)
     engine.script = None
     with open_request(http, {"messages": [{"role": "user", "content": "a" * 100_000}]}):
         assert entered.wait(20)

@@ -5,11 +5,14 @@ from scripted_engine import ScriptedEngine
 
 from rwkv7 import EngineError, RequestError, SamplingParams
 from rwkv7.chat.template import TEMPLATES
+from rwkv7.sessions.context import Context
+from rwkv7.sessions.errors import SessionConflict, UnknownSession
+from rwkv7.sessions.log import LOCAL, Key
 from rwkv7.sessions.service import Service
-from rwkv7.sessions.store import MemoryStore, Session, SessionConflict
 from rwkv7.weights.tokenizer import ByteTokenizer
 
 DEFAULTS = SamplingParams()
+S, KEY = Context(session_id="s"), Key(LOCAL, "s")
 CUE = "Assistant: <think></think"
 
 
@@ -42,8 +45,8 @@ def system(text):
     return {"role": "system", "content": text}
 
 
-def say(service, *messages, session_id="s", **options):
-    return service.chat(messages, DEFAULTS, session_id=session_id, **options).wait()[0]
+def say(service, *messages, session_id="s", n=1, **context):
+    return service.chat(messages, DEFAULTS, Context(session_id=session_id, **context), n=n).wait()[0]
 
 
 def test_a_session_feeds_the_ids_of_the_whole_history(service, engine):
@@ -54,19 +57,70 @@ def test_a_session_feeds_the_ids_of_the_whole_history(service, engine):
     continued = {"role": "assistant", "content": "It is >\nFine."}
     say(service, system("Be brief."), user("One"), fine, user("Two"), continued, user("Three"), session_id=None)
 
-    in_session, whole = engine.generating[-2:]
-    assert in_session.prompt == whole.prompt
-    assert whole.resume_at == whole.save_at == ()
+    assert engine.prompts[-2] == engine.prompts[-1]
 
 
-def test_each_request_resumes_from_the_state_that_the_one_before_saved(service, engine):
+def test_a_turn_sends_only_what_is_new_and_loads_no_history(service, engine, monkeypatch):
+    monkeypatch.setattr(service.catalog.store, "read", None)
+    for text in ("One", "Two", "Three"):
+        say(service, system("Be brief."), user(text))
+    assert [request.sampling.max_tokens for request in engine.requests] == [4096, 0] * 3
+    assert [[snapshot.durable for snapshot in request.save] for request in engine.requests] == [[False], [True]] * 3
+    assert engine.tokenizer.decode(engine.generating[-1].prompt) == f"User: Three\n\n{CUE}"
+    assert engine.last_prompt.startswith("System: Be brief.\n\nUser: One\n\nAssistant: Fine.\n\nUser: Two")
+
+
+def test_a_lost_state_is_rebuilt_once(service, engine):
+    say(service, user("One"))
+    engine.cache.clear()
+    reply = say(service, user("Two"))
+    assert engine.last_prompt == f"User: One\n\nAssistant: Fine.\n\nUser: Two\n\n{CUE}"
+    assert reply.prompt_tokens == len(engine.prompts[-1])
+    say(service, user("Three"))
+    assert [bool(request.offset) for request in engine.generating] == [False, True, False, True]
+
+
+def test_an_earlier_turn_is_replaced_only_by_one_that_commits(service, engine):
     for text in ("One", "Two", "Three"):
         say(service, user(text))
-    assert [request.sampling.max_tokens for request in engine.requests] == [4096, 0] * 3
-    for earlier, later in zip(engine.requests, engine.requests[1:], strict=False):
-        assert earlier.prompt[: earlier.save_at[0]] == later.prompt[: later.resume_at[0]]
-    last = engine.generating[-1]
-    assert engine.tokenizer.decode(last.prompt[last.resume_at[0] :]) == f"User: Three\n\n{CUE}"
+    script, engine.script = engine.script, None
+    job = service.chat([user("Lost")], DEFAULTS, Context(session_id="s", session_turn=1))
+    job.start(lambda: None, streaming=True)
+    job.close()
+    assert service.catalog.load(KEY).turns == 3
+
+    engine.script = script
+    say(service, user("Other"), session_turn=1)
+    assert engine.last_prompt == f"User: One\n\nAssistant: Fine.\n\nUser: Other\n\n{CUE}"
+    assert all(request.offset for request in engine.generating[1:])
+    assert [turn.messages[0]["content"] for turn in service.catalog.read(KEY).turns] == ["One", "Other"]
+
+
+def test_owners_share_neither_sessions_nor_prefixes(service, engine):
+    say(service, user("Secret"), owner="ada")
+    say(service, user("Hi"), owner="bob")
+    assert "Secret" not in engine.last_prompt
+    with pytest.raises(UnknownSession):
+        service.catalog.read(KEY)
+    for owner in ("ada", "bob"):
+        say(service, user("The same long message from both"), session_id=None, owner=owner)
+    ada, bob = ({snapshot.key for snapshot in request.save + request.resume} for request in engine.generating[-2:])
+    assert ada and bob and not ada & bob
+
+
+@pytest.mark.parametrize("made_again", [False, True])
+def test_a_turn_cannot_bring_back_a_session_that_was_erased_under_it(service, engine, made_again):
+    say(service, user("Secret"))
+    job = service.chat([user("Late")], DEFAULTS, S)
+    group = service.catalog.load(KEY).group
+    service.catalog.delete(KEY)
+    if made_again:  # and so has the same version as before
+        say(service, user("New"))
+    with pytest.raises(SessionConflict):
+        job.wait()
+    assert group not in {key[1] for key in engine.cache}
+    say(service, user("Hi"))
+    assert "Secret" not in engine.last_prompt and "Late" not in engine.last_prompt
 
 
 def test_system_text_persists_until_replaced(service, engine):
@@ -96,24 +150,24 @@ def test_sessions_do_not_mix(service, engine):
 )
 def test_a_raw_session_joins_token_ids_without_stops(service, engine, params, kept):
     engine.script = "ab.\ncé"
-    service.complete(["x"], SamplingParams(**params), session_id="s").wait()
-    service.complete([[7]], DEFAULTS, session_id="s").wait()
-    assert engine.generating[-1].prompt == [0, ord("x"), *kept, 7]
-    assert engine.generating[-1].resume_at == (2 + len(kept),)
+    service.complete(["x"], SamplingParams(**params), S).wait()
+    service.complete([[7]], DEFAULTS, S).wait()
+    assert engine.prompts[-1] == [0, ord("x"), *kept, 7]
+    assert len(engine.generating[-1].prompt) == 2
 
 
 def test_the_first_turn_decides_the_leading_token(service, engine):
     engine.script = "b"
-    service.complete(["a"], DEFAULTS, session_id="s", add_special_tokens=False).wait()
-    service.complete(["c"], DEFAULTS, session_id="s").wait()
-    assert engine.generating[-1].prompt == list(b"abc")
+    service.complete(["a"], DEFAULTS, Context(session_id="s", add_special_tokens=False)).wait()
+    service.complete(["c"], DEFAULTS, S).wait()
+    assert engine.prompts[-1] == list(b"abc")
 
 
 @pytest.mark.parametrize("ending", ["abandoned", "failed"])
 def test_an_unfinished_turn_leaves_no_trace(service, engine, ending):
     say(service, system("A"), user("One"))
     script, engine.script = engine.script, None
-    job = service.chat([system("B"), user("Lost")], DEFAULTS, session_id="s")
+    job = service.chat([system("B"), user("Lost")], DEFAULTS, S)
     job.start(lambda: None, streaming=True)
     request_id = engine.held.get_nowait()
     engine.send(request_id, 1, "half")
@@ -132,14 +186,14 @@ def test_an_unfinished_turn_leaves_no_trace(service, engine, ending):
 
 
 def test_a_turn_is_committed_before_its_last_text(service, engine):
-    stream = service.chat([user("One")], DEFAULTS, session_id="s").stream()
+    stream = service.chat([user("One")], DEFAULTS, S).stream()
     assert next(stream) == "Fine."
     say(service, user("Two"))
     assert "User: One\n\nAssistant: Fine." in engine.last_prompt
 
 
 def test_a_turn_drafted_on_an_older_history_is_refused(service, engine):
-    stale = service.chat([user("Stale")], DEFAULTS, session_id="s")
+    stale = service.chat([user("Stale")], DEFAULTS, S)
     say(service, user("One"))
     with pytest.raises(SessionConflict):
         stale.wait()
@@ -147,16 +201,7 @@ def test_a_turn_drafted_on_an_older_history_is_refused(service, engine):
     assert "Stale" not in engine.last_prompt
 
 
-def test_the_store_commits_each_version_once():
-    store = MemoryStore()
-    store.commit("s", Session("raw", (), version=1))
-    for version in (1, 3):
-        with pytest.raises(SessionConflict):
-            store.commit("s", Session("chat", (), version=version))
-    assert store.load("s").kind == "raw"
-
-
-@pytest.mark.parametrize("session_id", ["", ".a", "a/b", "a b", "a\n", "é", "a" * 129, 5])
+@pytest.mark.parametrize("session_id", ["", ".a", "..", "a/b", "a\\b", "a b", "a\n", "é", "a" * 129, 5])
 def test_bad_ids_are_refused(service, session_id):
     with pytest.raises(RequestError, match="session_id must be"):
         say(service, user("Hi"), session_id=session_id)
@@ -166,10 +211,10 @@ def test_what_a_session_cannot_take(service):
     session_id = "aZ9._:-".ljust(128, "x")
     say(service, user("Hi"), session_id=session_id)
     with pytest.raises(RequestError, match="is a chat session"):
-        service.complete(["a"], DEFAULTS, session_id=session_id)
+        service.complete(["a"], DEFAULTS, Context(session_id=session_id))
     with pytest.raises(RequestError, match="n must be 1"):
         say(service, user("Hi"), n=2)
     with pytest.raises(RequestError, match="exactly one prompt"):
-        service.complete(["a", "b"], DEFAULTS, session_id="raw")
+        service.complete(["a", "b"], DEFAULTS, S)
     with pytest.raises(RequestError, match="needs a user or assistant message"):
         say(service, system("A"))

@@ -4,7 +4,7 @@ import itertools
 import queue
 
 from rwkv7.engine.errors import EngineError
-from rwkv7.engine.messages import Update
+from rwkv7.engine.messages import STATE_MISSING, Update
 from rwkv7.weights.tokenizer import ByteTokenizer
 
 
@@ -12,19 +12,27 @@ class ScriptedEngine:
     """Answers each request with the tokens of `script` and then token 0.
 
     While `script` is None, requests stay open: they appear in `held`, and the test answers them with `send`.
+    In place of a state it caches the tokens that the state would have read.
     """
 
-    name = origin = "scripted"
+    name = origin = fingerprint = "scripted"
 
     def __init__(self, script=None, tokenizer=None):
         self.script = script
         self.tokenizer = tokenizer or ByteTokenizer()
         self.healthy = True
+        self.states = {}
+        self.cache = {}
         self.requests = []
+        self.prompts = []  # all that the model would have read before each reply, resumed or not
         self.held = queue.Queue()
         self.cancelled = queue.Queue()
         self._ids = itertools.count()
         self._receivers = {}
+
+    @property
+    def vocab_size(self):
+        return len(self.tokenizer.pieces)
 
     @property
     def generating(self):
@@ -33,7 +41,7 @@ class ScriptedEngine:
 
     @property
     def last_prompt(self):
-        return self.tokenizer.decode(self.generating[-1].prompt)
+        return self.tokenizer.decode(self.prompts[-1])
 
     def submit(self, request, deliver):
         if not self.healthy:
@@ -41,9 +49,14 @@ class ScriptedEngine:
         request_id = next(self._ids)
         self.requests.append(request)
         self._receivers[request_id] = deliver
+        if (tokens := self._read(request)) is None:
+            self.send(request_id, None, "", error=STATE_MISSING)
+            return request_id
         if request.sampling.max_tokens == 0:
             self.send(request_id, None, "", "length")
-        elif self.script is None:
+            return request_id
+        self.prompts.append(tokens)
+        if self.script is None:
             self.held.put(request_id)
         else:
             self._play(request_id, request.sampling)
@@ -58,8 +71,26 @@ class ScriptedEngine:
     def cancel(self, request_id):
         self.cancelled.put(request_id)
 
+    def progress(self, request_id):
+        return 0
+
+    def read_state(self, snapshot):
+        return None
+
+    def forget(self, group):
+        self.cache = {key: tokens for key, tokens in self.cache.items() if key[1] != group}
+
     def close(self):
         self.healthy = False
+
+    def _read(self, request):
+        found = [self.cache[s.key] for s in request.resume if s.key in self.cache and s.position >= request.offset]
+        if request.offset and not found:
+            return None
+        tokens = [*(found[0][: request.offset] if found else ()), *request.prompt]
+        assert all(state == tokens[: len(state)] for state in found), "a name stands for other tokens"
+        self.cache |= {snapshot.key: tokens[: snapshot.position] for snapshot in request.save}
+        return tokens
 
     def _play(self, request_id, sampling):
         tokens = [*self.tokenizer.encode(self.script), 0]

@@ -1,4 +1,4 @@
-"""A real `rwkv7 serve` process on a free loopback port."""
+"""Real servers on free loopback ports."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,12 +35,13 @@ def environment(**variables):
 
 @contextlib.contextmanager
 def serve(model, *options, env=None, timeout=300):
-    """Run `rwkv7 serve --model MODEL OPTIONS` until the block ends."""
+    """Run `rwkv7 serve --model MODEL OPTIONS` until the block ends. By default it has a data folder of its own."""
     command = [*RWKV7, "serve", "--model", str(model), "--port", "0", *options]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "server.log"
+        variables = environment(**{"XDG_DATA_HOME": folder} | (env or {}))
         with log.open("wb") as output:
-            process = subprocess.Popen(command, stdout=output, stderr=output, env=environment(**(env or {})))
+            process = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
         try:
             server = Server(_wait_for_url(process, log, timeout), process)
             yield server
@@ -50,6 +52,26 @@ def serve(model, *options, env=None, timeout=300):
             finally:
                 process.kill()
         server.log_text = log.read_text(errors="replace")
+
+
+@contextlib.contextmanager
+def serve_in_thread(service, name="m"):
+    """The application on uvicorn in this process, so that a test can reach into the service. Gives its URL."""
+    import uvicorn
+
+    from rwkv7.server.address import bind, listen
+    from rwkv7.server.app import create_app
+
+    server = uvicorn.Server(uvicorn.Config(create_app(service, name), log_config=None))
+    listener = bind("127.0.0.1", 0)
+    url = listen(listener, 128)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield url
+    finally:
+        server.should_exit = True
+        thread.join(20)
 
 
 def _wait_for_url(process, log, timeout):

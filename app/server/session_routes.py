@@ -1,0 +1,122 @@
+"""The routes under /v1/sessions."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from rwkv7.engine.errors import RequestError
+from rwkv7.server.calls import attempt_of, owner_of, read_body
+from rwkv7.server.errors import json_response
+from rwkv7.server.response import JobRunner
+from rwkv7.server.schemas import Fields
+from rwkv7.server.waker import Waker
+from rwkv7.server.wire import usage
+from rwkv7.sessions.catalog import PAGE
+from rwkv7.sessions.context import Context
+from rwkv7.sessions.job import Job
+from rwkv7.sessions.log import Key, make_key
+from rwkv7.sessions.service import Service
+
+
+class AppendBody(Fields):
+    messages: Any = None
+    text: Any = None
+    session_turn: int | None = None
+    state: str | None = None
+    add_special_tokens: bool | None = None
+
+
+class ForkBody(Fields):
+    id: str
+    turn: int | None = None
+
+
+class RewindBody(Fields):
+    turn: int
+
+
+def add_session_routes(app: FastAPI, service: Service, waker: Waker) -> None:
+    routes, one = _Routes(service, waker), "/v1/sessions/{id}"
+    app.add_route("/v1/sessions", routes.page, methods=["GET"])
+    app.add_route(one, routes.session, methods=["GET", "PUT", "DELETE"])
+    app.add_route(f"{one}/append", routes.append, methods=["POST"])
+    app.add_route(f"{one}/fork", routes.fork, methods=["POST"])
+    app.add_route(f"{one}/rewind", routes.rewind, methods=["POST"])
+    app.add_route(f"{one}/export", routes.export, methods=["GET"])
+
+
+class _Routes:
+    def __init__(self, service: Service, waker: Waker) -> None:
+        self._service = service
+        self._catalog = service.catalog
+        self._waker = waker
+
+    async def page(self, request: Request) -> Response:
+        owner, query = owner_of(request), request.query_params
+        after = make_key(owner, query["after"], "after") if query.get("after") else None
+        try:
+            limit = int(query.get("limit", PAGE))
+        except ValueError:
+            raise RequestError("limit must be a whole number", "limit") from None
+
+        def page() -> object:
+            sessions, more = self._catalog.page(owner, after, limit, query.get("order", "id"))
+            data = [session.describe() for session in sessions]
+            return {"object": "list", "data": data, "has_more": more, "last_id": data[-1]["id"] if data else None}
+
+        return await _answer(page)
+
+    async def session(self, request: Request) -> Response:
+        key = _key(request)
+        if request.method == "PUT":
+            data = await read_body(request)
+            return await _answer(lambda: self._catalog.restore(key, data).describe())
+        if request.method == "DELETE":
+            await run_in_threadpool(self._catalog.delete, key)
+            return json_response({"id": key.id, "object": "session", "deleted": True})
+        return await _answer(lambda: self._catalog.read(key).describe())
+
+    async def append(self, request: Request) -> Response:
+        key, data = _key(request), await read_body(request)
+        job = await asyncio.to_thread(self._appending, request, key, data)
+        await JobRunner(job, self._waker, request.receive).finish()
+        return await _answer(lambda: self._catalog.load(key).describe() | {"usage": usage(job.replies)})
+
+    async def fork(self, request: Request) -> Response:
+        key, body = _key(request), ForkBody.parse(await read_body(request))
+        new = make_key(key.owner, body.id, "id")
+        return await _answer(lambda: self._catalog.fork(key, new, body.turn).describe())
+
+    async def rewind(self, request: Request) -> Response:
+        key, body = _key(request), RewindBody.parse(await read_body(request))
+        return await _answer(lambda: self._catalog.rewind(key, body.turn).describe())
+
+    async def export(self, request: Request) -> Response:
+        key = _key(request)
+        headers = {"content-disposition": f'attachment; filename="{key.id}.safetensors"'}
+        data = await run_in_threadpool(self._catalog.export, key)
+        return Response(data, headers=headers, media_type="application/octet-stream")
+
+    def _appending(self, request: Request, key: Key, data: bytes) -> Job:
+        body = AppendBody.parse(data)
+        context = Context(
+            owner=key.owner,
+            session_id=key.id,
+            session_turn=body.session_turn,
+            state=body.state,
+            add_special_tokens=body.add_special_tokens is not False,
+            attempt=attempt_of(request, body.given()),
+        )
+        return self._service.append(context, body.messages, body.text)
+
+
+def _key(request: Request) -> Key:
+    return make_key(owner_of(request), request.path_params["id"])
+
+
+async def _answer(work: Callable[[], object]) -> Response:
+    # Not on asyncio's threads: this can take long, and turns need those.
+    return await run_in_threadpool(lambda: json_response(work()))

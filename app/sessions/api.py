@@ -1,0 +1,66 @@
+"""Sessions in the Python API."""
+
+import builtins
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rwkv7.engine.errors import RequestError
+from rwkv7.sessions.catalog import PAGE
+from rwkv7.sessions.context import Context
+from rwkv7.sessions.log import LOCAL, make_key
+from rwkv7.sessions.service import Service
+
+
+class Sessions:
+    """`LLM.sessions`. A session is described by a dictionary, the same as over HTTP.
+
+    An unknown id, or one that should be new and is not, raises `RequestError`.
+    """
+
+    def __init__(self, service: Service, keep_alive: object) -> None:
+        self._service = service
+        self._catalog = service.catalog
+        self._keep_alive = keep_alive
+
+    def list(self, *, limit: int = PAGE, after: str | None = None) -> builtins.list[dict[str, Any]]:
+        """Up to `limit` sessions in the order of their ids, starting after the id `after`."""
+        sessions, _ = self._catalog.page(LOCAL, None if after is None else make_key(LOCAL, after, "after"), limit)
+        return [session.describe() for session in sessions]
+
+    def get(self, session_id: str) -> dict[str, Any]:
+        """A session with its `messages` or `text`."""
+        return self._catalog.read(make_key(LOCAL, session_id)).describe()
+
+    def append(
+        self,
+        session_id: str,
+        *,
+        messages: Sequence[Mapping[str, Any]] | None = None,
+        text: str | None = None,
+        state: str | None = None,
+    ) -> dict[str, Any]:
+        """Read messages or raw text as a turn without a reply, creating the session if need be."""
+        self._service.append(Context(session_id=session_id, state=state), messages, text).wait()
+        return self._catalog.load(make_key(LOCAL, session_id)).describe()
+
+    def fork(self, session_id: str, new_id: str, *, turn: int | None = None) -> dict[str, Any]:
+        """Copy a session, or its first `turn` turns."""
+        return self._catalog.fork(make_key(LOCAL, session_id), make_key(LOCAL, new_id, "new_id"), turn).describe()
+
+    def rewind(self, session_id: str, turn: int) -> dict[str, Any]:
+        """Drop all but the first `turn` turns."""
+        return self._catalog.rewind(make_key(LOCAL, session_id), turn).describe()
+
+    def export(self, session_id: str) -> bytes:
+        """The contents of a safetensors file with the session's log and state."""
+        return self._catalog.export(make_key(LOCAL, session_id))
+
+    def import_(self, session_id: str, data: bytes) -> dict[str, Any]:
+        """Make a new session from an export, which other weights may have made."""
+        if not isinstance(data, bytes):
+            raise RequestError(f"data must be the bytes of an export, not {type(data).__name__}", "data")
+        return self._catalog.restore(make_key(LOCAL, session_id), data).describe()
+
+    def delete(self, session_id: str) -> None:
+        """Erase a session's log and states."""
+        self._catalog.delete(make_key(LOCAL, session_id))

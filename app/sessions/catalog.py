@@ -1,0 +1,171 @@
+"""Everything that is done to sessions besides answering in them. All of it blocks, and none of it needs a model."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+from rwkv7.engine.errors import RequestError
+from rwkv7.sessions import export
+from rwkv7.sessions.errors import SessionConflict, SessionExists, StoreError, UnknownSession
+from rwkv7.sessions.log import LOCAL, Key, Log, Session, Turn, check_turn, title_of
+from rwkv7.sessions.options import SessionOptions
+from rwkv7.sessions.prefixes import prefix_group
+from rwkv7.sessions.sqlite_store import SQLiteStore
+from rwkv7.sessions.states import FiledStates
+from rwkv7.sessions.store import Store
+
+PAGE, LARGEST_PAGE = 100, 1000
+
+
+class Catalog:
+    def __init__(self, store: Store, states: FiledStates) -> None:
+        self.store = store
+        self._states = states
+        self._writers: dict[Key, object] = {}
+
+    @classmethod
+    def without_model(cls, options: SessionOptions) -> Self:
+        return cls(SQLiteStore(options.log_file), FiledStates(options.state_folder))
+
+    def close(self) -> None:
+        self.store.close()
+
+    def page(
+        self, owner: str, after: Key | None = None, limit: int = PAGE, order: str = "id"
+    ) -> tuple[list[Session], bool]:
+        """Sessions, and whether there are more."""
+        if isinstance(limit, bool) or not isinstance(limit, int) or not 1 <= limit <= LARGEST_PAGE:
+            raise RequestError(f"limit must be a whole number from 1 to {LARGEST_PAGE}", "limit")
+        if order == "id":
+            sessions = self.store.page(owner, after.id if after else "", limit + 1)
+        elif order == "recent":
+            sessions = self.store.recent(owner, self.load(after) if after else None, limit + 1)
+        else:
+            raise RequestError("order must be id or recent", "order")
+        return sessions[:limit], len(sessions) > limit
+
+    def load(self, key: Key) -> Session:
+        if (session := self.store.load(key)) is None:
+            raise UnknownSession(key.id)
+        return session
+
+    def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log:
+        if (log := self.store.read(key, start, stop)) is None:
+            raise UnknownSession(key.id)
+        return log
+
+    def turns(self, session: Session, start: int, stop: int) -> Sequence[Turn]:
+        """Turns of exactly this version."""
+        log = self.store.read(session.key, start, stop)
+        if not log or (log.session.group, log.session.version) != (session.group, session.version):
+            raise SessionConflict(session.key.id)
+        return log.turns
+
+    def fork(self, key: Key, new: Key, turn: object = None) -> Session:
+        """A new session with the first `turn` turns of another, or all."""
+        source, turns = self.read(key)
+        kept = turns if turn is None else turns[: check_turn(source.turns, turn)]
+        log = _new_log(Session(new, source.setup), [dataclasses.replace(each, receipt=None) for each in kept])
+        self._create(log)
+        self._states.copy(source, log.session)
+        return log.session
+
+    def rewind(self, key: Key, turn: object) -> Session:
+        """Keep only the first `turn` turns."""
+        self.claim(key, writer := object())
+        try:
+            session = self.load(key)
+            if (kept := check_turn(session.turns, turn)) == session.turns:
+                return session
+            mark = self.turns(session, kept - 1, kept)[0].mark if kept else None
+            session = session.next(turns=kept, mark=mark, title=session.title if kept else "")
+            self.commit(session, shortens=True)
+        finally:
+            self.release(key, writer)
+        self._states.copy(session, session)  # so that it is the one in the session's file again
+        return session
+
+    def export(self, key: Key) -> bytes:
+        log, state = self._states.take(self.read(key))
+        self.sweep_if_erased(log.session)
+        return export.dump(log, state)
+
+    def restore(self, key: Key, data: bytes) -> Session:
+        """Import what `export` gave."""
+        exported, state = export.parse(data)
+        if self.store.load(key):
+            raise SessionExists(key.id)
+        log = _new_log(Session(key, exported.setup, created=exported.created), exported.turns)
+        self._states.open(log.session.group)
+        try:
+            log = self._states.adopt(log, state)
+        except BaseException:
+            self.sweep_if_erased(log.session)
+            raise
+        self._create(log)
+        return log.session
+
+    def delete(self, key: Key) -> None:
+        while not self._erase(self.load(key)):
+            pass  # a turn has just been committed
+        # The owner may have sent the same conversation without a session, and those states have no other name.
+        self._states.erase(prefix_group(key.owner))
+        self.store.scrub()
+
+    def expire(self, before: float) -> int:
+        """Erase up to a page of the sessions that were last changed before that time, and return how many."""
+        idle = self.store.idle(before, LARGEST_PAGE)
+        if count := sum(self._erase(session) for session in idle if session.key not in self._writers):
+            self.store.scrub()
+        return count
+
+    def claim(self, key: Key, writer: object) -> None:
+        """Refuse a second writer before it generates anything. One in another process is refused by `commit`."""
+        if self._writers.setdefault(key, writer) is not writer:
+            raise SessionConflict(key.id)
+
+    def release(self, key: Key, writer: object) -> None:
+        # No lock: the garbage collector calls this for an abandoned stream, at any point of any thread.
+        if self._writers.get(key) is writer:
+            del self._writers[key]
+
+    def commit(self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False) -> None:
+        try:
+            self._states.open(session.group)
+            if not self.store.commit(session, turns, shortens=shortens):
+                raise SessionConflict(session.key.id)
+        except (SessionConflict, StoreError):
+            self.sweep_if_erased(session)
+            raise
+
+    def sweep_if_erased(self, session: Session) -> None:
+        """Remove the states that were made for a session which does not exist, or no longer does."""
+        with contextlib.suppress(StoreError):
+            current = self.store.load(session.key)
+            if not current or current.group != session.group:
+                self._states.erase(session.group)
+
+    def _create(self, log: Log) -> None:
+        try:
+            self.commit(*log)
+        except SessionConflict:
+            raise SessionExists(log.session.key.id) from None
+
+    def _erase(self, session: Session) -> bool:
+        self._states.erase(session.group)  # first, since after a crash nothing would lead to them
+        if deleted := self.store.delete(session):
+            self._states.erase(session.group)
+        return deleted
+
+
+def check_store(options: SessionOptions) -> None:
+    """Refuse a damaged or newer log before a model is loaded."""
+    with contextlib.closing(Catalog.without_model(options)) as catalog:
+        catalog.page(LOCAL, limit=1)
+
+
+def _new_log(session: Session, turns: Sequence[Turn]) -> Log:
+    if not turns:
+        return Log(session.next(), turns)
+    return Log(session.next(turns=len(turns), mark=turns[-1].mark, title=title_of(turns[0])), turns)

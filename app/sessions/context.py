@@ -1,0 +1,25 @@
+"""Who makes a request, and what it continues."""
+
+from dataclasses import dataclass
+
+from rwkv7.sessions.log import LOCAL
+from rwkv7.sessions.retries import Attempt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """The defaults are those of a local request without a session.
+
+    Attributes:
+        session_turn: Continue from this many of the session's first turns, and replace the later ones.
+        state: The name of a tuned state to start from, or "" for zeros. None keeps a session's.
+        add_special_tokens: Read a token 0 first. In a session the first turn decides.
+        attempt: For a client that may send the request again.
+    """
+
+    owner: str = LOCAL
+    session_id: str | None = None
+    session_turn: int | None = None
+    state: str | None = None
+    add_special_tokens: bool = True
+    attempt: Attempt | None = None

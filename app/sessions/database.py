@@ -1,0 +1,183 @@
+"""A SQLite file for many threads and processes: reads never wait, and writes that come together share one sync."""
+
+import errno
+import sqlite3
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rwkv7.sessions.errors import StoreError, StoreFull
+
+Write = Callable[[sqlite3.Connection], bool]
+
+# `secure_delete` zeroes a deleted row, but not the copies that it left behind whenever the tree was rebalanced. Only
+# the start of a row is in the tree: the rest is in overflow pages, which never move. So a table puts this column
+# before its text, and pages are as small as they can be.
+PADDING = "padding BLOB NOT NULL DEFAULT (zeroblob(512))"
+_PAGE_BYTES = 512
+
+_BUSY_SECONDS = 30  # to wait for another process
+
+
+class Database:
+    """The file is made by the first write. Without a path the database is in memory.
+
+    `version` is kept as the file's `user_version`, and a file with a higher one is refused.
+    """
+
+    def __init__(self, path: Path | None, schema: Sequence[str], version: int) -> None:
+        self._path = path
+        self._schema = schema
+        self._version = version
+        self._lock = threading.Lock()  # for `_writer`
+        self._writer: sqlite3.Connection | None = None
+        self._readers: list[sqlite3.Connection] = []  # those not in use
+        self._queue: deque[tuple[Write, Future[bool]]] = deque()
+        self._closed = False
+
+    def query(self, statement: str, *values: object) -> list[Any]:
+        """The rows of one statement, which sees one moment of the database."""
+        with self._explained():
+            if self._writer is None or self._path is None:
+                with self._lock:
+                    if self._path is None:
+                        return self._open().execute(statement, values).fetchall()
+                    if not self._path.exists():
+                        return []
+                    self._open()
+            try:
+                reader = self._readers.pop()
+            except IndexError:
+                reader = self._connect()
+            try:
+                return reader.execute(statement, values).fetchall()
+            finally:
+                self._readers.append(reader)
+
+    def write(self, write: Write) -> bool:
+        """Run `write` in a transaction, and return its result once that is on the disk."""
+        result: Future[bool] = Future()
+        self._queue.append((write, result))
+        try:
+            # Whoever has the lock writes for all who have queued behind the last sync.
+            with self._lock:
+                if not result.done():
+                    self._write_queued()
+        finally:
+            result.cancel()  # after Ctrl-C, nobody else is to write it
+        return result.result()
+
+    def scrub(self) -> None:
+        """Empty the write-ahead log, which still holds pages as they were before a delete."""
+        with self._explained(), self._lock:
+            if self._open().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise StoreError("Deleted text is still in the write-ahead log, which another program is reading.")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._readers:
+                self._readers.pop().close()
+            if self._writer:
+                self._writer.close()
+                self._writer = None
+
+    def _write_queued(self) -> None:
+        queued = [self._queue.popleft() for _ in range(len(self._queue))]
+        batch = [(write, result) for write, result in queued if result.set_running_or_notify_cancel()]
+        try:
+            with self._explained(), _transaction(self._open()) as connection:
+                outcomes = [write(connection) for write, _ in batch]
+        except BaseException as error:
+            for _, result in batch:
+                result.set_exception(error if isinstance(error, Exception) else StoreError("A write was interrupted."))
+            raise
+        for (_, result), outcome in zip(batch, outcomes, strict=True):
+            result.set_result(outcome)
+
+    def _open(self) -> sqlite3.Connection:
+        if self._closed:
+            raise StoreError("The session log is closed.")
+        if self._writer is None:
+            if self._path:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileExistsError):
+                    self._path.touch(0o600, exist_ok=False)
+            connection = self._connect()
+            try:
+                self._prepare(connection)
+            except BaseException:
+                connection.close()
+                raise
+            self._writer = connection
+        return self._writer
+
+    def _connect(self) -> sqlite3.Connection:
+        path = self._path or ":memory:"
+        return sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+
+    def _prepare(self, connection: sqlite3.Connection) -> None:
+        connection.execute("PRAGMA synchronous = FULL")  # a commit outlasts a power cut too
+        connection.execute("PRAGMA secure_delete = ON")
+        connection.execute(f"PRAGMA wal_autocheckpoint = {2**22 // _PAGE_BYTES}")
+        if self._has_schema(connection):
+            return
+        connection.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
+        _use_write_ahead_log(connection)
+        with _transaction(connection):
+            if not self._has_schema(connection):  # another process may have been quicker
+                for statement in (*self._schema, f"PRAGMA user_version = {self._version}"):
+                    connection.execute(statement)
+
+    def _has_schema(self, connection: sqlite3.Connection) -> bool:
+        (found,) = connection.execute("PRAGMA user_version").fetchone()
+        if found > self._version:
+            raise StoreError(
+                f"The session log in the data folder has format {found}, and this release reads up to "
+                f"{self._version}: upgrade rwkv7, or use another data folder."
+            )
+        return bool(found)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            raise storage_error(error) from error
+
+
+def storage_error(error: sqlite3.Error | OSError) -> StoreError:
+    """The message names no path, since a server's clients read it."""
+    code = error.errno if isinstance(error, OSError) else getattr(error, "sqlite_errorcode", None)
+    if code in ((errno.ENOSPC, errno.EDQUOT) if isinstance(error, OSError) else (sqlite3.SQLITE_FULL,)):
+        return StoreFull("The disk of the data folder is full, so nothing was recorded. Earlier turns are safe.")
+    cause = error.strerror if isinstance(error, OSError) else error
+    return StoreError(f"The session log cannot be used ({cause}): check the data folder and the space on its disk.")
+
+
+@contextmanager
+def _transaction(connection: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
+    try:
+        connection.execute("BEGIN IMMEDIATE")
+        yield connection
+        connection.commit()
+    finally:
+        connection.rollback()  # does nothing after a commit
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    # When two processes make this change at once, SQLite refuses one without waiting.
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)

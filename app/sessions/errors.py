@@ -1,0 +1,32 @@
+"""How a request about a session can fail."""
+
+from rwkv7.engine.errors import EngineError, RequestError
+
+
+class UnknownSession(RequestError):
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"there is no session {session_id!r}", "session_id")
+
+
+class SessionExists(RequestError):
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"session {session_id!r} already exists: choose another id, or delete it first", "id")
+
+
+class SessionConflict(RequestError):
+    """Another request is writing the session, or has just done so."""
+
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"session {session_id!r} is in use by another request; retry when that ends", "session_id")
+
+
+class UnknownState(RequestError):
+    """A request, or the session that it continues, names a starting state that is not loaded."""
+
+
+class StoreError(EngineError):
+    """The turn log cannot be read or written. What it held before is unchanged."""
+
+
+class StoreFull(StoreError):
+    """There is no room for what was to be written."""

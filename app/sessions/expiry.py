@@ -1,0 +1,35 @@
+"""Erasing idle sessions, in the background."""
+
+import logging
+import threading
+import time
+
+from rwkv7.sessions.catalog import Catalog
+from rwkv7.sessions.errors import StoreError
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 60
+
+
+class Expiry:
+    def __init__(self, catalog: Catalog, ttl: float) -> None:
+        self._catalog = catalog
+        self._ttl = ttl
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="rwkv7-expiry", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        pause = 0.0
+        while not self._closed.wait(pause):
+            pause = min(self._ttl / 4, _LONGEST_PAUSE)
+            try:
+                if self._catalog.expire(time.time() - self._ttl):
+                    pause = 0  # there may be more
+            except StoreError as error:
+                logger.warning("Cannot erase idle sessions: %s", error)

@@ -1,0 +1,94 @@
+"""A session as one safetensors file: its log as JSON, and its state if one is at hand."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pydantic import TypeAdapter, ValidationError
+
+from rwkv7.chat.messages import parse_messages
+from rwkv7.chat.tools import parse_tools
+from rwkv7.engine import state_file
+from rwkv7.engine.errors import RequestError
+from rwkv7.engine.state_file import StateFileError, StoredState
+from rwkv7.sessions.log import Log, Mark, Setup, Turn
+from rwkv7.sessions.records import encode
+
+FORMAT = 1
+
+_NAME = re.compile(r"[0-9a-f]{32}")
+_YEAR_9999 = 253_370_764_800
+
+
+@dataclasses.dataclass(frozen=True)
+class Exported:
+    """The log in a file. It says nothing of the session's id or owner."""
+
+    format: int
+    created: float
+    setup: Setup
+    turns: Sequence[Turn] = ()
+
+
+def dump(log: Log, state: StoredState | None) -> bytes:
+    turns = [dataclasses.replace(turn, receipt=None, note=None) for turn in log.turns]
+    return state_file.dump(state, encode(Exported(FORMAT, log.session.created, log.session.setup, turns)).encode())
+
+
+def parse(data: bytes) -> tuple[Exported, StoredState | None]:
+    """Check all that can be checked without a model."""
+    try:
+        state, text = state_file.parse(data)
+    except StateFileError as error:
+        _refuse(str(error))
+    if text is None:
+        _refuse("holds a state but no log, so it is not an exported session")
+    exported = _parse_log(text)
+    if state:
+        mark = exported.turns[-1].mark if exported.turns else None
+        if not mark or mark.position != state.position:
+            _refuse("has a state that is not that of its last turn")
+        if not state.is_finite():
+            _refuse("has a state with values that are not finite")
+    return exported, state
+
+
+def _parse_log(text: bytes) -> Exported:
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        _refuse("has a log that is not JSON")
+    if isinstance(fields, dict) and isinstance(found := fields.get("format"), int) and found > FORMAT:
+        _refuse(f"has a log of format {found}, which needs a newer rwkv7")
+    try:
+        exported = TypeAdapter(Exported).validate_python(fields)
+        if exported.format != FORMAT or not 0 <= exported.created < _YEAR_9999:
+            raise RequestError("its format or its date is out of range")
+        parse_tools(list(exported.setup.tools))
+        if exported.setup.kind == "raw" and (exported.setup.system or exported.setup.tools):
+            raise RequestError("a raw session has system text or tools")
+        return dataclasses.replace(exported, turns=[_checked(turn, exported.setup) for turn in exported.turns])
+    except ValidationError as error:
+        problem = error.errors(include_url=False, include_input=False)[0]
+        _refuse(f"has an invalid log: {'.'.join(map(str, problem['loc'])):.100}: {problem['msg']}")
+    except RequestError as error:
+        _refuse(f"has an invalid log: {error}")
+
+
+def _checked(turn: Turn, setup: Setup) -> Turn:
+    if (turn.text or turn.token_ids) if setup.kind == "chat" else turn.messages:
+        raise RequestError(f"a turn does not belong in a {setup.kind} session")
+    if turn.mark and not _is_plausible(turn.mark):
+        raise RequestError("a turn's mark is out of range")
+    messages = [message.to_json() for message in parse_messages(turn.messages)] if turn.messages else ()
+    return dataclasses.replace(turn, messages=messages, receipt=None, note=None)
+
+
+def _is_plausible(mark: Mark) -> bool:
+    return bool(_NAME.fullmatch(mark.name)) and 0 <= mark.position < 2**31  # the name becomes that of a file
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise RequestError(f"The file {reason}.") from None

@@ -1,0 +1,148 @@
+"""A session's log of turns. The log is the truth; recurrent states are only a cache of it.
+
+It holds text, so that it outlives the weights, the template and the tokenizer. What depends on those is in its marks.
+"""
+
+import re
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from rwkv7.engine.errors import RequestError
+from rwkv7.engine.messages import Snapshot
+
+Json = dict[str, Any]
+Kind = Literal["chat", "raw"]
+
+LOCAL = "local"  # the owner where there are no API keys
+
+_ID = re.compile(r"(?!\.)[A-Za-z0-9._:-]{1,128}")
+_TITLE_LENGTH = 80
+
+
+class Key(NamedTuple):
+    owner: str
+    id: str
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What comes before the turns."""
+
+    kind: Kind
+    add_special_tokens: bool = True
+    system: str = ""
+    tools: Sequence[Json] = ()  # in OpenAI's form
+    state: str = ""  # the name of a tuned starting state
+
+
+@dataclass(frozen=True)
+class Mark:
+    """The state at the end of a turn. With it the next turn needs nothing else of the history."""
+
+    reading: str  # a hash of what turned the log into tokens; under any other, the mark is void
+    name: str  # a hash of the tokens that the state has read
+    position: int  # their number
+    unread: Sequence[int] = ()  # the history's tokens after those
+
+    @property
+    def tokens(self) -> int:
+        return self.position + len(self.unread)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What it takes to answer a repeated request without a second turn."""
+
+    request: str  # a hash of it
+    reply: Json
+    key: str | None = None  # a hash of the client's idempotency key
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One request with its reply, or one append: `messages` in a chat session, and the next three in a raw one."""
+
+    messages: Sequence[Json] = ()  # in OpenAI's form
+    text: str = ""
+    token_ids: Sequence[int] = ()
+    vocabulary: str = ""  # a hash of the one that `token_ids` belong to
+    mark: Mark | None = None
+    receipt: Receipt | None = None  # if the request had an idempotency key
+    note: Json | None = None  # whatever else a front end has to remember
+
+
+@dataclass(frozen=True)
+class Session:
+    """All of a session but its turns, so its size does not grow with them."""
+
+    key: Key
+    setup: Setup
+    # Names the session's states. It is random, so that an id that is used again shares nothing with its past.
+    group: str = field(default_factory=lambda: secrets.token_hex(16))
+    version: int = 0  # the number of commits so far
+    created: float = field(default_factory=time.time)
+    updated: float = 0.0
+    turns: int = 0
+    title: str = ""  # from the first turn
+    mark: Mark | None = None  # that of the last turn
+    receipt: Receipt | None = None  # of the last commit, if that was a request without an idempotency key
+
+    def next(self, **changes: Any) -> "Session":
+        """The version that follows this one."""
+        return replace(replace(self, version=self.version + 1, updated=time.time(), receipt=None), **changes)
+
+    def snapshot(self, mark: Mark, *, durable: bool = True) -> Snapshot:
+        return Snapshot(mark.position, self.group, mark.name, durable)
+
+    def describe(self) -> Json:
+        return {
+            "id": self.key.id,
+            "object": "session",
+            "kind": self.setup.kind,
+            "turns": self.turns,
+            "tokens": self.mark.tokens if self.mark else 0,
+            "created": int(self.created),
+            "updated": int(self.updated),
+            "title": self.title,
+        }
+
+
+class Log(NamedTuple):
+    session: Session
+    turns: Sequence[Turn]
+
+    def describe(self) -> Json:
+        """The session with its transcript."""
+        setup = self.session.setup
+        messages = [{"role": "system", "content": setup.system}] if setup.system else []
+        starts, characters = [], 0
+        for turn in self.turns:
+            starts.append(len(messages) if setup.kind == "chat" else characters)
+            messages += turn.messages
+            characters += len(turn.text)
+        content: Json = {"messages": messages, "tools": list(setup.tools)}
+        if setup.kind == "raw":
+            content = {"text": "".join(turn.text for turn in self.turns)}
+        return self.session.describe() | {"state": setup.state or None, "turn_starts": starts} | content
+
+
+def make_key(owner: str, session_id: object, param: str = "session_id") -> Key:
+    if not isinstance(session_id, str) or not _ID.fullmatch(session_id):
+        raise RequestError(f"{param} must be 1 to 128 letters, digits and ._:- and must not start with a dot", param)
+    return Key(owner, session_id)
+
+
+def check_turn(session_turns: int, turn: object, param: str = "turn") -> int:
+    """`turn`, as a number of a session's first turns."""
+    if isinstance(turn, bool) or not isinstance(turn, int) or not 0 <= turn <= session_turns:
+        raise RequestError(f"{param} must be a whole number from 0 to {session_turns}, not {turn!r:.40}", param)
+    return turn
+
+
+def title_of(turn: Turn) -> str:
+    """The start of what the user wrote."""
+    text = next((message["content"] for message in turn.messages if message["role"] == "user"), turn.text)
+    return " ".join(text.lstrip()[: 4 * _TITLE_LENGTH].split())[:_TITLE_LENGTH]

@@ -1,0 +1,70 @@
+"""Resuming requests that name no session, from states that earlier prompts left along the way.
+
+A state is named by the exact tokens that it has read, so a wrong guess at what is worth keeping costs only time.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from rwkv7.engine.messages import Request, Snapshot
+from rwkv7.engine.params import Sampling
+from rwkv7.sessions.names import digest, names_along
+
+# Each save ends a step of the prefill early and copies a state, so it has to spare at least this many tokens.
+_WORTH = 16
+# Along a long prompt, the last multiple of each of these is saved. They keep this far from its end, where prompts that
+# share a document differ.
+_STRIDES = (256, 1024, 4096, 16384)
+_MARGIN = 64
+_LOOKBACK = 32  # boundaries, and multiples of each stride, to look for
+
+
+def prefix_group(owner: str) -> str:
+    return digest(["prefixes", owner])
+
+
+class Prefixes:
+    """The states along one prompt. `boundaries` run from the end of its system text to the start of its cue."""
+
+    def __init__(self, owner: str, starting_name: str, prompt: Sequence[int], boundaries: Sequence[int]) -> None:
+        self._owner = owner
+        self._starting_name = starting_name
+        self._prompt = prompt
+        self._boundaries = boundaries
+
+    def requests(self, samplings: Sequence[Sampling], initial: str | None, *, cached: bool) -> list[Request]:
+        """One for each sampling. All but the first start from its state, also if the cache is not to be used."""
+        sought, saved = self._positions() if cached else (set(), set())
+        # Each has to read a token to predict the next.
+        shared = {len(self._prompt) - 1} if len(samplings) > 1 and len(self._prompt) > _WORTH else set()
+        snapshots = self._snapshots(sought | shared)
+
+        def at(positions: set[int]) -> tuple[Snapshot, ...]:
+            return tuple(snapshots[position] for position in sorted(positions))
+
+        first = Request(self._prompt, samplings[0], resume=at(sought), save=at(saved | shared), initial=initial)
+        return [first] + [
+            dataclasses.replace(first, sampling=each, resume=at(shared), save=()) for each in samplings[1:]
+        ]
+
+    def _positions(self) -> tuple[set[int], set[int]]:
+        """Where to look for a state, and where to leave one."""
+        boundaries, length = self._boundaries, len(self._prompt)
+        sought = {*boundaries[:1], *boundaries[-_LOOKBACK:]}
+        # For other chats with this system text; for an edit, or a next turn that lacks this message's thinking
+        # suffix; and for a regenerate or any other next turn.
+        saved: set[int] = set()
+        for position in (*boundaries[:1], *boundaries[-2:]):
+            if position - max(saved, default=0) >= _WORTH:
+                saved.add(position)
+        for stride in _STRIDES:
+            sought.update(range(stride, length, stride)[-_LOOKBACK:])
+            saved.update(range(stride, length - _MARGIN + 1, stride)[-1:])
+        return {position for position in sought if position >= _WORTH} | saved, saved
+
+    def _snapshots(self, positions: set[int]) -> dict[int, Snapshot]:
+        if not positions:
+            return {}
+        ends, group = sorted(positions), prefix_group(self._owner)
+        names = names_along(self._starting_name, self._prompt, ends)
+        return {end: Snapshot(end, group, name) for end, name in zip(ends, names, strict=True)}

@@ -1,0 +1,86 @@
+"""Telling a repeated request from a new one, so that a turn happens once."""
+
+import contextlib
+import threading
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from rwkv7.chat.reply import Reply
+from rwkv7.chat.template import Lead
+from rwkv7.engine.errors import RequestError
+from rwkv7.engine.messages import Update
+from rwkv7.sessions.errors import StoreError
+from rwkv7.sessions.log import Json, Key, Receipt, Session
+from rwkv7.sessions.store import Store
+
+RETRY_SECONDS = 60  # how soon after a turn a retry without a key must come
+_REMEMBER_SECONDS = 3600  # a first attempt: longer than a client goes on retrying it
+_REMEMBER_MOST = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    """One sending of a request."""
+
+    request: str  # a hash of it
+    key: str | None = None  # a hash of its idempotency key
+    is_retry: bool = False  # by the client's word
+
+    def receipt(self, reply: Reply) -> Receipt:
+        fields = ("text", "token_ids", "finish_reason", "prompt_tokens", "cached_tokens")
+        return Receipt(self.request, {name: getattr(reply, name) for name in fields}, self.key)
+
+
+class Retries:
+    """Without a key, a retry may belong to the last turn or to a later call with the same words that never became one.
+
+    So the latest first attempt of each request is remembered until it, or a retry, commits.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self._unanswered: OrderedDict[tuple[Key, str], tuple[Attempt, float]] = OrderedDict()
+
+    def arrive(self, key: Key, attempt: Attempt) -> None:
+        """Call this before anything can refuse the attempt."""
+        if attempt.key or attempt.is_retry:
+            return
+        now, unanswered = time.monotonic(), self._unanswered
+        with self._lock:
+            unanswered[key, attempt.request] = attempt, now
+            unanswered.move_to_end((key, attempt.request))
+            while len(unanswered) > _REMEMBER_MOST or next(iter(unanswered.values()))[1] < now - _REMEMBER_SECONDS:
+                unanswered.popitem(last=False)
+
+    def earlier_reply(self, session: Session, attempt: Attempt) -> Reply | None:
+        """The reply to this request, if it has been answered before."""
+        if attempt.key:
+            receipt = self._store.receipt(session, attempt.key)
+            if receipt and receipt.request != attempt.request:
+                raise RequestError("this Idempotency-Key was used for another request", "Idempotency-Key")
+            return _reply(receipt.reply) if receipt else None
+        receipt = session.receipt
+        if not receipt or receipt.request != attempt.request or time.time() - session.updated > RETRY_SECONDS:
+            return None
+        if attempt.is_retry:
+            return None if (session.key, attempt.request) in self._unanswered else _reply(receipt.reply)
+        # The user has said the same again. Its retry may reach another process, or this one after a restart.
+        with contextlib.suppress(StoreError):
+            self._store.drop_receipt(session)
+        return None
+
+    def committed(self, key: Key, attempt: Attempt) -> None:
+        with self._lock:
+            latest, _ = self._unanswered.get((key, attempt.request), (None, 0))
+            if latest and (attempt.is_retry or attempt is latest):
+                del self._unanswered[key, attempt.request]
+
+
+def _reply(fields: Json) -> Reply:
+    reply = Reply(0, fields["prompt_tokens"], Lead())
+    for token in fields["token_ids"]:
+        reply.add(Update(0, token, ""))
+    reply.add(Update(0, None, fields["text"], fields["finish_reason"], fields["cached_tokens"]))
+    return reply

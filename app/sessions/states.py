@@ -1,0 +1,128 @@
+"""The states of sessions, as far as managing sessions goes: in their files, and in an engine if one is loaded."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rwkv7.engine.engine import Engine
+from rwkv7.engine.errors import EngineError
+from rwkv7.engine.messages import Request, Snapshot
+from rwkv7.engine.params import Sampling
+from rwkv7.engine.state_file import StoredState
+from rwkv7.engine.state_folder import StateFolder
+from rwkv7.sessions.database import storage_error
+from rwkv7.sessions.errors import UnknownState
+from rwkv7.sessions.log import Log, Mark, Session
+from rwkv7.sessions.reader import Reader
+
+READ_ONLY = Sampling(max_tokens=0)
+
+_LOOKBACK = 32  # turns whose states may still be cached
+_COPY_SECONDS = 1  # to wait for a copy, which needs a free slot; after that it goes on in the background
+
+
+def turn_ends(session: Session, marks: Sequence[Mark]) -> tuple[Snapshot, ...]:
+    """Where a reading of the whole history might resume."""
+    return tuple(session.snapshot(mark) for mark in marks[-_LOOKBACK:] if mark.position)
+
+
+class FiledStates:
+    """What can be done without a model."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._folder = StateFolder(path) if path else None
+
+    def open(self, group: str) -> None:
+        if self._folder:
+            with _explained():
+                self._folder.open_group(group)
+
+    def erase(self, group: str) -> None:
+        if self._folder:
+            with _explained():
+                self._folder.erase(group)
+
+    def copy(self, source: Session, target: Session) -> None:
+        """Give `target` the state at its mark, if `source` has that cached."""
+
+    def take(self, log: Log) -> tuple[Log, StoredState | None]:
+        """The log with its last state."""
+        session = log.session
+        return log, self._folder.read(session.snapshot(session.mark)) if self._folder and session.mark else None
+
+    def adopt(self, log: Log, state: StoredState | None) -> Log:
+        """Keep an imported state where it can be of use, and return the log to commit."""
+        session = log.session
+        if self._folder and session.mark and state:  # an engine checks its weights and sizes when it reads the file
+            with _explained():
+                self._folder.write(session.snapshot(session.mark), state)
+        return log
+
+
+class LiveStates(FiledStates):
+    def __init__(self, path: Path | None, engine: Engine, reader: Reader) -> None:
+        super().__init__(path)
+        self._engine = engine
+        self._reader = reader
+
+    def erase(self, group: str) -> None:
+        super().erase(group)
+        with contextlib.suppress(EngineError), _explained():  # an engine that has stopped holds nothing
+            self._engine.forget(group)
+
+    def copy(self, source: Session, target: Session) -> None:
+        if (mark := target.mark) and mark.position:
+            request = Request((), READ_ONLY, mark.position, (source.snapshot(mark),), (target.snapshot(mark),))
+            self._run(request, _COPY_SECONDS)
+
+    def take(self, log: Log) -> tuple[Log, StoredState | None]:
+        try:
+            log, token_ids = self._marked(log)
+        except UnknownState:
+            return super().take(log)
+        session, mark = log.session, log.session.mark
+        if not (mark and mark.position):
+            return log, None
+        # Not durable: a turn may commit meanwhile, and its file is the one to keep.
+        saved = session.snapshot(mark, durable=False)
+        resume = turn_ends(session, [turn.mark for turn in log.turns if turn.mark])
+        initial = session.setup.state or None
+        self._run(Request(token_ids[: mark.position], READ_ONLY, resume=resume, save=(saved,), initial=initial))
+        try:
+            return log, self._engine.read_state(saved)
+        except EngineError:  # the log can be rescued all the same
+            return log, None
+
+    def adopt(self, log: Log, state: StoredState | None) -> Log:
+        try:
+            marked, _ = self._marked(log)
+        except UnknownState:
+            return super().adopt(log, state)
+        claimed, mark = log.session.mark, marked.session.mark
+        # Other weights, or another reading of the log, make the state useless but leave the conversation whole.
+        if state and mark and claimed and claimed.name == mark.name and state.fingerprint == self._engine.fingerprint:
+            self._engine.write_state(marked.session.snapshot(mark), state)
+        return marked
+
+    def _marked(self, log: Log) -> tuple[Log, list[int]]:
+        """The log with this model's marks, and its tokens."""
+        token_ids, (_, *marks) = self._reader.replay(log.session.setup, log.turns)
+        turns = [dataclasses.replace(turn, mark=mark) for turn, mark in zip(log.turns, marks, strict=True)]
+        return Log(dataclasses.replace(log.session, mark=marks[-1] if marks else None), turns), token_ids
+
+    def _run(self, request: Request, timeout: float | None = None) -> None:
+        """If it fails, there is a miss later."""
+        ended = threading.Event()
+        with contextlib.suppress(EngineError):
+            self._engine.submit(request, lambda update: ended.set())
+            ended.wait(timeout)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise storage_error(error) from error

@@ -1,0 +1,149 @@
+"""What every store has to do, and what SQLite's file has to withstand."""
+
+import dataclasses
+import random
+import re
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from rwkv7.sessions.errors import StoreError
+from rwkv7.sessions.log import Key, Mark, Receipt, Session, Setup, Turn
+from rwkv7.sessions.sqlite_store import SQLiteStore
+
+KEY, RAW = Key("ada", "s"), Setup("raw")
+
+
+@pytest.fixture(params=["memory", "file"])
+def store(request, tmp_path):
+    with closing(SQLiteStore(tmp_path / "log" if request.param == "file" else None)) as store:
+        yield store
+
+
+def add(store, text, key=KEY):
+    session = store.load(key) or Session(key, RAW)
+    return store.commit(session.next(turns=session.turns + 1, title=text), [Turn(text=text)])
+
+
+def texts(store, *bounds):
+    return [turn.text for turn in store.read(KEY, *bounds).turns]
+
+
+def test_every_field_comes_back(store):
+    mark, receipt = Mark("aa", "bb", 0, [7]), Receipt("cc", {"text": "é"}, "dd")
+    setup = Setup("chat", False, "\0\ud83e", [{"type": "function"}], "poet")
+    session = Session(KEY, setup).next(turns=1, title="t", mark=mark, receipt=receipt)
+    turn = Turn([{"role": "user", "content": ""}], "a", [0, 1], "ee", mark, receipt, {"a": None})
+    assert store.commit(session, [turn])
+    assert store.load(KEY) == session and store.read(KEY) == (session, [turn])
+    assert (store.receipt(session, "dd"), store.receipt(session, "ee")) == (receipt, None)
+    store.drop_receipt(session)
+    assert store.load(KEY) == dataclasses.replace(session, receipt=None)
+    assert store.load(Key("bob", "s")) is store.read(Key("bob", "s")) is None
+
+
+def test_only_the_next_version_of_the_same_group_commits(store):
+    add(store, "a")
+    first, stranger = store.load(KEY), Session(KEY, RAW).next()
+    for session in (first, first.next().next(), stranger, stranger.next()):
+        assert not store.commit(dataclasses.replace(session, turns=1), [Turn(text="b")], shortens=True)
+    add(store, "c")
+    assert not store.delete(first)
+    assert texts(store) == ["a", "c"]
+    assert store.delete(last := store.load(KEY)) and not store.commit(last.next())
+    assert store.load(KEY) is None
+
+
+def test_turns_can_be_sliced_and_replaced(store):
+    for text in "abcdefghijkl":
+        add(store, text)
+    assert (texts(store, 9, 11), texts(store, 11), texts(store, 0, 0)) == (["j", "k"], ["l"], [])
+    assert store.commit(store.load(KEY).next(turns=2), [Turn(text="x")], shortens=True)
+    assert texts(store) == ["a", "x"]
+
+
+def test_lists(store):
+    for key in [Key("ada", "b"), Key("bob", "a"), Key("ada", "c"), Key("ada", "a")]:
+        add(store, "", key)
+    c = store.load(Key("ada", "c"))
+    lists = [
+        store.page("ada", "a", 1),
+        store.recent("ada", None, 9),
+        store.recent("ada", c, 9),
+        store.idle(c.updated, 9),
+    ]
+    assert ["".join(session.key.id for session in sessions) for sessions in lists] == ["b", "acb", "b", "ba"]
+
+
+def test_of_racing_threads_each_commits_or_is_refused(store):
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda number: add(store, str(number)), range(200)))
+    assert sorted(map(int, texts(store))) == [number for number in range(200) if won[number]]
+
+
+def test_two_processes_write_one_session_of_a_new_file(tmp_path):
+    program = """
+import sys
+from pathlib import Path
+from rwkv7.sessions.log import Key, Session, Setup, Turn
+from rwkv7.sessions.sqlite_store import SQLiteStore
+
+store, key = SQLiteStore(Path(sys.argv[1])), Key("ada", "s")
+print(flush=True), input()
+for number in range(60):
+    session = store.load(key) or Session(key, Setup("raw"))
+    if store.commit(session.next(turns=session.turns + 1), [Turn(text=f"{sys.argv[2]}{number}")]):
+        print(f"{sys.argv[2]}{number}")
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    writers = [
+        subprocess.Popen([sys.executable, "-P", "-c", program, tmp_path / "log", name], **pipes) for name in "ab"
+    ]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        writer.stdin.write("\n")
+    acknowledged = [text for writer in writers for text in writer.communicate(timeout=60)[0].split()]
+    assert [writer.returncode for writer in writers] == [0, 0] and len(acknowledged) >= 60
+    assert sorted(texts(SQLiteStore(tmp_path / "log"))) == sorted(acknowledged)
+
+
+def test_deleted_text_is_nowhere_in_the_files(tmp_path):
+    """It takes many sessions that come and go for SQLite to move rows about, and leave copies behind."""
+    rng, store = random.Random(0), SQLiteStore(tmp_path / "log")
+    add(store, "")
+    store._database._writer.execute("PRAGMA synchronous = OFF")
+    live, names = list(range(100)), iter(range(100, 10**6))
+    for _ in range(5000):
+        key = Key("ada", str(name := live[at := rng.randrange(100)]))
+        add(store, f"<{name}>" * rng.randrange(1, 30), key)
+        if rng.random() < 0.15:
+            store.delete(store.load(key))
+            live[at] = next(names)
+    store.scrub()
+    kept = {int(session.key.id) for session in store.page("ada", "", 1000) if session.key != KEY}
+    # Read by another process, since closing a file here would drop SQLite's locks on it.
+    data = subprocess.run(["cat", *tmp_path.iterdir()], capture_output=True, check=True).stdout
+    assert set(map(int, re.findall(rb"<(\d+)>", data))) == kept
+
+
+def test_nothing_is_written_before_the_first_commit_and_then_only_for_the_user(tmp_path):
+    store = SQLiteStore(tmp_path / "data/log")
+    assert store.page("ada", "", 1) == [] and not list(tmp_path.iterdir())
+    add(store, "a")
+    assert {file.stat().st_mode & 0o077 for file in (tmp_path / "data").iterdir()} == {0}
+
+
+def test_a_newer_or_damaged_file_is_refused_and_left_alone(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "newer")) as connection:
+        connection.execute("PRAGMA user_version = 2")
+    (tmp_path / "damaged").write_bytes(b"no database" * 100)
+    for name, cause in [("newer", "format 2.*upgrade"), ("damaged", "not a database")]:
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(StoreError, match=cause):
+            add(SQLiteStore(tmp_path / name), "a")
+        assert (tmp_path / name).read_bytes() == before
