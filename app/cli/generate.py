@@ -1,13 +1,15 @@
 """`rwkv7 generate`."""
 
+import dataclasses
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from rwkv7.cli import options
-from rwkv7.cli.terminal import decode_input, print_reply
+from rwkv7.cli.terminal import decode_input, notice, print_reply
 from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.params import SamplingParams
@@ -16,12 +18,25 @@ from rwkv7.engine.params import SamplingParams
 def generate(
     prompt: Annotated[str | None, Argument(help="By default, standard input.")] = None,
     chat: Annotated[bool, Option("--chat", help="Answer the prompt as a chat message.")] = False,
+    source: Annotated[
+        Path | None,
+        Option("--input", metavar="FILE", help="Run a file of prompts as a batch: JSON Lines, or one prompt a line."),
+    ] = None,
+    target: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            metavar="FILE",
+            help="Where the results of --input go, as JSON Lines. An interrupted run goes on from what this file holds.",
+        ),
+    ] = None,
     max_tokens: options.MaxTokensOption = None,
     temperature: options.TemperatureOption = None,
     top_p: options.TopPOption = None,
     top_k: options.TopKOption = None,
     seed: options.SeedOption = None,
     stop: options.StopOption = None,
+    max_batch: options.MaxBatchOption = None,
     model: options.ModelOption = None,
     template: options.TemplateOption = None,
     tokenizer: options.TokenizerOption = None,
@@ -29,21 +44,66 @@ def generate(
     dtype: options.DtypeOption = None,
     state_dtype: options.StateDtypeOption = None,
 ) -> None:
-    """Continue a text, or answer one message."""
+    """Continue a text, answer one message, or run a file of prompts."""
+    params = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop or None
+    )
+    engine_options = EngineOptions(
+        model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype, max_batch=max_batch
+    )
+    if source is not None:
+        if prompt is not None:
+            raise RequestError("Give a prompt or --input, not both.")
+        _run_file(source, None if target == Path("-") else target, chat, params, engine_options, template)
+    elif target is not None:
+        raise RequestError("--output needs --input. To save one reply, redirect standard output.")
+    else:
+        _run_prompt(_read_standard_input() if prompt is None else prompt, chat, params, engine_options, template)
+
+
+def _run_prompt(
+    text: str, chat: bool, params: SamplingParams, engine_options: EngineOptions, template: str | None
+) -> None:
     from rwkv7.sessions.service import Service
 
-    params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
-    )
-    text = _read_standard_input() if prompt is None else prompt
-    engine_options = EngineOptions(
-        model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype, max_batch=1
-    )
-    with closing(Service.load(engine_options, template)) as service:
+    with closing(Service.load(dataclasses.replace(engine_options, max_batch=1), template)) as service:
         if chat:
             print_reply(service.chat([{"role": "user", "content": text}], params))
         else:
             print_reply(service.complete([text], params))
+
+
+def _run_file(
+    source: Path,
+    target: Path | None,
+    chat: bool,
+    params: SamplingParams,
+    engine_options: EngineOptions,
+    template: str | None,
+) -> None:
+    from rwkv7.cli.batch import run_batch
+    from rwkv7.cli.batch_input import read_tasks
+    from rwkv7.cli.batch_output import open_results
+    from rwkv7.sessions.service import Service
+
+    tasks = read_tasks(source, params, chat=chat)
+    with suppress(OSError):  # an output that cannot be looked at is reported when it is opened
+        if target and target.samefile(source):
+            raise RequestError(f"--output is the input file, {source}. Choose another name.")
+    # What the results depend on, besides their input and the model.
+    given = {"chat": chat, "template": template, "tokenizer": engine_options.tokenizer, **dataclasses.asdict(params)}
+    recorded = {name: value for name, value in given.items() if value is not None and value is not False}
+    with open_results(target, tasks, recorded) as results:
+        if results.count:
+            notice(f"{target} holds {results.count:,} of {len(tasks):,} results already.")
+        try:
+            # In a process of its own, the engine never waits for the tokenizer or the writer.
+            with closing(Service.load(engine_options, template, isolated=True)) as service:
+                run_batch(service, tasks, results)
+        except KeyboardInterrupt:
+            if target:
+                notice(f"Stopped with {results.count:,} of {len(tasks):,} results saved. The same command goes on.")
+            raise
 
 
 def _read_standard_input() -> str:

@@ -5,8 +5,10 @@ import logging
 import sys
 import time
 from contextlib import closing
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
+from rwkv7.cli.progress import reading_bar
 from rwkv7.engine.errors import RequestError
 
 if TYPE_CHECKING:
@@ -49,12 +51,13 @@ def print_reply(job: "Job") -> None:
     on_terminal = sys.stdout.isatty()
     reply = job.replies[0]
     started = time.perf_counter()
-    first: tuple[float, int] | None = None
     line_open = False
     try:
         with closing(job.stream()) as stream:
-            for text in stream:
-                first = first or (time.perf_counter(), len(reply.token_ids))
+            with reading_bar(job.progress):
+                opening = list(islice(stream, 1))
+                first = (time.perf_counter(), len(reply.token_ids)) if opening else None
+            for text in chain(opening, stream):
                 line_open = not text.endswith("\n")
                 print(text.translate(_CONTROLS) if on_terminal else text, end="", flush=True)
     finally:

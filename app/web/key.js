@@ -7,6 +7,11 @@ import { load, store } from "./storage.js";
 export class Key {
   value = load("sessionStorage", "key") ?? load("localStorage", "key") ?? "";
   #asking = null;
+  #onEntered;
+
+  constructor(onEntered) {
+    this.#onEntered = onEntered;
+  }
 
   /** Resolves to whether a key was entered. Requests that are refused together share one question. */
   ask(reason) {
@@ -25,6 +30,7 @@ export class Key {
     this.value = key.value.trim();
     store("sessionStorage", "key", (!remember.checked && this.value) || null);
     store("localStorage", "key", (remember.checked && this.value) || null);
+    this.#onEntered();
     return true;
   }
 }

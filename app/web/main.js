@@ -13,7 +13,7 @@ import { isComposing } from "./textbox.js";
 import { Transcript } from "./transcript.js";
 
 class Page {
-  #key = new Key();
+  #key = new Key(() => this.#connect());
   #api = new Api(this.#key);
   #settings = new Settings();
   #drawer = new Drawer();
@@ -45,22 +45,26 @@ class Page {
     byId("more").addEventListener("click", () => this.#try(() => this.#list.loadMore()));
     byId("dismiss").addEventListener("click", () => this.#report(""));
     byId("open-key").addEventListener("click", () => this.#changeKey());
+    this.#openAddress();
     this.#connect();
   }
 
   #connect() {
-    this.#openAddress();
     this.#try(async () => {
       await this.#list.load();
+      this.#changed(this.#current); // it may have had a turn since the list was sent
       byId("model").textContent = await this.#api.modelName();
       byId("model").hidden = false;
     });
   }
 
   async #changeKey() {
-    if (await this.#key.ask("Needed if the server was started with keys. Each owner has their own conversations.")) {
-      this.#connect();
+    const reason = "Needed if the server was started with keys. Each key has its own conversations.";
+    if (!(await this.#key.ask(reason))) return;
+    for (const [id, { busy }] of this.#opened) {
+      if (!busy) this.#opened.delete(id); // they were read with the old key
     }
+    this.#openAddress();
   }
 
   #conversation(id) {

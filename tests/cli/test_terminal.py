@@ -1,43 +1,154 @@
-"""`rwkv7 chat` on a pseudo-terminal."""
+"""The commands on a pseudo-terminal, with keys pressed as a user presses them."""
 
+import contextlib
+import json
 import os
+import re
 import select
-import signal
 import subprocess
+import sys
 import time
 
+import psutil
 import pytest
 from server import RWKV7, environment
 
 pty = pytest.importorskip("pty")
 
+CTRL_A, CTRL_C, CTRL_D, UP, BACKSPACE = "\x01", "\x03", "\x04", "\x1b[A", "\x7f"
+PROMPT = r"\n(\x1b\[[?\d]*h)?> "
+HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
+LONG_TEXT = "A river is a large natural stream of water. " * 20_000  # far more than is read before a test ends it
 
-def read_until(terminal, marker):
-    seen = b""
-    while marker.encode() not in seen:
-        assert select.select([terminal], [], [], 60)[0], seen
-        seen += os.read(terminal, 1)
-    return seen.decode(errors="replace")
+# Ctrl-C becomes a signal only on a controlling terminal, and a test runner may have been started with it ignored.
+LOG_IN = "import os, signal, sys; os.login_tty(0); signal.signal(2, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
 
 
-def test_ctrl_c_stops_a_reply_and_the_conversation_goes_on():
-    terminal, theirs = pty.openpty()
-    command = [*RWKV7, "chat", "--model", "demo", "--device", "cpu", "--temperature", "0"]
-    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment(TERM="dumb"))
-    os.close(theirs)
-    try:
-        read_until(terminal, "\n> ")
-        os.write(terminal, b"My name is Ada.\n")
-        read_until(terminal, "\n> ")
-        os.write(terminal, b"My name is Bob. " + b"1 2 3 " * 600 + b"\n")  # takes a good while to read
-        read_until(terminal, "\n")
+class Terminal:
+    def __init__(self, *arguments):
+        self.screen = ""
+        self._read = 0
+        self._fd, theirs = pty.openpty()
+        command = [sys.executable, "-c", LOG_IN, *map(str, arguments)]
+        variables = environment(TERM="xterm", COLUMNS="100", NO_COLOR="1", INPUTRC=os.devnull)
+        self.process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=variables)
+        os.close(theirs)
+
+    def type(self, keys):
+        os.write(self._fd, keys.encode())
+
+    def until(self, pattern):
+        """What appears from here up to a match."""
+        while not (found := re.compile(pattern).search(self.screen, self._read)):
+            assert self._receive(), self.screen
+        start, self._read = self._read, found.end()
+        return self.screen[start : found.end()]
+
+    def finish(self):
+        while self._receive():
+            pass
+        assert "Traceback" not in self.screen, self.screen
+        assert self.screen.count(HIDE_CURSOR) <= self.screen.count(SHOW_CURSOR)
+        return self.process.wait(60)
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        os.close(self._fd)
+
+    def _receive(self):
+        assert select.select([self._fd], [], [], 120)[0], self.screen
+        try:
+            data = os.read(self._fd, 65536)
+        except OSError:  # Linux's way to say that the other end has closed
+            return False
+        self.screen += data.decode(errors="replace")
+        return bool(data)
+
+
+def rwkv7(*arguments):
+    return [*RWKV7, *map(str, arguments), "--model", "demo", "--device", "cpu", "--temperature", "0"]
+
+
+def test_chat_has_editing_and_history_and_ctrl_c_stops_only_the_reply(tmp_path):
+    pytest.importorskip("readline")
+    with contextlib.closing(Terminal(*rwkv7("chat", "--data-dir", tmp_path))) as terminal:
+        terminal.until(PROMPT)
+        terminal.type(f"name is Adx{BACKSPACE}a.{CTRL_A}My \r")
+        assert "Nice to meet you, Ada!" in terminal.until(PROMPT)
+        terminal.type("What is my name?\r")
+        assert "Your name is Ada." in terminal.until(PROMPT)
+
+        terminal.type("Half a li")
+        terminal.until("Half a li")
+        time.sleep(0.2)  # readline passes over a signal that comes while it is handling a key
+        terminal.type(CTRL_C)
+        terminal.until(PROMPT)
+
+        terminal.type("My name is Bob. ")
+        for _ in range(40):
+            terminal.type("1 2 3 " * 150 + "x")
+            terminal.until("x")
+        terminal.type("\r")
+        terminal.until(r"Reading .*\d/[\d,]+ tokens")
+        terminal.type(CTRL_C)
+        terminal.until(PROMPT)
+
+        terminal.type(f"{UP}{UP}\r")
+        assert "Your name is Ada." in terminal.until(PROMPT)
+        terminal.type(CTRL_D)
+        assert terminal.finish() == 0
+
+
+def test_generate_shows_how_far_it_has_read_and_keeps_that_out_of_its_output(tmp_path):
+    (tmp_path / "in").write_text(LONG_TEXT)
+    redirected = ["/bin/sh", "-c", 'exec "$@" <"$0/in" >"$0/out"', tmp_path]
+    with contextlib.closing(Terminal(*redirected, *rwkv7("generate"))) as terminal:
+        terminal.until(r"Reading .* [1-9][\d,]*/\d{3},\d{3} tokens")
+        terminal.type(CTRL_C)
+        assert terminal.finish() == 130
+    assert (tmp_path / "out").read_text() == ""
+
+
+def test_a_file_of_prompts_outlasts_a_kill_and_ctrl_c(tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    lines = [{"prompt": f"Number {number} is", "max_tokens": 3} for number in range(30)]
+    command = rwkv7("generate", "--input", source, "--output", target, "--max-batch", 4)
+
+    def start(endless_from):
+        """A run that cannot get past a certain line, and has written all those before it."""
+        endless = {"prompt": "a", "max_tokens": 10**9, "ignore_eos": True}
+        source.write_text("\n".join(map(json.dumps, [*lines[:endless_from], endless, *lines[endless_from + 1 :]])))
+        return contextlib.closing(Terminal(*command))
+
+    with start(endless_from=10) as terminal:
+        terminal.until("Generating .* 29/30 prompts")
+        children = psutil.Process(terminal.process.pid).children(recursive=True)
+    deadline = time.monotonic() + 60
+    while any(map(is_running, children)):
+        assert time.monotonic() < deadline, "the engine outlives a killed command"
         time.sleep(0.05)
-        process.send_signal(signal.SIGINT)
-        read_until(terminal, "\n> ")
-        os.write(terminal, b"What is my name?\n")
-        assert "Ada" in read_until(terminal, "\n> ")
-        os.write(terminal, b"\x04")
-        assert process.wait(60) == 0
-    finally:
-        process.kill()
-        os.close(terminal)
+
+    with start(endless_from=20) as terminal:
+        terminal.until("holds 10 of 30 results")
+        terminal.until("Generating .* 29/30 prompts")
+        terminal.type(CTRL_C)
+        assert terminal.finish() == 130
+    assert "20 of 30 results saved" in terminal.screen
+    assert [json.loads(line)["input"] for line in target.read_text().splitlines()] == lines[:20]
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--input", "missing.txt"], ["--output", "out.jsonl"], ["a", "--input", "in.txt"], []]
+)
+def test_an_expected_error_is_one_line(arguments):
+    with contextlib.closing(Terminal(*rwkv7("generate", *arguments))) as terminal:
+        assert terminal.finish() == 1
+    assert re.fullmatch(r"Error: [^\n]+\n", terminal.screen)

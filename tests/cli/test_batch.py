@@ -1,0 +1,233 @@
+"""`rwkv7 generate --input`, in this process, with one model loaded for all the runs."""
+
+import json
+import os
+import sys
+import threading
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from scripted_engine import ScriptedEngine
+from typer.testing import CliRunner
+
+from rwkv7 import SamplingParams
+from rwkv7.chat.template import TEMPLATES
+from rwkv7.cli import app
+from rwkv7.cli.batch import run_in_order
+from rwkv7.cli.batch_input import Task
+from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.engine.options import EngineOptions
+from rwkv7.sessions.service import Service
+
+PROMPTS = "A river is\nThe café\nA dog is\n"
+
+
+@pytest.fixture(scope="module")
+def service():
+    with closing(Service.load(EngineOptions(model="demo", device="cpu", dtype="float32", max_batch=2), None)) as service:
+        yield service
+
+
+@pytest.fixture
+def loads(service, monkeypatch, tmp_path):
+    """One entry for each time that the command asked for a model."""
+    loads = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Service, "load", lambda *arguments, **named: loads.append(arguments) or service)
+    monkeypatch.setattr(service, "close", lambda: None)
+    return loads
+
+
+@pytest.fixture
+def run(loads):
+    def run(text, *options, source="in.txt", target="out.jsonl"):
+        Path(source).write_bytes(text if isinstance(text, bytes) else text.encode())
+        arguments = ["generate", "--input", source, "--max-tokens", "4", "--seed", "1", *options]
+        result = CliRunner().invoke(app, arguments + (["--output", target] if target else []), catch_exceptions=False)
+        assert result.exit_code == 0 and "\x1b" not in result.stderr, result.stderr
+        return result.stdout_bytes or Path(target).read_bytes()
+
+    return run
+
+
+def json_lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def parsed(output):
+    return [json.loads(line) for line in output.decode().splitlines()]
+
+
+def test_each_result_is_that_of_its_prompt_alone(run, service):
+    question = [{"role": "user", "content": "What is a river?"}]
+    lines = [
+        {"id": "long", "prompt": "A river is", "max_tokens": 30.0, "ignore_eos": True, "messages": None},
+        {"messages": question, "max_tokens": 20, "temperature": 0, "text": "mine"},
+        {"prompt": [5, 6, 7], "seed": 2, "top_p": None},
+        *({"prompt": f"The {word}", "note": "\u2028\ud83d"} for word in ("dog", "café", "sun", "sea", "dog")),
+    ]
+    jobs = [
+        service.complete(["A river is"], SamplingParams(max_tokens=30, seed=1, ignore_eos=True)),
+        service.chat(question, SamplingParams(max_tokens=20, temperature=0)),
+        service.complete([[5, 6, 7]], SamplingParams(max_tokens=4, seed=2)),
+        *(service.complete([line["prompt"]], SamplingParams(max_tokens=4, seed=1)) for line in lines[3:]),
+    ]
+    assert parsed(run(json_lines(*lines))) == [
+        {
+            "format": 1,
+            "index": index,
+            "input": line,
+            "options": {"max_tokens": 4, "seed": 1},
+            "model": "demo",
+            "text": reply.text,
+            "finish_reason": reply.finish_reason,
+            "prompt_tokens": reply.prompt_tokens,
+            "completion_tokens": len(reply.token_ids),
+        }
+        for index, (line, reply) in enumerate(zip(lines, (job.wait()[0] for job in jobs), strict=True))
+    ]
+
+
+def test_plain_text_as_chat_messages_to_standard_output(run):
+    results = parsed(run("What is a river?\nMy name is Ada.", "--chat", "--max-tokens", "30", target=None))
+    assert "stream of water" in results[0]["text"] and "Ada" in results[1]["text"]
+
+
+def test_a_file_from_windows_gives_the_same_bytes(run):
+    as_json = json_lines(*({"prompt": prompt} for prompt in PROMPTS.splitlines()))
+    clean = run(PROMPTS)
+    for number, text in enumerate((PROMPTS, as_json)):
+        assert run(text.replace("\n", " \r\n\r\n").rstrip().encode("utf-16"), target=f"{number}.jsonl") == clean
+
+
+def test_a_long_reply_holds_up_no_other_prompt():
+    engine = ScriptedEngine()
+    tasks = [Task(f"line {number}", {}, SamplingParams(), prompt=str(number)) for number in range(20)]
+    open_counts = []
+
+    def answer():
+        slow = engine.held.get(timeout=30)
+        for count in range(19):
+            request_id = engine.held.get(timeout=30)
+            open_counts.append(len(engine.generating) - count)
+            engine.send(request_id, 0, str(count + 1), "stop")
+        engine.send(slow, 0, "0", "stop")
+
+    threading.Thread(target=answer, daemon=True).start()
+    replies = run_in_order(Service(engine, TEMPLATES["g1"]), tasks, 3, lambda reply: None)
+    assert [reply.text for reply in replies] == [task.prompt for task in tasks]
+    assert max(open_counts) <= 3
+
+
+def test_a_failed_request_is_named_and_the_others_are_cancelled():
+    engine = ScriptedEngine()
+    tasks = [Task(f"line {number}", {}, SamplingParams(), prompt="a") for number in (1, 2)]
+
+    def fail():
+        engine.held.get(timeout=30)
+        engine.send(engine.held.get(timeout=30), None, "", error="not finite")
+
+    threading.Thread(target=fail, daemon=True).start()
+    with pytest.raises(EngineError, match="line 2: not finite"):
+        list(run_in_order(Service(engine, TEMPLATES["g1"]), tasks, 2, lambda reply: None))
+    assert engine.cancelled.qsize() == 2
+
+
+def test_a_run_goes_on_from_wherever_its_output_was_cut(run):
+    whole = run(PROMPTS)
+    first_end, accent = whole.index(b"\n"), whole.index("é".encode())
+    for length in (0, 5, first_end - 5, first_end, first_end + 1, accent + 1, len(whole) - 1, len(whole)):
+        Path("out.jsonl").write_bytes(whole[:length])
+        assert run(PROMPTS) == whole, length
+
+
+def test_results_of_the_first_format_are_kept_and_added_to(run):
+    stored = (
+        b'{"format": 1, "index": 0, "input": {"prompt": "A river is"}, "options": {"max_tokens": 4, "seed": 1}, '
+        b'"model": "demo", "text": "kept", "finish_reason": "length", "prompt_tokens": 5, "completion_tokens": 4}\n'
+    )
+    Path("out.jsonl").write_bytes(stored)
+    assert run(PROMPTS) == stored + run(PROMPTS, target="fresh.jsonl").partition(b"\n")[2]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "change", "cause"),
+    [
+        (PROMPTS.replace("The", "\nA"), [], bytes, "its line 2 does not answer in.txt, line 3"),
+        ("A river is", [], bytes, "more results than there are prompts"),
+        ("Another", [], lambda old: old.partition(b"\n")[0], "other input"),
+        (PROMPTS, ["--temperature", "0"], bytes, "made with the options"),
+        (PROMPTS, ["--chat"], bytes, "made with the options"),
+        (PROMPTS, [], lambda old: old.replace(b'"demo"', b'"big"')[:-9], "model 'big', not 'demo'"),
+        (PROMPTS, [], lambda old: old.partition(b"\n")[2], "line 1 holds result 1"),
+        (PROMPTS, [], lambda old: old.replace(b'"format": 1', b'"format": 2'), "newer release"),
+        (PROMPTS, [], lambda old: old + b"a note", "line 4 is not a result"),
+        (PROMPTS, [], lambda old: b"a thesis without a last newline", "line 1 is not a result"),
+        (PROMPTS, [], lambda old: b'{"index": 0, "text": "other"}\n', "line 1 is not a result"),
+        (PROMPTS, [], lambda old: b"\x89PNG\r\n\x1a\n", "line 1 is not a result"),
+    ],
+)
+def test_any_other_output_is_refused_and_left_alone(run, text, options, change, cause):
+    Path("out.jsonl").write_bytes(before := change(run(PROMPTS)))
+    with pytest.raises(RequestError, match=cause):
+        run(text, *options)
+    assert Path("out.jsonl").read_bytes() == before
+
+
+def test_the_input_is_never_the_output(run):
+    Path("in.txt").touch()
+    os.link("in.txt", "alias")
+    for target in ("in.txt", "./in.txt", "alias"):
+        with pytest.raises(RequestError, match="is the input file"):
+            run(PROMPTS, target=target)
+    assert Path("in.txt").read_bytes() == PROMPTS.encode()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs flock and /dev/full")
+def test_an_output_that_cannot_be_written(run):
+    import fcntl
+
+    with open("out.jsonl", "wb") as held, pytest.raises(RequestError, match="Another run is writing"):
+        fcntl.flock(held, fcntl.LOCK_EX)
+        run(PROMPTS)
+    for target, cause in (("/dev/full", "No space left"), ("missing/out.jsonl", "No such file"), (".", "directory")):
+        with pytest.raises(RequestError, match=f"Cannot write .*{cause}"):
+            run(PROMPTS, target=target)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"prompt": "a"', "not valid JSON .* column 15"),
+        ('{"prompt": "a"}{"prompt": "b"}', "not valid JSON"),
+        ("[" * 100_000, "nested too deeply"),
+        ('{"prompt": "a", "top_p": Infinity}', "no Infinity"),
+        ('"a"', "not a JSON object"),
+        ('{"Prompt": "a"}', r"needs \"prompt\" or \"messages\".*'Prompt'"),
+        ('{"prompt": "a", "messages": []}', "both"),
+        ('{"prompt": ["a", "b"]}', "one string"),
+        ('{"prompt": 7}', "one string"),
+        ('{"messages": [{"role": "robot", "content": "a"}]}', r"messages\[0\].role"),
+        ('{"prompt": "a", "top_p": 2}', "top_p"),
+        ('{"prompt": "a", "session_id": "ada"}', "only over HTTP"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_line_is_reported_before_the_model_loads(run, loads, line, cause):
+    with pytest.raises(RequestError, match=f"in.txt, line 3: .*{cause}"):
+        run(f'{{"prompt": "a"}}\n\n{line}\n')
+    assert not loads and not Path("out.jsonl").exists()
+
+
+def test_near_misses_are_not_run_as_plain_text(run):
+    for text, source in (("{'prompt': 'a'}", "in.txt"), ('[{"prompt": "a"}]', "in.txt"), ("a", "in.jsonl")):
+        with pytest.raises(RequestError, match=r"line 1: not .*JSON"):
+            run(text, source=source)
+    with pytest.raises(RequestError, match="holds no prompts"):
+        run("\ufeff\r\n")
+
+
+def test_a_token_outside_the_vocabulary_is_reported_by_its_line(run):
+    with pytest.raises(RequestError, match="line 2: prompt must hold token ids"):
+        run(json_lines({"prompt": "a"}, {"prompt": [10**6]}))
