@@ -1,0 +1,69 @@
+"""Streaming from a server with a bare socket and a parser: an HTTP library costs more for each event than we do."""
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+from urllib.parse import urlsplit
+
+from httptools import HttpResponseParser
+
+from rwkv7.engine.errors import RequestError
+
+
+class Stream:
+    """Takes the parser's callbacks."""
+
+    def __init__(self) -> None:
+        self.sent = time.perf_counter()
+        self.arrivals: list[float] = []
+        self.body = bytearray()
+        self.complete = False
+
+    def on_body(self, data: bytes) -> None:
+        self.arrivals.append(time.perf_counter())
+        self.body += data
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.arrivals[0] - self.sent
+
+    def events(self) -> list[Any]:
+        return [json.loads(event) for event in re.findall(rb"^data: (\{.*)$", self.body, re.MULTILINE)]
+
+
+async def stream(url: str, route: str, fields: Mapping[str, Any]) -> Stream:
+    """Post to a route under /v1, and check that the reply runs to its `max_tokens`."""
+    host, port, secure, head = _target(url, route)
+    body = json.dumps({**fields, "stream": True, "stream_options": {"include_usage": True}}).encode()
+    reply = Stream()
+    parser = HttpResponseParser(reply)
+    reader, writer = await asyncio.open_connection(host, port, ssl=secure)
+    with closing(writer):
+        writer.write(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+        while not reply.complete and (data := await reader.read(2**16)):
+            parser.feed_data(data)
+    tokens, counted = fields["max_tokens"], re.search(rb'"completion_tokens": ?([0-9]+)', reply.body[-1000:])
+    if not counted or int(counted[1]) != tokens:
+        ending = reply.body[-200:].decode(errors="replace")
+        raise RequestError(f"{url} did not send {tokens} tokens: status {parser.get_status_code()}, {ending!r}", "url")
+    return reply
+
+
+def _target(url: str, route: str) -> tuple[str, int, bool, str]:
+    """The host, the port, whether to use TLS, and the start of the request."""
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname:
+            path, secure = parts.path.rstrip("/").removesuffix("/v1"), parts.scheme == "https"
+            head = f"POST {path}/v1/{route} HTTP/1.1\r\nHost: {parts.netloc}\r\n"
+            return parts.hostname, parts.port or (443 if secure else 80), secure, head
+    except ValueError:
+        pass
+    raise RequestError(f"{url!r} is not a server's address: write it as http://127.0.0.1:8000.", "url")
