@@ -103,6 +103,7 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         session_id: str | None = None,
+        session_turn: int | None = None,
         state: str | None = None,
         add_special_tokens: bool = True,
     ) -> Completion: ...
@@ -114,6 +115,7 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         session_id: str | None = None,
+        session_turn: int | None = None,
         state: str | None = None,
         add_special_tokens: bool = True,
     ) -> list[Completion]: ...
@@ -124,6 +126,7 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         session_id: str | None = None,
+        session_turn: int | None = None,
         state: str | None = None,
         add_special_tokens: bool = True,
     ) -> Completion | list[Completion]:
@@ -132,7 +135,9 @@ class LLM:
         With `session_id`, the prompt follows that session's earlier prompts and replies. `state` names a tuned state
         to start from. `add_special_tokens=False` leaves out the token 0 that otherwise comes first.
         """
-        context = Context(session_id=session_id, state=state, add_special_tokens=add_special_tokens)
+        context = Context(
+            session_id=session_id, session_turn=session_turn, state=state, add_special_tokens=add_special_tokens
+        )
         job = self._service.complete(parse_prompts(prompt), _checked(params), context)
         completions = [_completion(reply) for reply in job.wait()]
         return completions if is_batch(prompt) else completions[0]
@@ -143,13 +148,16 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         session_id: str | None = None,
+        session_turn: int | None = None,
         state: str | None = None,
         add_special_tokens: bool = True,
     ) -> Generator[str, None, None]:
         """Like `generate` for one prompt, yielding text as it comes. Closing or dropping the stream cancels it."""
         if is_batch(prompt):
             raise RequestError("stream takes one prompt: a string or a non-empty list of token ids", "prompt")
-        context = Context(session_id=session_id, state=state, add_special_tokens=add_special_tokens)
+        context = Context(
+            session_id=session_id, session_turn=session_turn, state=state, add_special_tokens=add_special_tokens
+        )
         yield from self._service.complete(parse_prompts(prompt), _checked(params), context).stream()
 
     def chat(
@@ -158,14 +166,16 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         session_id: str | None = None,
+        session_turn: int | None = None,
         state: str | None = None,
     ) -> Completion:
         """Reply to messages such as `{"role": "user", "content": "Hi"}`. A final assistant message is continued.
 
-        With `session_id`, pass only the new messages: the session holds the earlier ones.
+        With `session_id`, pass only the new messages: the session holds the earlier ones. `session_turn` continues from
+        that many of its first turns and replaces the later ones, which is how a reply is retried.
         """
-        job = self._service.chat(messages, _checked(params), Context(session_id=session_id, state=state))
-        return _completion(job.wait()[0])
+        context = Context(session_id=session_id, session_turn=session_turn, state=state)
+        return _completion(self._service.chat(messages, _checked(params), context).wait()[0])
 
     def stream_chat(
         self,
@@ -173,10 +183,12 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         session_id: str | None = None,
+        session_turn: int | None = None,
         state: str | None = None,
     ) -> Generator[str, None, None]:
         """Like `chat`, yielding text as it comes. Closing or dropping the stream cancels it."""
-        yield from self._service.chat(messages, _checked(params), Context(session_id=session_id, state=state)).stream()
+        context = Context(session_id=session_id, session_turn=session_turn, state=state)
+        yield from self._service.chat(messages, _checked(params), context).stream()
 
     def close(self) -> None:
         """Save the sessions' states and free the model. Calls that are still running raise `EngineError`."""

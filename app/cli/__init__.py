@@ -8,6 +8,7 @@ from rwkv7.cli.bench import bench
 from rwkv7.cli.chat import chat
 from rwkv7.cli.generate import generate
 from rwkv7.cli.serve import serve
+from rwkv7.cli.sessions import sessions
 from rwkv7.cli.terminal import notice, set_up_terminal
 from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.server.address import AddressError
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 for command in (generate, chat, serve, bench):
     app.command()(command)
+app.add_typer(sessions, name="sessions")
 
 
 def main() -> None:

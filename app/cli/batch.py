@@ -22,7 +22,9 @@ def run_batch(service: Service, tasks: Sequence[Task], results: Results) -> None
     # A second batch waits inside the engine, so a slot is filled in the step after it falls free.
     window = 2 * service.engine.usage().slots
     with BatchProgress(results.count, len(tasks), draw=not results.on_terminal) as progress:
-        replies = run_in_order(service, tasks[results.count :], window, lambda reply: progress.add(len(reply.token_ids)))
+        replies = run_in_order(
+            service, tasks[results.count :], window, lambda reply: progress.add(len(reply.token_ids))
+        )
         with closing(replies):
             for reply in replies:
                 results.write(_result(reply))

@@ -1,20 +1,32 @@
 """`rwkv7 chat`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from rwkv7.cli import options
-from rwkv7.cli.terminal import decode_input, notice, print_reply
+from rwkv7.cli.terminal import decode_input, notice
+from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.params import SamplingParams
 
+if TYPE_CHECKING:
+    from rwkv7.cli.conversation import Conversation
+    from rwkv7.sessions.options import SessionOptions
+
+_HISTORY_TURNS = 200
+
 
 def chat(
+    session: Annotated[
+        str | None, Option("--session", metavar="NAME", help="Save the conversation under this name, or resume it.")
+    ] = None,
     system: Annotated[str | None, Option("--system", metavar="TEXT", help="The system message.")] = None,
+    data_dir: options.DataDirOption = None,
+    disk_cache: options.DiskCacheOption = None,
     max_tokens: options.MaxTokensOption = None,
     temperature: options.TemperatureOption = None,
     top_p: options.TopPOption = None,
@@ -28,34 +40,68 @@ def chat(
     state_dtype: options.StateDtypeOption = None,
 ) -> None:
     """Talk to a model in the terminal."""
-    from rwkv7.sessions.context import Context
+    from rwkv7.cli.conversation import Conversation
+    from rwkv7.sessions.options import SessionOptions, data_folder
     from rwkv7.sessions.service import Service
 
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
     engine_options = EngineOptions(
-        model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype, max_batch=1
+        model=model,
+        tokenizer=tokenizer,
+        device=device,
+        dtype=dtype,
+        state_dtype=state_dtype,
+        max_batch=1,
+        disk_cache=disk_cache,
     )
-    preamble = [{"role": "system", "content": system}] if system else []
-    interactive = sys.stdin.isatty()
-    with closing(Service.load(engine_options, template)) as service:
-        for line in _typed_lines() if interactive else map(decode_input, sys.stdin.buffer):
-            if not line.strip():
-                continue
-            try:
-                print_reply(
-                    service.chat([*preamble, {"role": "user", "content": line}], params, Context(session_id="chat"))
-                )
-            except KeyboardInterrupt:
-                if not interactive:
-                    raise
-                notice("[Stopped. This turn is not remembered.]")
+    sessions = SessionOptions(data_dir=data_folder(data_dir))
+    if session is not None:
+        _check_session(sessions, session)
+    with closing(Service.load(engine_options, template, sessions)) as service:
+        conversation = Conversation(service, session, system, params)
+        if sys.stdin.isatty():
+            _talk(conversation)
+        else:
+            for line in filter(str.strip, map(decode_input, sys.stdin.buffer)):
+                conversation.take(line.rstrip("\r\n"))
+                if conversation.ended:
+                    break
 
 
-def _typed_lines() -> Iterator[str]:
+def _check_session(sessions: "SessionOptions", name: str) -> None:
+    """Before a model takes its time to load."""
+    from rwkv7.sessions.catalog import Catalog
+    from rwkv7.sessions.log import LOCAL, make_key
+
+    with closing(Catalog.without_model(sessions)) as catalog:
+        session = catalog.store.load(make_key(LOCAL, name, "--session"))
+    if session and session.setup.kind != "chat":
+        raise RequestError(f"Session {name} holds raw text, so it cannot be continued as a chat.")
+
+
+def _talk(conversation: "Conversation") -> None:
+    notice("Ctrl-C stops a reply. Ctrl-D leaves. /help lists the commands.")
+    conversation.recap()
+    for line in filter(str.strip, _typed_lines(conversation.questions(_HISTORY_TURNS))):
+        try:
+            conversation.take(line)
+        except KeyboardInterrupt:
+            pass
+        except (RequestError, EngineError) as error:
+            notice(f"Error: {error}")
+        if conversation.ended:
+            break
+
+
+def _typed_lines(history: Sequence[str]) -> Iterator[str]:
+    """The history comes from the session, and not from a file of its own, which would outlast an erase."""
     with suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` line editing and history)
+        import readline  # gives `input` line editing
 
-    notice("Ctrl-C stops a reply. Ctrl-D leaves.")
+        readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines make one message
+        for line in filter(str.isprintable, history):
+            readline.add_history(line)
+
     while True:
         try:
             if sys.stdout.isatty():
@@ -65,6 +111,8 @@ def _typed_lines() -> Iterator[str]:
                 line = input()
         except KeyboardInterrupt:
             notice("\n[Ctrl-D leaves.]")
+        except UnicodeDecodeError:
+            notice(f"Error: That line is not {sys.stdin.encoding}, which the locale says the terminal sends.")
         except EOFError:
             notice("")
             return

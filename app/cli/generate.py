@@ -27,7 +27,7 @@ def generate(
         Option(
             "--output",
             metavar="FILE",
-            help="Where the results of --input go, as JSON Lines. An interrupted run goes on from what this file holds.",
+            help="Where the results of --input go, as JSON Lines. An interrupted run goes on from what it holds.",
         ),
     ] = None,
     max_tokens: options.MaxTokensOption = None,

@@ -14,7 +14,6 @@ from rwkv7.engine.errors import RequestError
 if TYPE_CHECKING:
     from rwkv7.sessions.job import Job
 
-# A terminal would obey these, so a model that writes them gets a replacement mark.
 _CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n\r"}
 
 
@@ -42,6 +41,11 @@ def decode_input(data: bytes) -> str:
         raise RequestError("Standard input is not UTF-8: convert it first.") from None
 
 
+def printable(text: str) -> str:
+    """Text from a model or a session, which must not steer the terminal."""
+    return text.translate(_CONTROLS)
+
+
 def notice(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
@@ -59,7 +63,7 @@ def print_reply(job: "Job") -> None:
                 first = (time.perf_counter(), len(reply.token_ids)) if opening else None
             for text in chain(opening, stream):
                 line_open = not text.endswith("\n")
-                print(text.translate(_CONTROLS) if on_terminal else text, end="", flush=True)
+                print(printable(text) if on_terminal else text, end="", flush=True)
     finally:
         if line_open:
             print(flush=True)

@@ -22,9 +22,10 @@ class Sessions:
         self._catalog = service.catalog
         self._keep_alive = keep_alive
 
-    def list(self, *, limit: int = PAGE, after: str | None = None) -> builtins.list[dict[str, Any]]:
-        """Up to `limit` sessions in the order of their ids, starting after the id `after`."""
-        sessions, _ = self._catalog.page(LOCAL, None if after is None else make_key(LOCAL, after, "after"), limit)
+    def list(self, *, limit: int = PAGE, after: str | None = None, order: str = "id") -> builtins.list[dict[str, Any]]:
+        """Up to `limit` sessions, starting after the id `after`. `order` is "id" or "recent"."""
+        start = None if after is None else make_key(LOCAL, after, "after")
+        sessions, _ = self._catalog.page(LOCAL, start, limit, order)
         return [session.describe() for session in sessions]
 
     def get(self, session_id: str) -> dict[str, Any]:

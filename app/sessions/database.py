@@ -47,7 +47,9 @@ class Database:
                 with self._lock:
                     if self._path is None:
                         return self._open().execute(statement, values).fetchall()
-                    if not self._path.exists():
+                    try:
+                        self._path.stat()  # not `exists`, which would hide that the data folder is a file
+                    except FileNotFoundError:
                         return []
                     self._open()
             try:

@@ -25,7 +25,9 @@ PROMPTS = "A river is\nThe café\nA dog is\n"
 
 @pytest.fixture(scope="module")
 def service():
-    with closing(Service.load(EngineOptions(model="demo", device="cpu", dtype="float32", max_batch=2), None)) as service:
+    with closing(
+        Service.load(EngineOptions(model="demo", device="cpu", dtype="float32", max_batch=2), None)
+    ) as service:
         yield service
 
 

@@ -1,8 +1,5 @@
-"""The commands. Most run in this process, because a new one spends seconds importing torch."""
+"""What the commands have in common, and `generate` for one prompt."""
 
-import io
-import logging
-import os
 import socket
 import subprocess
 import sys
@@ -12,7 +9,6 @@ from random_model import write_random_model
 from server import RWKV7, environment
 
 from rwkv7 import LLM, SamplingParams
-from rwkv7.cli import main
 
 EXACT = ["--device", "cpu", "--dtype", "float32"]
 
@@ -28,25 +24,6 @@ def llm(model):
         yield llm
 
 
-@pytest.fixture
-def run(monkeypatch, capsys):
-    for name in [name for name in os.environ if name.startswith("RWKV7_")]:
-        monkeypatch.delenv(name)
-    logger = logging.getLogger("rwkv7")
-    level = logger.level
-
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(logger, "handlers", [])
-        monkeypatch.setattr(sys, "argv", ["rwkv7", *arguments])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
-        with pytest.raises(SystemExit) as caught:
-            main()
-        return caught.value.code, *capsys.readouterr()
-
-    yield run
-    logger.setLevel(level)
-
-
 def line(text):
     return text if not text or text.endswith("\n") else text + "\n"
 
@@ -57,7 +34,7 @@ def test_help_imports_nothing_heavy():
     imported = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "fastapi", "pydantic", "uvicorn", "tokenizers", "huggingface_hub", "httpx"}
-    assert all(name in result.stdout for name in ("generate", "chat", "serve"))
+    assert all(name in result.stdout for name in ("generate", "chat", "serve", "sessions"))
 
 
 def test_generate_prints_the_text_and_nothing_else(run, model, llm):

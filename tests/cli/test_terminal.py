@@ -13,6 +13,8 @@ import psutil
 import pytest
 from server import RWKV7, environment
 
+from rwkv7 import LLM, SamplingParams
+
 pty = pytest.importorskip("pty")
 
 CTRL_A, CTRL_C, CTRL_D, UP, BACKSPACE = "\x01", "\x03", "\x04", "\x1b[A", "\x7f"
@@ -21,7 +23,9 @@ HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 LONG_TEXT = "A river is a large natural stream of water. " * 20_000  # far more than is read before a test ends it
 
 # Ctrl-C becomes a signal only on a controlling terminal, and a test runner may have been started with it ignored.
-LOG_IN = "import os, signal, sys; os.login_tty(0); signal.signal(2, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+LOG_IN = (
+    "import os, signal, sys; os.login_tty(0); signal.signal(2, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+)
 
 
 class Terminal:
@@ -92,12 +96,41 @@ def test_chat_has_editing_and_history_and_ctrl_c_stops_only_the_reply(tmp_path):
         terminal.type("\r")
         terminal.until(r"Reading .*\d/[\d,]+ tokens")
         terminal.type(CTRL_C)
+        assert "not remembered" in terminal.until(PROMPT)
+        terminal.type("/retry\r")  # of the message that was stopped, not of the last turn
+        terminal.until(r"Reading .*\d/[\d,]+ tokens")
+        terminal.type(CTRL_C)
         terminal.until(PROMPT)
 
-        terminal.type(f"{UP}{UP}\r")
+        terminal.type(f"{UP}{UP}{UP}\r")
         assert "Your name is Ada." in terminal.until(PROMPT)
         terminal.type(CTRL_D)
         assert terminal.finish() == 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_resumed_chat_has_its_history_and_outlives_mistakes(tmp_path):
+    pytest.importorskip("readline")
+    with LLM("demo", device="cpu", data_dir=tmp_path) as llm:
+        llm.chat([{"role": "user", "content": "My name is Ada."}], SamplingParams(temperature=0), session_id="ada")
+        with contextlib.closing(Terminal(*rwkv7("chat", "--session", "ada", "--data-dir", tmp_path))) as terminal:
+
+            def enter(keys):
+                terminal.type(f"{keys}\r")
+                return terminal.until(PROMPT)
+
+            assert "Nice to meet you, Ada!" in terminal.until(PROMPT)
+            enter(UP)
+            assert "no command /oops" in enter("/oops")
+            llm.sessions.append("ada", messages=[{"role": "user", "content": "From elsewhere"}])
+            assert "gone on elsewhere" in enter("/undo")
+            assert "Dropped 'User: From elsewhere'" in enter("/undo")
+            if brackets := "\x1b[?2004h" in terminal.screen:  # GNU readline marks what is pasted; libedit does not
+                enter("\x1b[200~Two\rlines\x1b[201~")
+            terminal.type("/quit\r")
+            assert terminal.finish() == 0
+        said = [message["content"] for message in llm.sessions.get("ada")["messages"][::2]]
+    assert said == ["My name is Ada."] * 2 + ["Two\nlines"] * brackets
 
 
 def test_generate_shows_how_far_it_has_read_and_keeps_that_out_of_its_output(tmp_path):

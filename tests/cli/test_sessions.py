@@ -1,0 +1,191 @@
+"""`rwkv7 chat --session` and `rwkv7 sessions`, against the Python API on the same data folder."""
+
+import json
+import subprocess
+
+import pytest
+from random_model import write_random_model
+from server import RWKV7, environment
+
+from rwkv7 import LLM, SamplingParams
+
+EXACT = {"device": "cpu", "dtype": "float32"}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_random_model(tmp_path_factory.mktemp("cli") / "random.pth")
+
+
+@pytest.fixture
+def data(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("RWKV7_DATA_DIR", str(tmp_path / "data"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def llm(model, data):
+    with LLM(model, data_dir=data, prefix_cache=False, **EXACT) as llm:
+        yield llm
+
+
+@pytest.fixture
+def chat(run, model, data):
+    def chat(*lines, options=("--session", "ada"), status=0):
+        fixed = ["--model", model, "--device", "cpu", "--dtype", "float32", "--max-tokens", 8, "--seed", 1]
+        result = run("chat", *fixed, *options, stdin="\r\n".join(lines).encode())
+        assert result[0] == status, result
+        return result[2]
+
+    return chat
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def replayed(llm, *questions, seeds=(), system=()):
+    """The transcript that these questions give without any session."""
+    messages = list(system)
+    for question, seed in zip(questions, seeds or [1] * len(questions), strict=True):
+        messages.append(user(question))
+        reply = llm.chat(messages, SamplingParams(max_tokens=8, seed=seed))
+        messages.append({"role": "assistant", "content": reply.text})
+    return messages
+
+
+def stored(llm):
+    return {each["id"]: llm.sessions.get(each["id"])["messages"] for each in llm.sessions.list()}
+
+
+def test_a_chat_resumes_from_its_saved_state(chat, llm):
+    chat("One", options=["--session", "ada", "--system", "Be brief."])
+    tokens = llm.sessions.get("ada")["tokens"]
+    assert f"({tokens} cached)" in chat("Two")
+    assert stored(llm) == {"ada": replayed(llm, "One", "Two", system=[{"role": "system", "content": "Be brief."}])}
+
+
+def test_retry_and_undo(chat, llm):
+    chat("One", "Wrong", "/undo", "Two", "/retry", "/retry", "Three", "/quit", "Never")
+    assert stored(llm) == {"ada": replayed(llm, "One", "Two", "Three", seeds=[1, 3, 1])}
+    assert stored(llm) != {"ada": replayed(llm, "One", "Two", "Three")}
+    chat("/undo", "/undo", "/retry")
+    assert stored(llm) == {"ada": replayed(llm, "One", seeds=[2])}
+
+
+def test_fork_and_new_leave_the_old_session_as_it_is(chat, llm):
+    chat("One", "/fork", "Two", "/new", "Three", "/fork bob", "//new", "/new eve", "/usr/bin?")
+    assert stored(llm) == {
+        "ada": replayed(llm, "One"),
+        "ada-2": replayed(llm, "One", "Two"),
+        "ada-3": replayed(llm, "Three"),
+        "bob": replayed(llm, "Three", "/new"),
+        "eve": replayed(llm, "/usr/bin?"),
+    }
+
+
+def test_a_chat_without_a_name_is_saved_only_by_a_fork(chat, llm, data):
+    chat("One", "/retry", "/undo", "Two", options=[])
+    assert not data.exists()
+    notices = chat("Forgotten", "/new", "One", "/fork kept", "Two", options=[])
+    assert "cached" in notices.splitlines()[-1]
+    assert stored(llm) == {"kept": replayed(llm, "One", "Two")}
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        (["/fork taken"], "already exists"),
+        (["/new taken"], "already exists"),
+        (["/fork ../x"], "letters, digits"),
+        (["/undo 2"], "takes nothing"),
+        (["/retry"], "nothing to retry"),
+        (["/new", "/undo"], "nothing to undo"),
+        (["/new", "/fork"], "nothing to fork"),
+        (["/rerty"], "no command /rerty"),
+    ],
+)
+def test_a_command_that_cannot_be_done_changes_nothing(chat, llm, lines, cause):
+    for name in ("ada", "taken"):
+        llm.sessions.append(name, messages=[user("A document")])
+    before = stored(llm)
+    assert cause in chat(*lines, "Never", status=1).splitlines()[-1]
+    assert stored(llm) == before
+
+
+@pytest.mark.parametrize(("name", "cause"), [("a/b", "--session must be"), ("raw", "raw text")])
+def test_a_session_that_cannot_be_continued_is_refused_before_the_model_loads(run, llm, name, cause):
+    llm.sessions.append("raw", text="Once")
+    status, _, err = run("chat", "--session", name, "--model", "missing.pth")
+    assert (status, err.count("\n")) == (1, 1) and cause in err
+
+
+def test_list_and_show(run, llm):
+    assert run("sessions", "list", "--json")[:2] == (0, "[]\n") and run("sessions", "list")[:2] == (0, "")
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+    llm.sessions.append("ada", messages=[user("Hi \x1b[2J"), {"role": "assistant", "tool_calls": [call]}])
+    llm.sessions.append("raw", text="Once\nmore")
+    for number in range(100):
+        llm.sessions.fork("raw", f"fork{number}", turn=0)
+
+    assert json.loads(run("sessions", "list", "--json")[1]) == llm.sessions.list(order="recent", limit=1000)
+    rows = run("sessions", "list")[1].splitlines()
+    assert len(rows) == 103 and rows[-2].split()[:4] == ["raw", "raw", "1", "10"] and rows[-1].endswith("Hi \ufffd[2J")
+    assert json.loads(run("sessions", "show", "ada", "--json")[1]) == llm.sessions.get("ada")
+    assert run("sessions", "show", "ada")[1] == "User: Hi \ufffd[2J\n\nAssistant: add({})\n"
+    assert run("sessions", "show", "raw")[1] == "Once\nmore\n"
+
+
+def test_an_export_moves_a_session_with_its_state_to_another_folder(run, chat, llm, tmp_path):
+    chat("One")
+    assert run("sessions", "export", "ada")[0] == 0
+    assert run("sessions", "import", "ada.safetensors", "--data-dir", "other")[0] == 0
+    tokens = llm.sessions.get("ada")["tokens"]
+    assert f"({tokens} cached)" in chat("Two", options=["--session", "ada", "--data-dir", "other"])
+    shown = json.loads(run("sessions", "show", "ada", "--json", "--data-dir", "other")[1])
+    assert shown["messages"] == replayed(llm, "One", "Two")
+
+    variables = environment(RWKV7_DATA_DIR=str(tmp_path / "data"))
+    piped = subprocess.run([*RWKV7, "sessions", "export", "ada", "-"], capture_output=True, check=True, env=variables)
+    assert piped.stdout == (tmp_path / "ada.safetensors").read_bytes()
+    assert run("sessions", "import", "-", "piped", stdin=piped.stdout)[0] == 0
+    assert stored(llm)["piped"] == replayed(llm, "One")
+
+
+def test_delete_leaves_neither_text_nor_state(run, chat, data):
+    chat("A secret", "/fork copy", "/new kept", "Public")
+    assert len(list(data.rglob("*.safetensors"))) == 3
+    assert run("sessions", "delete", "ada", "copy", "ada")[0] == 0
+    assert [each["id"] for each in json.loads(run("sessions", "list", "--json")[1])] == ["kept"]
+    assert len(list(data.rglob("*.safetensors"))) == 1
+    contents = b"".join(file.read_bytes() for file in data.rglob("*") if file.is_file())
+    assert b"Public" in contents and b"secret" not in contents
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["show", "bob"], "no session 'bob'"),
+        (["delete", "ada", "bob"], "no session 'bob'"),
+        (["export", "bob"], "no session 'bob'"),
+        (["export", "../ada"], "letters, digits"),
+        (["export", "ada", "notes.txt"], "already exists"),
+        (["export", "ada", "missing/file"], "Cannot write"),
+        (["import", "ada.safetensors"], "already exists"),
+        (["import", "ada (1).safetensors"], "Give an id"),
+        (["import", "-"], "Give an id"),
+        (["import", "missing"], "Cannot read"),
+        (["import", "notes.txt"], "not safetensors"),
+        (["list", "--data-dir", "notes.txt"], "data folder"),
+    ],
+)
+def test_an_error_is_one_line_and_changes_nothing(run, llm, tmp_path, arguments, cause):
+    llm.sessions.append("ada", messages=[user("Hi")])
+    files = dict.fromkeys(["ada.safetensors", "ada (1).safetensors"], llm.sessions.export("ada")) | {"notes.txt": b"Hi"}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    status, out, err = run("sessions", *arguments)
+    assert (status, out, err.count("\n")) == (1, "", 1) and cause in err
+    assert stored(llm) == {"ada": [user("Hi")]}
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir() if file.is_file()} == files
