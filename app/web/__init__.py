@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-# Not from `mimetypes`: on Windows it reads the registry, where .js is often text/plain, and browsers refuse such modules.
+# Not from `mimetypes`: on Windows it reads the registry, where .js is often text/plain, which browsers refuse.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 _POLICY = (

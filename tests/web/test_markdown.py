@@ -35,7 +35,7 @@ AGREED = [
     "**a *b* c** *a **b** c* ***a** b* **a *b***",
     "snake_case_name, 2 * 3 * 4, a * b, **open, \\*escaped\\*, C:\\new",
     "`a*b*c`, ``a ` b``, `` `x` ``, `open and **bold**",
-    "[one](https://example.com/a_(b)) [**two**](http://example.com/ \"title\") <https://example.com/x> [1] a[0][1]",
+    '[one](https://example.com/a_(b)) [**two**](http://example.com/ "title") <https://example.com/x> [1] a[0][1]',
     "[mail](mailto:a@example.com), [a [b] c](https://example.com/) and ](alone)",
     "```python\ndef f(x):\n\n    return '# **not** bold'  # <b>\n```\nAfter",
     "````\n```js\nx\n```\n````\n~~~\ntilde\n~~~",

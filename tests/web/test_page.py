@@ -137,7 +137,9 @@ def test_the_theme_follows_the_system_unless_one_is_chosen(new_page, expect, htt
     chat = ChatPage(new_page(http, color_scheme="dark"), expect)
 
     def is_dark():
-        colours = chat.page.evaluate("['color', 'backgroundColor'].map((name) => getComputedStyle(document.body)[name])")
+        colours = chat.page.evaluate(
+            "['color', 'backgroundColor'].map((name) => getComputedStyle(document.body)[name])"
+        )
         text, background = (sum(map(int, re.findall(r"\d+", colour))) for colour in colours)
         assert abs(text - background) > 500
         return background < text
