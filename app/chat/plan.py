@@ -30,6 +30,7 @@ class Plan:
     tool_names: Sequence[str] = ()  # that may be called
     calls: Mapping[CallForm, Sampling] = field(default_factory=dict)
     forced: CallForm | None = None  # the answer is a call in this form
+    begun: str = ""  # the assistant's text that the reply continues
 
     @property
     def plain(self) -> bool:
@@ -80,7 +81,7 @@ def plan_reply(
     in_parts = bool(thinking or choice.tools) or options.logprobs is not None
     stops = [stop for stop in params.over(Sampling()).stop if in_parts or cue.lead.could_hold(stop)]
     names = [tool.name for tool in choice.tools]
-    return Plan(cue, _without(text, stops), stops, thinking, _without(free, stops), names, calls, forced)
+    return Plan(cue, _without(text, stops), stops, thinking, _without(free, stops), names, calls, forced, begun)
 
 
 def raw_sampling(params: SamplingParams, response_format: object, logprobs: int | None) -> Sampling:

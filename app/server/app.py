@@ -1,99 +1,157 @@
-"""The application, and OpenAI's routes."""
+"""The application: its routes for generating, and those about the model and stored responses."""
 
 import asyncio
 import time
+from dataclasses import replace
 
 from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from rwkv7 import web
 from rwkv7.engine.errors import EngineError, RequestError
-from rwkv7.server.calls import attempt_of, owner_of, read_body
+from rwkv7.server.calls import answer, attempt_of, owner_of, read_body
+from rwkv7.server.dialects.body import Body
+from rwkv7.server.dialects.choices import ChatBody, CompletionBody
+from rwkv7.server.dialects.messages import MessagesBody
+from rwkv7.server.dialects.responses import ResponsesBody
 from rwkv7.server.errors import UnknownModel, handle_error, json_response
+from rwkv7.server.limits import Gate, Limits, Overloaded
+from rwkv7.server.reference.routes import add_reference_routes
 from rwkv7.server.response import JobResponse
-from rwkv7.server.schemas import Body, ChatBody, CompletionBody
 from rwkv7.server.session_routes import add_session_routes
+from rwkv7.server.token_routes import add_token_routes
 from rwkv7.server.waker import Waker
-from rwkv7.server.wire import ChatWire, CompletionWire, Wire
 from rwkv7.sessions.context import Context
-from rwkv7.sessions.job import Job
 from rwkv7.sessions.service import Service
 
 # A body up to this size is tokenised in the event loop, in a millisecond or two. A larger one goes to a thread.
 _INLINE_BYTES = 4096
 
 
-def create_app(service: Service, served_name: str) -> FastAPI:
+def create_app(service: Service, served_name: str, limits: Limits | None = None) -> FastAPI:
     app = FastAPI(title="rwkv7", openapi_url=None)
-    for kind in (RequestError, EngineError, HTTPException, ClientDisconnect, Exception):
+    for kind in (RequestError, EngineError, Overloaded, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, handle_error)
 
-    waker = Waker()
-    routes = _Routes(service, served_name, waker)
+    limits = limits or Limits()
+    waker, gate = Waker(), Gate(limits)
+    routes = _Routes(service, served_name, waker, gate, limits.max_body)
     app.add_route("/v1/chat/completions", routes.chat, methods=["POST"])
     app.add_route("/v1/completions", routes.complete, methods=["POST"])
+    app.add_route("/v1/responses", routes.respond, methods=["POST"])
+    app.add_route("/v1/responses/{id}", routes.response, methods=["GET", "DELETE"])
+    app.add_route("/v1/messages", routes.message, methods=["POST"])
+    app.add_route("/v1/messages/count_tokens", routes.count_tokens, methods=["POST"])
     app.add_route("/v1/models", routes.models, methods=["GET"])
+    app.add_route("/v1/models/{name:path}", routes.model, methods=["GET"])
     app.add_route("/health", routes.health, methods=["GET"])
-    add_session_routes(app, service, waker)
+    add_session_routes(app, service, waker, gate, limits)
+    add_token_routes(app, service.engine, limits.max_body)
+    add_reference_routes(app)
     web.add_routes(app)
     return app
 
 
 class _Routes:
-    def __init__(self, service: Service, served_name: str, waker: Waker) -> None:
+    def __init__(self, service: Service, served_name: str, waker: Waker, gate: Gate, max_body: int) -> None:
         self._service = service
         self._name = served_name
         self._created = int(time.time())
         self._waker = waker
+        self._gate = gate
+        self._max_body = max_body
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(request, ChatBody, ChatWire)
+        return await self._generate(request, ChatBody)
 
     async def complete(self, request: Request) -> Response:
-        return await self._generate(request, CompletionBody, CompletionWire)
+        return await self._generate(request, CompletionBody)
+
+    async def respond(self, request: Request) -> Response:
+        return await self._generate(request, ResponsesBody)
+
+    async def message(self, request: Request) -> Response:
+        return await self._generate(request, MessagesBody)
+
+    async def response(self, request: Request) -> Response:
+        responses, owner, response_id = self._service.responses, owner_of(request), request.path_params["id"]
+        if request.method == "DELETE":
+            await run_in_threadpool(responses.delete, owner, response_id)
+            return json_response({"id": response_id, "object": "response", "deleted": True})
+        if request.query_params.get("stream") == "true":
+            raise RequestError("stream is not supported for a stored response", "stream")
+        return await answer(lambda: responses.note(owner, response_id)["response"])
+
+    async def count_tokens(self, request: Request) -> Response:
+        data = await read_body(request, self._max_body)
+
+        def count() -> object:
+            body = MessagesBody.parse(data)
+            job, _ = body.prepare(self._service, self._context(request, body), self._name)
+            return {"input_tokens": job.replies[0].prompt_tokens}
+
+        return await answer(count)
 
     async def models(self, request: Request) -> Response:
-        common = {"object": "model", "created": self._created, "owned_by": "rwkv7"}
-        states = [{"id": name, **common, "parent": self._name} for name in self._service.engine.states]
-        return json_response({"object": "list", "data": [{"id": self._name, **common}, *states]})
+        return json_response({"object": "list", "data": list(map(self._describe, self._names()))})
+
+    async def model(self, request: Request) -> Response:
+        self._check_model(name := request.path_params["name"])
+        return json_response(self._describe(name))
 
     async def health(self, request: Request) -> Response:
         if not self._service.engine.healthy:
             raise EngineError("The engine has stopped or stalled.")
         return json_response({"status": "ok"})
 
-    async def _generate(self, request: Request, schema: type[Body], wire: type[Wire]) -> Response:
-        data = await read_body(request)
+    async def _generate(self, request: Request, schema: type[Body]) -> Response:
+        data = await read_body(request, self._max_body)
+        body = schema.parse(data) if len(data) <= _INLINE_BYTES else None
         # A session's request is short, but it reads the store.
-        if len(data) > _INLINE_BYTES or "x-session-id" in request.headers or b'"session_id"' in data:
-            body, job = await asyncio.to_thread(self._prepare, request, schema, data)
-        else:
-            body, job = self._prepare(request, schema, data)
-        return JobResponse(job, wire(body.model or self._name, body), self._waker, stream=bool(body.stream))
+        if body is None or body.slow or body.session_id is not None or "x-session-id" in request.headers:
+            return await asyncio.to_thread(lambda: self._prepare(request, body or schema.parse(data)))
+        return self._prepare(request, body)
 
-    def _prepare(self, request: Request, schema: type[Body], data: bytes) -> tuple[Body, Job]:
-        body = schema.parse(data)
+    def _prepare(self, request: Request, body: Body) -> Response:
+        context = self._context(request, body)
+        if context.session_id is None:
+            self._gate.check()  # spares the tokenising; a turn is refused later, once it is known as an attempt
+        else:
+            context = replace(context, attempt=attempt_of(request, body.given()))
+        job, wire = body.prepare(self._service, context, body.model or self._name)
+        return JobResponse(job, wire, self._waker, self._gate, stream=bool(body.stream))
+
+    def _context(self, request: Request, body: Body) -> Context:
         session_id = request.headers.get("x-session-id", body.session_id)
         if body.session_id not in (None, session_id):
             raise RequestError("session_id and the X-Session-Id header differ", "session_id")
-        context = Context(
+        return Context(
             owner=owner_of(request),
             session_id=session_id,
             session_turn=body.session_turn,
             state=self._state(body),
             add_special_tokens=body.add_special_tokens is not False,
-            attempt=None if session_id is None else attempt_of(request, body.given()),
         )
-        return body, body.job(self._service, context)
 
     def _state(self, body: Body) -> str | None:
         """A state can be named as the model, for clients that have no other field."""
         if not body.model or body.model == self._name:
             return body.state
-        if body.model not in self._service.engine.states:
-            known = " or ".join(map(repr, (self._name, *self._service.engine.states)))
-            raise UnknownModel(f"model {body.model!r:.100} is not served here; use {known}", "model")
+        self._check_model(body.model)
         if body.state not in (None, body.model):
             raise RequestError("model and state name different states", "state")
         return body.model
+
+    def _names(self) -> tuple[str, ...]:
+        return self._name, *self._service.engine.states
+
+    def _check_model(self, name: str) -> None:
+        if name not in self._names():
+            known = " or ".join(map(repr, self._names()))
+            raise UnknownModel(f"model {name!r:.100} is not served here; use {known}", "model")
+
+    def _describe(self, name: str) -> dict[str, object]:
+        fields = {"id": name, "object": "model", "created": self._created, "owned_by": "rwkv7"}
+        return fields if name == self._name else fields | {"parent": self._name}

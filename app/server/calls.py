@@ -1,12 +1,15 @@
-"""What every route that takes a body reads from a request."""
+"""What the routes have in common."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from fastapi import Request
+from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from rwkv7.engine.errors import RequestError
+from rwkv7.server.errors import json_response
+from rwkv7.server.limits import TooLarge
 from rwkv7.sessions.log import LOCAL
 from rwkv7.sessions.names import digest
 from rwkv7.sessions.retries import Attempt
@@ -17,11 +20,26 @@ def owner_of(request: Request) -> str:
     return LOCAL
 
 
-async def read_body(request: Request) -> bytes:
-    try:
-        return await request.body()
-    except ClientDisconnect:
-        raise RequestError("the request body was cut off") from None
+async def read_body(request: Request, limit: int) -> bytes:
+    """A body that says it is too large is refused unread, and any other as soon as it is."""
+    chunks, size = [], int(request.headers.get("content-length", 0))
+    if size <= limit:
+        size = 0
+        try:
+            async for chunk in request.stream():
+                if (size := size + len(chunk)) > limit:
+                    break
+                chunks.append(chunk)
+        except ClientDisconnect:
+            raise RequestError("the request body was cut off") from None
+    if size > limit:
+        raise TooLarge(f"the request body is larger than the limit of {limit} bytes")
+    return b"".join(chunks)
+
+
+async def answer(work: Callable[[], object]) -> Response:
+    # Not on asyncio's threads: this can take long, and turns need those.
+    return await run_in_threadpool(lambda: json_response(work()))
 
 
 def attempt_of(request: Request, fields: Mapping[str, object]) -> Attempt:
@@ -29,7 +47,7 @@ def attempt_of(request: Request, fields: Mapping[str, object]) -> Attempt:
     asked = {name: value for name, value in fields.items() if name not in ("stream", "stream_options", "session_id")}
     key = request.headers.get("idempotency-key")
     return Attempt(
-        digest([request.scope["path"], json.dumps(asked, sort_keys=True)]),
+        digest([request.scope["path"], json.dumps(asked, sort_keys=True, default=vars)]),
         key=digest(key) if key else None,
         is_retry=request.headers.get("x-stainless-retry-count", "0") != "0",  # OpenAI's and Anthropic's clients
     )

@@ -1,7 +1,7 @@
 """Running a job for an HTTP client: as plain ASGI, which is lean and sees a disconnect at any stage."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from fastapi import Response
@@ -10,17 +10,17 @@ from starlette.types import Receive, Scope, Send
 
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.errors import EngineError, RequestError
-from rwkv7.server.errors import describe, json_response
+from rwkv7.server.dialects.wire import Wire, compact, compact_in_steps
+from rwkv7.server.limits import Gate
 from rwkv7.server.waker import Waker
-from rwkv7.server.wire import DONE, Wire, event
-from rwkv7.sessions.job import Job
+from rwkv7.sessions.job import INLINE_TOKENS, Job
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 )
-_INLINE_TOKENS = 8192  # submitting more than this takes the event loop too long
+_INLINE_SCORES = 64  # writing the log-probabilities of more tokens than this takes the event loop too long
 
 
 class JobRunner:
@@ -42,7 +42,7 @@ class JobRunner:
     async def started(self, *, streaming: bool) -> AsyncIterator[None]:
         watcher = asyncio.create_task(self._watch())
         try:
-            if self._job.prompt_size > _INLINE_TOKENS:
+            if self._job.prompt_size > INLINE_TOKENS:
                 await asyncio.to_thread(self._job.start, self._wake, streaming=streaming)
             else:
                 self._job.start(self._wake, streaming=streaming)
@@ -75,36 +75,56 @@ class JobResponse(Response):
     An error before the first byte goes to the application's handlers; a later one becomes the stream's last event.
     """
 
-    def __init__(self, job: Job, wire: Wire, waker: Waker, *, stream: bool) -> None:
+    def __init__(self, job: Job, wire: Wire, waker: Waker, gate: Gate, *, stream: bool) -> None:
         super().__init__()
         self._job = job
         self._wire = wire
         self._waker = waker
+        self._gate = gate
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         runner = JobRunner(self._job, self._waker, receive)
-        with suppress(ClientDisconnect):
+        with self._gate.holding(self._job), suppress(ClientDisconnect):
             if self._stream:
                 async with runner.started(streaming=True):
                     await self._send_events(runner, send)
             else:
                 await runner.finish()
-                await json_response(self._wire.whole(self._job.replies))(scope, receive, send)
+                await Response(await self._whole(), media_type="application/json")(scope, receive, send)
+
+    async def _whole(self) -> str:
+        wire, replies = self._wire, self._job.replies
+        if wire.slow and _is_much(replies):
+            return await asyncio.to_thread(lambda: compact_in_steps(wire.whole(replies)))
+        return compact(wire.whole(replies))
 
     async def _send_events(self, runner: JobRunner, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        job, chunk, advance = self._job, self._wire.chunk, runner.advance
+        job, wire, advance = self._job, self._wire, runner.advance
+        chunk, slow = wire.chunk, wire.slow
         try:
             # Tokens that arrive while the loop is busy, or the client is slow, share the next event.
             while True:
-                events = "".join(map(chunk, await advance()))
+                changed = await advance()
+                if slow and _is_much(changed):
+                    events = await asyncio.to_thread("".join, map(chunk, changed))
+                else:
+                    events = "".join(map(chunk, changed))
                 if job.done:
                     break
                 if events:
                     await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
-            events += self._wire.ending(job.replies)
+            if slow and _is_much(job.replies):
+                events += await asyncio.to_thread(wire.ending, job.replies)
+            else:
+                events += wire.ending(job.replies)
         except (EngineError, RequestError) as error:
             job.close()  # before the client hears of it and tries again
-            events = event(describe(error)[1]) + DONE
+            events = wire.failure(error)
         await send({"type": "http.response.body", "body": events.encode()})
+
+
+def _is_much(replies: Sequence[Reply]) -> bool:
+    """Some APIs repeat all of a reply's scores at its end."""
+    return sum(reply.backlog + (len(reply.scores) if reply.finish_reason else 0) for reply in replies) > _INLINE_SCORES

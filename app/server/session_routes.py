@@ -1,19 +1,19 @@
 """The routes under /v1/sessions."""
 
 import asyncio
-from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from rwkv7.engine.errors import RequestError
-from rwkv7.server.calls import attempt_of, owner_of, read_body
+from rwkv7.server.calls import answer, attempt_of, owner_of, read_body
+from rwkv7.server.dialects.choices_wire import usage
 from rwkv7.server.errors import json_response
+from rwkv7.server.limits import Gate, Limits
 from rwkv7.server.response import JobRunner
 from rwkv7.server.schemas import Fields
 from rwkv7.server.waker import Waker
-from rwkv7.server.wire import usage
 from rwkv7.sessions.catalog import PAGE
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.job import Job
@@ -24,6 +24,7 @@ from rwkv7.sessions.service import Service
 class AppendBody(Fields):
     messages: Any = None
     text: Any = None
+    tools: Any = None
     session_turn: int | None = None
     state: str | None = None
     add_special_tokens: bool | None = None
@@ -38,8 +39,8 @@ class RewindBody(Fields):
     turn: int
 
 
-def add_session_routes(app: FastAPI, service: Service, waker: Waker) -> None:
-    routes, one = _Routes(service, waker), "/v1/sessions/{id}"
+def add_session_routes(app: FastAPI, service: Service, waker: Waker, gate: Gate, limits: Limits) -> None:
+    routes, one = _Routes(service, waker, gate, limits), "/v1/sessions/{id}"
     app.add_route("/v1/sessions", routes.page, methods=["GET"])
     app.add_route(one, routes.session, methods=["GET", "PUT", "DELETE"])
     app.add_route(f"{one}/append", routes.append, methods=["POST"])
@@ -49,10 +50,12 @@ def add_session_routes(app: FastAPI, service: Service, waker: Waker) -> None:
 
 
 class _Routes:
-    def __init__(self, service: Service, waker: Waker) -> None:
+    def __init__(self, service: Service, waker: Waker, gate: Gate, limits: Limits) -> None:
         self._service = service
         self._catalog = service.catalog
         self._waker = waker
+        self._gate = gate
+        self._limits = limits
 
     async def page(self, request: Request) -> Response:
         owner, query = owner_of(request), request.query_params
@@ -67,32 +70,33 @@ class _Routes:
             data = [session.describe() for session in sessions]
             return {"object": "list", "data": data, "has_more": more, "last_id": data[-1]["id"] if data else None}
 
-        return await _answer(page)
+        return await answer(page)
 
     async def session(self, request: Request) -> Response:
         key = _key(request)
         if request.method == "PUT":
-            data = await read_body(request)
-            return await _answer(lambda: self._catalog.restore(key, data).describe())
+            data = await read_body(request, self._limits.max_import)
+            return await answer(lambda: self._catalog.restore(key, data).describe())
         if request.method == "DELETE":
             await run_in_threadpool(self._catalog.delete, key)
             return json_response({"id": key.id, "object": "session", "deleted": True})
-        return await _answer(lambda: self._catalog.read(key).describe())
+        return await answer(lambda: self._catalog.read(key).describe())
 
     async def append(self, request: Request) -> Response:
-        key, data = _key(request), await read_body(request)
+        key, data = _key(request), await read_body(request, self._limits.max_body)
         job = await asyncio.to_thread(self._appending, request, key, data)
-        await JobRunner(job, self._waker, request.receive).finish()
-        return await _answer(lambda: self._catalog.load(key).describe() | {"usage": usage(job.replies)})
+        with self._gate.holding(job):
+            await JobRunner(job, self._waker, request.receive).finish()
+        return await answer(lambda: self._catalog.load(key).describe() | {"usage": usage(job.replies)})
 
     async def fork(self, request: Request) -> Response:
-        key, body = _key(request), ForkBody.parse(await read_body(request))
+        key, body = _key(request), ForkBody.parse(await read_body(request, self._limits.max_body))
         new = make_key(key.owner, body.id, "id")
-        return await _answer(lambda: self._catalog.fork(key, new, body.turn).describe())
+        return await answer(lambda: self._catalog.fork(key, new, body.turn).describe())
 
     async def rewind(self, request: Request) -> Response:
-        key, body = _key(request), RewindBody.parse(await read_body(request))
-        return await _answer(lambda: self._catalog.rewind(key, body.turn).describe())
+        key, body = _key(request), RewindBody.parse(await read_body(request, self._limits.max_body))
+        return await answer(lambda: self._catalog.rewind(key, body.turn).describe())
 
     async def export(self, request: Request) -> Response:
         key = _key(request)
@@ -110,13 +114,8 @@ class _Routes:
             add_special_tokens=body.add_special_tokens is not False,
             attempt=attempt_of(request, body.given()),
         )
-        return self._service.append(context, body.messages, body.text)
+        return self._service.append(context, body.messages, body.text, tools=body.tools)
 
 
 def _key(request: Request) -> Key:
     return make_key(owner_of(request), request.path_params["id"])
-
-
-async def _answer(work: Callable[[], object]) -> Response:
-    # Not on asyncio's threads: this can take long, and turns need those.
-    return await run_in_threadpool(lambda: json_response(work()))

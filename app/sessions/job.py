@@ -4,8 +4,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 
-from rwkv7.chat.reply import Reply
+from rwkv7.chat.reply import Reply, Sequel
 from rwkv7.engine.engine import Deliver, Engine
 from rwkv7.engine.errors import EngineError
 from rwkv7.engine.messages import STATE_MISSING, Request, Update
@@ -13,13 +14,15 @@ from rwkv7.sessions.writer import Writer
 
 Leg = tuple[Reply, Request]  # a reply may take several requests, one after another
 
+INLINE_TOKENS = 8192  # submitting more than this takes an event loop too long
+
 
 class Job:
     """The engine requests of one call, and their replies. With a `writer`, its one reply becomes a session's turn.
 
     Blocking callers use `wait` or `stream`. An event loop takes their steps itself: `start`; after each wake-up
     `collect`, and `proceed` on a thread if it is `blocked`, until `done`; and in every case `close`.
-    Only a job with a writer is ever blocked.
+    A job is only ever blocked if it has a writer, or a long prompt and a reply with a thought or tool calls.
     """
 
     def __init__(
@@ -33,6 +36,7 @@ class Job:
         self._writer = writer
         self._running: dict[int, Leg] = {}
         self._missed: Leg | None = None
+        self._long_sequels: list[Leg] = []
         self._updates: deque[Update] = deque()
         self._deliver: Deliver = self._updates.append
         self._closed = False
@@ -66,7 +70,7 @@ class Job:
 
     def collect(self) -> list[Reply]:
         """Apply the updates that have arrived, and return the replies that they changed."""
-        changed = {}
+        changed: dict[Reply, None] = {}
         while self._updates:
             update = self._updates.popleft()
             if (leg := self._running.get(update.request_id)) is None:
@@ -76,26 +80,30 @@ class Job:
                     raise EngineError(update.error)
                 self._missed, self.blocked = self._running.pop(update.request_id), True
                 continue
-            changed[update.request_id] = reply = leg[0]
-            reply.add(update)
-            if reply.finish_reason:
+            changed[reply := leg[0]] = None
+            if reply.add(update):
                 del self._running[update.request_id]
                 if not update.finish_reason:
                     self._engine.cancel(update.request_id)
-                self.blocked = self._writer is not None
-        return list(changed.values())
+                if reply.sequel:
+                    self._follow(reply, _following(leg[1], reply.sequel))
+                elif self._writer:
+                    self.blocked = True
+        return list(changed)
 
     def proceed(self) -> None:
-        """Load the history for a state that is gone, or record the finished turn.
+        """Submit long sequels, load the history for a state that is gone, or record the finished turn.
 
         Do it before showing what `collect` gave, so that no acknowledged turn is missing.
         """
-        assert self._writer
-        if self._missed:
+        if self._long_sequels:
+            legs, self._long_sequels = self._long_sequels, []
+            self._submit(legs)
+        elif self._missed and self._writer:
             (reply, request), self._missed = self._missed, None
             self._submit([(reply, self._writer.with_history(request))])
             reply.prompt_tokens = self._writer.prompt_tokens
-        else:
+        elif self._writer:
             self._writer.commit(self.replies[0])
         self.blocked = False
 
@@ -119,6 +127,13 @@ class Job:
             for reply in changes:
                 if text := reply.take_text():
                     yield text
+
+    def _follow(self, reply: Reply, request: Request) -> None:
+        if len(request.prompt) > INLINE_TOKENS:
+            self._long_sequels.append((reply, request))
+            self.blocked = True
+        else:
+            self._submit([(reply, request)])
 
     def _submit(self, legs: Sequence[Leg]) -> None:
         request_ids = self._engine.submit_all([request for _, request in legs], self._deliver)
@@ -157,3 +172,10 @@ class Answered(Job):
     def collect(self) -> list[Reply]:
         self._collected = True
         return list(self.replies)
+
+
+def _following(request: Request, sequel: Sequel) -> Request:
+    """It resumes from the states that `request` has saved, and keeps the seed of that choice."""
+    sampling = replace(sequel.sampling, seed=request.sampling.seed)
+    prompt, resume = [*request.prompt, *sequel.token_ids], tuple({*request.resume, *request.save})
+    return replace(request, prompt=prompt, sampling=sampling, resume=resume, save=())

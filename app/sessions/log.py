@@ -59,6 +59,7 @@ class Receipt:
     request: str  # a hash of it
     reply: Json
     key: str | None = None  # a hash of the client's idempotency key
+    by_retry: bool = False  # the client had sent the request before
 
 
 @dataclass(frozen=True)

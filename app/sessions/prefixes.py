@@ -32,11 +32,14 @@ class Prefixes:
         self._prompt = prompt
         self._boundaries = boundaries
 
-    def requests(self, samplings: Sequence[Sampling], initial: str | None, *, cached: bool) -> list[Request]:
-        """One for each sampling. All but the first start from its state, also if the cache is not to be used."""
+    def requests(
+        self, samplings: Sequence[Sampling], initial: str | None, *, cached: bool, has_sequels: bool
+    ) -> list[Request]:
+        """One for each sampling. The others, and sequels, start from the first's state, also without the cache."""
         sought, saved = self._positions() if cached else (set(), set())
+        read_again = len(samplings) > 1 or (has_sequels and not cached)
         # Each has to read a token to predict the next.
-        shared = {len(self._prompt) - 1} if len(samplings) > 1 and len(self._prompt) > _WORTH else set()
+        shared = {len(self._prompt) - 1} if read_again and len(self._prompt) > _WORTH else set()
         snapshots = self._snapshots(sought | shared)
 
         def at(positions: set[int]) -> tuple[Snapshot, ...]:

@@ -6,12 +6,11 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from rwkv7.chat.recorded import RecordedReply, record
 from rwkv7.chat.reply import Reply
-from rwkv7.chat.template import Lead
 from rwkv7.engine.errors import RequestError
-from rwkv7.engine.messages import Update
 from rwkv7.sessions.errors import StoreError
-from rwkv7.sessions.log import Json, Key, Receipt, Session
+from rwkv7.sessions.log import Key, Receipt, Session
 from rwkv7.sessions.store import Store
 
 RETRY_SECONDS = 60  # how soon after a turn a retry without a key must come
@@ -28,8 +27,7 @@ class Attempt:
     is_retry: bool = False  # by the client's word
 
     def receipt(self, reply: Reply) -> Receipt:
-        fields = ("text", "token_ids", "finish_reason", "prompt_tokens", "cached_tokens")
-        return Receipt(self.request, {name: getattr(reply, name) for name in fields}, self.key)
+        return Receipt(self.request, record(reply), self.key, self.is_retry)
 
 
 class Retries:
@@ -47,7 +45,7 @@ class Retries:
         """Call this before anything can refuse the attempt."""
         if attempt.key or attempt.is_retry:
             return
-        now, unanswered = time.monotonic(), self._unanswered
+        now, unanswered = time.time(), self._unanswered
         with self._lock:
             unanswered[key, attempt.request] = attempt, now
             unanswered.move_to_end((key, attempt.request))
@@ -60,12 +58,14 @@ class Retries:
             receipt = self._store.receipt(session, attempt.key)
             if receipt and receipt.request != attempt.request:
                 raise RequestError("this Idempotency-Key was used for another request", "Idempotency-Key")
-            return _reply(receipt.reply) if receipt else None
+            return RecordedReply(receipt.reply) if receipt else None
         receipt = session.receipt
         if not receipt or receipt.request != attempt.request or time.time() - session.updated > RETRY_SECONDS:
             return None
         if attempt.is_retry:
-            return None if (session.key, attempt.request) in self._unanswered else _reply(receipt.reply)
+            unanswered, since = self._unanswered.get((session.key, attempt.request), (None, 0.0))
+            answered_elsewhere = receipt.by_retry and session.updated >= since
+            return RecordedReply(receipt.reply) if answered_elsewhere or not unanswered else None
         # The user has said the same again. Its retry may reach another process, or this one after a restart.
         with contextlib.suppress(StoreError):
             self._store.drop_receipt(session)
@@ -76,11 +76,3 @@ class Retries:
             latest, _ = self._unanswered.get((key, attempt.request), (None, 0))
             if latest and (attempt.is_retry or attempt is latest):
                 del self._unanswered[key, attempt.request]
-
-
-def _reply(fields: Json) -> Reply:
-    reply = Reply(0, fields["prompt_tokens"], Lead())
-    for token in fields["token_ids"]:
-        reply.add(Update(0, token, ""))
-    reply.add(Update(0, None, fields["text"], fields["finish_reason"], fields["cached_tokens"]))
-    return reply

@@ -2,13 +2,16 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
-from rwkv7.chat.messages import parse_messages
+from rwkv7.chat.messages import Message, parse_messages, split_begun, split_system
+from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.plan import plan_reply, raw_sampling
 from rwkv7.chat.prompts import Prompt
 from rwkv7.chat.reply import Reply
-from rwkv7.chat.template import CHAT_SAMPLING, TEMPLATES, Template, template_for
+from rwkv7.chat.template import TEMPLATES, Template, template_for
+from rwkv7.chat.tools import parse_tools
 from rwkv7.engine.engine import Engine
 from rwkv7.engine.errors import RequestError
 from rwkv7.engine.messages import Request
@@ -19,10 +22,11 @@ from rwkv7.sessions.context import Context
 from rwkv7.sessions.drafts import ChatDraft, Draft, RawDraft, first_setup
 from rwkv7.sessions.expiry import Expiry
 from rwkv7.sessions.job import Answered, Job
-from rwkv7.sessions.log import Session, make_key
+from rwkv7.sessions.log import Json, Session, make_key
 from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.prefixes import Prefixes
 from rwkv7.sessions.reader import Reader
+from rwkv7.sessions.responses import Place, Responses, ResponseWriter
 from rwkv7.sessions.retries import Retries
 from rwkv7.sessions.sqlite_store import SQLiteStore
 from rwkv7.sessions.states import READ_ONLY, LiveStates
@@ -33,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 _IN_MEMORY = SessionOptions()
 _NO_SESSION = Context()
+_PLAIN = ChatOptions()
 
 
 class Service:
@@ -43,9 +48,11 @@ class Service:
 
     def __init__(self, engine: Engine, template: Template, options: SessionOptions = _IN_MEMORY) -> None:
         self.engine = engine
+        self.template = template
         self._reader = reader = Reader(engine, template)
         self.catalog = Catalog(SQLiteStore(options.log_file), LiveStates(options.state_folder, engine, reader))
         self._desk = Desk(engine, reader, self.catalog, Retries(self.catalog.store))
+        self.responses = Responses(self._desk)
         self._prefix_cache = options.prefix_cache
         self._expiry = Expiry(self.catalog, options.ttl) if options.ttl else None
 
@@ -73,73 +80,121 @@ class Service:
         self.engine.close()
         self.catalog.close()
 
-    def chat(self, messages: object, params: SamplingParams, context: Context = _NO_SESSION, *, n: int = 1) -> Job:
+    def chat(
+        self,
+        messages: object,
+        params: SamplingParams,
+        context: Context = _NO_SESSION,
+        options: ChatOptions = _PLAIN,
+        *,
+        n: int = 1,
+    ) -> Job:
         """`n` replies to messages in OpenAI's form."""
         parsed = parse_messages(messages)
-        if context.session_id is not None and all(message.role == "system" for message in parsed):
+        if context.session_id is None:
+            return self._job([self._chat_draft(parsed, params, options)], context, n)
+        if all(message.role == "system" for message in parsed):
             raise RequestError("a turn of a session needs a user or assistant message", "messages")
-        return self._job([ChatDraft(self._reader, parsed)], params.over(CHAT_SAMPLING), context, n)
+        return self._turn(lambda tools: self._chat_draft(parsed, params, options, tools), context, n)
 
     def complete(
-        self, prompts: Sequence[Prompt], params: SamplingParams, context: Context = _NO_SESSION, *, n: int = 1
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        context: Context = _NO_SESSION,
+        *,
+        n: int = 1,
+        suffix: str = "",
+        response_format: object = None,
+        logprobs: int | None = None,
+        score_prompt: bool = False,
     ) -> Job:
         """`n` continuations of the first prompt, then `n` of the second, and so on."""
         if context.session_id is not None and len(prompts) != 1:
             raise RequestError("a turn of a session takes exactly one prompt", "prompt")
-        return self._job([RawDraft(self._reader, prompt) for prompt in prompts], params.over(Sampling()), context, n)
+        if suffix:
+            prompts = [self._reader.template.gap(prompt, suffix) for prompt in prompts]
+        sampling = raw_sampling(params, response_format, logprobs)
+        drafts = [RawDraft(self._reader, prompt, sampling, score_prompt=score_prompt) for prompt in prompts]
+        if context.session_id is None:
+            return self._job(drafts, context, n)
+        return self._turn(lambda tools: drafts[0], context, n)
 
-    def append(self, context: Context, messages: object = None, text: object = None) -> Job:
+    def append(self, context: Context, messages: object = None, text: object = None, *, tools: object = None) -> Job:
         """Read one or the other into a session, as a turn without a reply."""
         draft: Draft
         if (messages is None) == (text is None):
             raise RequestError("give either messages or text", "messages")
         if messages is not None:
-            draft = ChatDraft(self._reader, parse_messages(messages), answered=False)
+            system, rest = split_system(parse_messages(messages))
+            draft = ChatDraft(self._reader, system, None if tools is None else parse_tools(tools), rest)
+        elif tools is not None:
+            raise RequestError("tools go with messages, not with text", "tools")
         elif isinstance(text, str):
-            draft = RawDraft(self._reader, text)
+            draft = RawDraft(self._reader, text, READ_ONLY)
         else:
             raise RequestError("text must be a string", "text")
-        return self._turn(draft, READ_ONLY, (), context)
+        return self._turn(lambda tools: draft, context)
 
-    def _job(self, drafts: Sequence[Draft], sampling: Sampling, context: Context, n: int) -> Job:
-        own_stops = [stop for stop in sampling.stop if drafts and drafts[0].lead.could_hold(stop)]
-        if own_stops:
-            sampling = dataclasses.replace(sampling, stop=tuple(s for s in sampling.stop if s not in own_stops))
-        if context.session_id is not None:
-            if n != 1:
-                raise RequestError("n must be 1 in a session: fork it instead", "n")
-            return self._turn(drafts[0], sampling, own_stops, context)
+    def respond(
+        self, messages: Sequence[Message], params: SamplingParams, context: Context, options: ChatOptions, place: Place
+    ) -> Job:
+        """A reply that follows a stored response, or is to become one, or both, or neither."""
+        draft = self._chat_draft(messages, params, options)
+        if not (place.source or place.note):
+            return self._job([draft], context, 1)
+        writer = ResponseWriter(self._desk, place, draft, context)
+        request = writer.request()
+        if not place.source:  # most clients of that API resend their history, and store every response all the same
+            (alone,) = self._requests(draft, context, 1)
+            request = dataclasses.replace(alone, resume=alone.resume + request.resume, save=alone.save + request.save)
+        return Job(self.engine, [request], [draft.reply(0, writer.prompt_tokens)], writer)
+
+    def _chat_draft(
+        self, messages: Sequence[Message], params: SamplingParams, options: ChatOptions, kept_tools: Sequence[Json] = ()
+    ) -> ChatDraft:
+        tools = parse_tools(kept_tools if options.tools is None else options.tools)
+        system, messages = split_system(messages)
+        messages, begun = split_begun(messages)
+        plan = plan_reply(self._reader.template, options, tools, params, begun)
+        return ChatDraft(self._reader, system, None if options.tools is None else tools, messages, plan)
+
+    def _job(self, drafts: Sequence[Draft], context: Context, n: int) -> Job:
         if context.session_turn is not None:
             raise RequestError("session_turn needs a session_id", "session_turn")
-
-        samplings = [_for_choice(sampling, choice) for choice in range(n)]
         requests: list[Request] = []
         replies: list[Reply] = []
         for draft in drafts:
-            for request in self._requests(draft, samplings, context):
+            for request in self._requests(draft, context, n):
                 requests.append(request)
-                replies.append(Reply(len(replies), len(request.prompt), draft.lead, own_stops))
+                replies.append(draft.reply(len(replies), len(request.prompt)))
         return Job(self.engine, requests, replies)
 
-    def _requests(self, draft: Draft, samplings: Sequence[Sampling], context: Context) -> list[Request]:
+    def _requests(self, draft: Draft, context: Context, n: int) -> list[Request]:
         """Those of one prompt outside a session."""
         state = context.state or ""
         starting_name = self._reader.starting_name(state)
-        opening = self._reader.opening(draft.setup(first_setup(draft, context)))
-        boundaries = [len(opening) + boundary for boundary in draft.boundaries]
-        prefixes = Prefixes(context.owner, starting_name, opening + draft.token_ids, boundaries)
-        return prefixes.requests(samplings, state or None, cached=self._prefix_cache)
+        opening = self._reader.opening(draft.shown(draft.setup(first_setup(draft, context))))
+        prompt, samplings = opening + draft.token_ids, [_for_choice(draft.sampling, choice) for choice in range(n)]
+        if draft.score_prompt:  # which reads every token, so it has no use for cached states
+            return [Request(prompt, sampling, initial=state or None, score_prompt=True) for sampling in samplings]
+        prefixes = Prefixes(context.owner, starting_name, prompt, [len(opening) + at for at in draft.boundaries])
+        return prefixes.requests(samplings, state or None, cached=self._prefix_cache, has_sequels=draft.has_sequels)
 
-    def _turn(self, draft: Draft, sampling: Sampling, own_stops: Sequence[str], context: Context) -> Job:
+    def _turn(self, draft_for: Callable[[Sequence[Json]], Draft], context: Context, n: int = 1) -> Job:
+        """`draft_for` takes the tools that the session has so far."""
+        if n != 1:
+            raise RequestError("n must be 1 in a session: fork it instead", "n")
         key, attempt, retries = make_key(context.owner, context.session_id), context.attempt, self._desk.retries
         if attempt:
             retries.arrive(key, attempt)
         session = self.catalog.store.load(key)
         if session and attempt and (reply := retries.earlier_reply(session, attempt)):
             return Answered(self.engine, reply)
+        draft = draft_for(session.setup.tools if session else ())
         writer = Writer(self._desk, session or Session(key, first_setup(draft, context)), draft, context)
-        request = writer.request(sampling)
-        return Job(self.engine, [request], [Reply(0, writer.prompt_tokens, draft.lead, own_stops)], writer)
+        request = writer.request()
+        return Job(self.engine, [request], [draft.reply(0, writer.prompt_tokens)], writer)
 
 
 def _for_choice(sampling: Sampling, choice: int) -> Sampling:

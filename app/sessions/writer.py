@@ -6,6 +6,7 @@ mark is void or its state is gone.
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.engine import Engine
@@ -15,7 +16,7 @@ from rwkv7.engine.params import Sampling
 from rwkv7.sessions.catalog import Catalog
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.drafts import Draft
-from rwkv7.sessions.log import Mark, Session, check_turn, title_of
+from rwkv7.sessions.log import Mark, Session, Turn, check_turn, title_of
 from rwkv7.sessions.reader import History, Reader
 from rwkv7.sessions.retries import Retries
 from rwkv7.sessions.states import READ_ONLY, turn_ends
@@ -38,12 +39,13 @@ class Writer:
         if session.setup.kind != draft.kind:
             message = f"is a {session.setup.kind} session and cannot take a {draft.kind} request"
             raise RequestError(f"session {session.key.id!r} {message}", "session_id")
-        self.session = session
+        self._session = session
         self._desk = desk
         self._draft = draft
         self._attempt = context.attempt
         setup = draft.setup(session.setup)
         self._setup = setup if context.state is None else dataclasses.replace(setup, state=context.state)
+        self._shown = draft.shown(self._setup)
         turn = context.session_turn
         self._kept = session.turns if turn is None else check_turn(session.turns, turn, "session_turn")
         self._history: History | None = None
@@ -53,11 +55,13 @@ class Writer:
     def prompt_tokens(self) -> int:
         return self._base.tokens + len(self._draft.token_ids)
 
-    def request(self, sampling: Sampling) -> Request:
+    def request(self) -> Request:
         """The request that reads what is new, and generates the turn's reply."""
         prompt = [*self._base.unread, *self._draft.token_ids]
-        request = self._from_base(prompt, sampling)
-        return self.with_history(request) if self._history else request
+        request = dataclasses.replace(
+            self._from_base(prompt, self._draft.sampling), score_prompt=self._draft.score_prompt
+        )
+        return self.with_history(request) if self._history or request.score_prompt else request
 
     def with_history(self, request: Request) -> Request:
         """The same request from the session's first token on, for when it has ended with STATE_MISSING."""
@@ -65,63 +69,69 @@ class Writer:
         token_ids, marks = self._history or self._load_history()
         self._base = marks[-1]  # the log is the truth, should an imported mark have been false
         checkpoint = self._checkpoint()
-        resume = (*turn_ends(self.session, marks), checkpoint)
+        resume = (*turn_ends(self._session, marks), checkpoint)
         return dataclasses.replace(request, prompt=[*token_ids, *new], offset=0, resume=resume, save=(checkpoint,))
 
     def claim(self) -> None:
-        self._desk.catalog.claim(self.session.key, self)
+        self._desk.catalog.claim(self._session.key, self)
 
     def release(self) -> None:
-        self._desk.catalog.release(self.session.key, self)
+        self._desk.catalog.release(self._session.key, self)
 
     def commit(self, reply: Reply) -> None:
         turn, token_ids = self._draft.record(reply)
-        mark = self._desk.reader.advance(self._base, self._setup, token_ids)
-        receipt = self._attempt.receipt(reply) if self._attempt else None
-        keyed = bool(receipt and receipt.key)
-        session = self.session.next(
-            setup=self._setup,
-            turns=self._kept + 1,
-            title=self.session.title if self._kept else title_of(turn),
-            mark=mark,
-            receipt=None if keyed else receipt,
-        )
-        turn = dataclasses.replace(turn, mark=mark, receipt=receipt if keyed else None)
-        self._desk.catalog.commit(session, [turn], shortens=self._kept < self.session.turns)
-        self.session = session
-        if self._attempt:
-            self._desk.retries.committed(session.key, self._attempt)
-        self._save(mark, token_ids)
+        mark = self._desk.reader.advance(self._base, self._shown, token_ids)
+        self._save(self._store(dataclasses.replace(turn, mark=mark), reply), mark, token_ids)
         self.release()
 
-    def _save(self, mark: Mark, token_ids: list[int]) -> None:
+    def _store(self, turn: Turn, reply: Reply) -> Session:
+        receipt = self._attempt.receipt(reply) if self._attempt else None
+        keyed = bool(receipt and receipt.key)
+        session = self._session.next(
+            setup=self._setup,
+            turns=self._kept + 1,
+            title=self._session.title if self._kept else title_of(turn),
+            mark=turn.mark,
+            receipt=None if keyed else receipt,
+        )
+        turn = dataclasses.replace(turn, receipt=receipt if keyed else None)
+        self._desk.catalog.commit(session, [turn], shortens=self._kept < self._session.turns)
+        if self._attempt:
+            self._desk.retries.committed(session.key, self._attempt)
+        return session
+
+    def _save(self, session: Session, mark: Mark, token_ids: list[int]) -> None:
         """The state that generated the reply has read the cue and part of the stop text, and cannot be rewound.
 
         So the recorded reply is read from the checkpoint, in the background. The next turn waits for that state.
         """
         tokens = [*self._base.unread, *token_ids][: mark.position - self._base.position]
-        request = dataclasses.replace(self._from_base(tokens, READ_ONLY), save=(self.session.snapshot(mark),))
+        request = dataclasses.replace(self._from_base(tokens, READ_ONLY), save=(session.snapshot(mark),))
         with contextlib.suppress(EngineError):  # the turn is safe in the log
             self._desk.engine.submit(request, lambda update: None)
         if not request.offset:  # it needs no earlier state, so it would succeed after an erase
-            self._desk.catalog.sweep_if_erased(self.session)
+            self._desk.catalog.sweep_if_erased(session)
 
     def _from_base(self, prompt: list[int], sampling: Sampling) -> Request:
         base, checkpoint = self._base, self._checkpoint()
-        resume = (self.session.snapshot(base), checkpoint)
+        resume = (self._session.snapshot(base), checkpoint)
         return Request(prompt, sampling, base.position, resume, (checkpoint,), self._setup.state or None)
 
     def _checkpoint(self) -> Snapshot:
-        mark = self._desk.reader.advance(self._base, self._setup, self._draft.token_ids[: self._draft.checkpoint])
-        return self.session.snapshot(mark, durable=False)
+        mark = self._desk.reader.advance(self._base, self._shown, self._draft.token_ids[: self._draft.checkpoint])
+        return self._session.snapshot(mark, durable=False)
 
     def _stored_base(self) -> Mark | None:
-        reader, session, kept = self._desk.reader, self.session, self._kept
+        reader, session, kept = self._desk.reader, self._session, self._kept
         if not kept:
-            return reader.origin(self._setup)
-        mark = session.mark if kept == session.turns else self._desk.catalog.turns(session, kept - 1, kept)[0].mark
-        return mark if mark and reader.holds(mark, self._setup) else None
+            return reader.origin(self._shown)
+        mark = session.mark if kept == session.turns else self._turns(kept - 1)[0].mark
+        return mark if mark and reader.holds(mark, self._shown) else None
 
     def _load_history(self) -> History:
-        self._history = self._desk.reader.replay(self._setup, self._desk.catalog.turns(self.session, 0, self._kept))
+        self._history = self._desk.reader.replay(self._shown, self._turns(0) if self._kept else ())
         return self._history
+
+    def _turns(self, start: int) -> Sequence[Turn]:
+        """From `start` to the last that this one follows."""
+        return self._desk.catalog.turns(self._session, start, self._kept)

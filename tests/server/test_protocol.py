@@ -168,12 +168,14 @@ def test_half_a_surrogate_pair_is_read_as_a_replacement_mark(http, engine):
     [
         (CHAT, "messages", []),
         (CHAT, "messages", None),
-        (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
+        (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}, {"function": {"name": "f"}}]),
         (CHAT, "tool_choice", "required"),
-        (CHAT, "logprobs", True),
-        (CHAT, "reasoning_effort", "high"),
-        (CHAT, "chat_template_kwargs", {"enable_thinking": True}),
-        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "top_logprobs", 2),
+        (CHAT, "reasoning_effort", "some"),
+        (CHAT, "chat_template_kwargs", {"enable_thinking": 1}),
+        (CHAT, "response_format", {"type": "json_schema"}),
+        (CHAT, "functions", [{"name": "f"}]),
+        (CHAT, "thinking_budget", -1),
         (CHAT, "session_id", "../x"),
         (CHAT, "n", 0),
         (CHAT, "n", 129),
@@ -182,9 +184,10 @@ def test_half_a_surrogate_pair_is_read_as_a_replacement_mark(http, engine):
         (TEXT, "prompt", []),
         (TEXT, "prompt", [1.5]),
         (TEXT, "prompt", [""] * 16385),
-        (TEXT, "logprobs", 0),
-        (TEXT, "echo", True),
-        (TEXT, "suffix", "end"),
+        (TEXT, "logprobs", 21),
+        (TEXT, "best_of", 2),
+        (TEXT, "alpha_decay", 2),
+        (TEXT, "max_completion_tokens", -1),
         (TEXT, "max_tokens", -1),
         (TEXT, "max_tokens", True),
         (TEXT, "temperature", float("nan")),
@@ -200,7 +203,7 @@ def test_half_a_surrogate_pair_is_read_as_a_replacement_mark(http, engine):
 )
 def test_a_bad_field_gets_a_400_that_names_it(http, engine, route, name, value):
     error = error_of(http.post(route, content=json.dumps(VALID[route] | {name: value})), 400)
-    assert error["param"] == name and name in error["message"]
+    assert error["param"].partition("[")[0] == name and name in error["message"]
     assert not engine.requests
 
 

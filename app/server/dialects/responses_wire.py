@@ -1,0 +1,125 @@
+"""The response objects and events of OpenAI's Responses API."""
+
+from collections.abc import Mapping, Sequence
+from json.encoder import encode_basestring_ascii as quote
+from typing import Any
+
+from rwkv7.chat.reply import Reply
+from rwkv7.server.dialects.blocks import Block, BlockWire, Kind, blocks_of
+from rwkv7.server.dialects.logprobs import entries
+from rwkv7.server.dialects.wire import compact
+from rwkv7.server.errors import describe
+
+# Of each kind of block: the prefix of its item's id, the stem of its events' names, and the field for its whole text.
+_NAMES = {
+    "thought": ("rs", "response.reasoning_text", "text"),
+    "text": ("msg", "response.output_text", "text"),
+    "call": ("fc", "response.function_call_arguments", "arguments"),
+}
+
+
+class ResponsesWire(BlockWire):
+    """`head` has the response's id and the request's settings. With `pieces`, text comes with log-probabilities."""
+
+    def __init__(self, head: Mapping[str, Any], pieces: Sequence[bytes] | None = None) -> None:
+        super().__init__()
+        self.slow = pieces is not None
+        self._head = head
+        self._pieces = pieces
+        self._sequence = -1
+        self._delta_start = ""
+
+    def whole(self, replies: Sequence[Reply]) -> dict[str, object]:
+        (reply,) = replies
+        blocks, cut_off = blocks_of(reply.message()), reply.finish_reason == "length"
+        output = [self._item(reply, block, at, last=at == len(blocks) - 1) for at, block in enumerate(blocks)]
+        usage = {
+            "input_tokens": reply.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": len(reply.token_ids),
+            "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
+            "total_tokens": reply.prompt_tokens + len(reply.token_ids),
+        }
+        details = {"reason": "max_output_tokens"} if cut_off else None
+        status = "incomplete" if cut_off else "completed"
+        return self._response(status, output=output, usage=usage, incomplete_details=details)
+
+    def ending(self, replies: Sequence[Reply]) -> str:
+        # Also when its status is incomplete: the official client's stream helper takes no other event for the end.
+        return self._event("response.completed", response=self.whole(replies))
+
+    def failure(self, error: Exception) -> str:
+        cause = describe(error)[1]["error"]
+        start = "" if self._sequence >= 0 else self._event("response.created", response=self._response("in_progress"))
+        failed = self._response("failed", error={"code": "server_error", "message": cause["message"]})
+        # The official client raises on an event that has `error`; others wait for the failed response.
+        fields = {"code": cause["code"], "message": cause["message"], "param": cause["param"], "error": cause}
+        return start + self._event("error", **fields) + self._event("response.failed", response=failed)
+
+    def _start(self, reply: Reply) -> str:
+        response = self._response("in_progress")
+        return "".join(self._event(f"response.{name}", response=response) for name in ("created", "in_progress"))
+
+    def _open(self, block: Block) -> str:
+        name, place = f"{_NAMES[block.kind][1]}.delta", self._place(block)
+        self._delta_start = f"event: {name}\ndata: {compact({'type': name, **place})[:-1]}"
+        item = self._shell(block, self._position) | {"status": "in_progress"}
+        events = self._event("response.output_item.added", output_index=self._position, item=item)
+        if block.kind != "call":
+            events += self._event("response.content_part.added", **place, part=self._part(block, []))
+        return events
+
+    def _fill(self, reply: Reply, kind: Kind, text: str) -> str:
+        self._sequence += 1
+        logprobs = ""
+        if kind == "text":
+            logprobs = ',"logprobs":' + (compact(entries(reply.take_scores(), self._pieces)) if self._pieces else "[]")
+        return f'{self._delta_start},"sequence_number":{self._sequence},"delta":{quote(text)}{logprobs}}}\n\n'
+
+    def _close(self, reply: Reply, block: Block, last: bool) -> str:
+        _, stem, field = _NAMES[block.kind]
+        place, item = self._place(block), self._item(reply, block, self._position, last)
+        more = {"name": block.call.name} if block.kind == "call" else {}
+        if block.kind == "text":
+            more = {"logprobs": item["content"][0]["logprobs"]}
+        events = self._event(f"{stem}.done", **place, **{field: block.text}, **more)
+        if block.kind != "call":
+            events += self._event("response.content_part.done", **place, part=item["content"][0])
+        return events + self._event("response.output_item.done", output_index=self._position, item=item)
+
+    def _item(self, reply: Reply, block: Block, position: int, last: bool) -> dict[str, Any]:
+        item = self._shell(block, position)
+        item["status"] = "incomplete" if last and reply.finish_reason == "length" else "completed"
+        if block.kind != "call":
+            scored = entries(reply.scores, self._pieces) if self._pieces and block.kind == "text" else []
+            item["content"] = [self._part(block, scored)]
+        return item
+
+    def _shell(self, block: Block, position: int) -> dict[str, Any]:
+        shell = {"id": self._item_id(block, position)}
+        if block.kind == "call":
+            call = block.call
+            return {**shell, "type": "function_call", "call_id": call.id, "name": call.name, "arguments": block.text}
+        if block.kind == "thought":
+            return {**shell, "type": "reasoning", "summary": [], "content": []}
+        return {**shell, "type": "message", "role": "assistant", "content": []}
+
+    def _part(self, block: Block, logprobs: Sequence[object]) -> dict[str, object]:
+        if block.kind == "thought":
+            return {"type": "reasoning_text", "text": block.text}
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
+
+    def _place(self, block: Block) -> dict[str, object]:
+        place = {"item_id": self._item_id(block, self._position), "output_index": self._position}
+        return place if block.kind == "call" else place | {"content_index": 0}
+
+    def _item_id(self, block: Block, position: int) -> str:
+        return f"{_NAMES[block.kind][0]}_{self._head['id'].removeprefix('resp_')}_{position}"
+
+    def _response(self, status: str, **fields: object) -> dict[str, object]:
+        empty: dict[str, object] = {"output": [], "usage": None, "error": None, "incomplete_details": None}
+        return {**self._head, "object": "response", "status": status, **empty, **fields}
+
+    def _event(self, name: str, /, **fields: object) -> str:
+        self._sequence += 1
+        return f"event: {name}\ndata: {compact({'type': name, 'sequence_number': self._sequence, **fields})}\n\n"

@@ -1,0 +1,39 @@
+"""How replies go out, whole or as server-sent events.
+
+Events are pasted together from strings, because a busy server writes tens of thousands a second. All text is escaped
+to ASCII: some clients split lines at U+2028 and U+0085.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from rwkv7.chat.reply import Reply
+
+compact = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def compact_in_steps(body: object) -> str:
+    """`compact` for a worker thread. It is slower, but lets go of the interpreter's lock as it goes."""
+    return "".join(json.JSONEncoder(separators=(",", ":")).iterencode(body))
+
+
+class Wire(ABC):
+    """The response to one request."""
+
+    slow = False  # it has log-probabilities or prompts to write, which can take too long for the event loop
+
+    @abstractmethod
+    def whole(self, replies: Sequence[Reply]) -> dict[str, object]: ...
+
+    @abstractmethod
+    def chunk(self, reply: Reply) -> str:
+        """Events with all that is new in a reply, or nothing if there is nothing to tell."""
+
+    @abstractmethod
+    def ending(self, replies: Sequence[Reply]) -> str:
+        """The events after every reply has ended."""
+
+    @abstractmethod
+    def failure(self, error: Exception) -> str:
+        """The events that end a stream in place of `ending`."""

@@ -1,0 +1,1 @@
+"""The API's own reference: an OpenAPI document, and a page that shows it."""

@@ -1,0 +1,157 @@
+"""Stored responses, each of which may continue any earlier one.
+
+A chain of responses is a session that no list shows, and a response is a turn of it with a note. The first to continue
+a chain's last response extends the chain, at a cost that does not depend on its length. Any other starts a new chain
+with a copy of the turns before it, less their notes.
+
+These are stored formats: the owner of a chain, the form of an id, and the `id` in a note.
+"""
+
+import contextlib
+import re
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from weakref import WeakValueDictionary
+
+from rwkv7.chat.reply import Reply
+from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.sessions.catalog import Catalog
+from rwkv7.sessions.context import Context
+from rwkv7.sessions.drafts import Draft, first_setup
+from rwkv7.sessions.errors import SessionConflict
+from rwkv7.sessions.log import Json, Key, Log, Session, Turn
+from rwkv7.sessions.prefixes import prefix_group
+from rwkv7.sessions.writer import Desk, Writer
+
+# The chain; a random part, as a turn's number is used again after a delete or a disconnect; and that number.
+_ID = re.compile(r"resp_([0-9a-f]{24})[0-9a-f]{8}([0-9a-f]{1,8})")
+
+
+class UnknownResponse(RequestError):
+    def __init__(self, response_id: str, param: str = "id") -> None:
+        super().__init__(f"there is no stored response {response_id!r:.100}", param)
+
+
+class _Claim:
+    """The right to extend a chain. It lapses with the request that holds it, however that ends."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a response that is yet to be made belongs."""
+
+    id: str
+    chain: Key
+    source: Session | None  # the chain that it continues
+    turns: int  # how many of those come before it
+    previous: Json  # the note of the last of them
+    claim: _Claim
+    note: Callable[[Reply], Json] | None = None  # what to store with it; without one, nothing is stored
+
+
+class Responses:
+    """All but a first response's `place` blocks."""
+
+    def __init__(self, desk: Desk) -> None:
+        self._engine = desk.engine
+        self._catalog = desk.catalog
+        self._lock = threading.Lock()
+        self._claims: WeakValueDictionary[tuple[str, str], _Claim] = WeakValueDictionary()
+
+    def place(self, owner: str, previous_id: str | None, *, stored: bool) -> Place:
+        claim, chain = _Claim(), _chain(owner, secrets.token_hex(12))
+        if previous_id is None:
+            return Place(_new_id(chain, 0), chain, None, 0, {}, claim)
+        with self._lock:  # before the chain is read, so that it does not grow in between
+            first = stored and self._claims.setdefault((owner, previous_id), claim) is claim
+        number, (source, turns) = _find(self._catalog, owner, previous_id, "previous_response_id")
+        if first and source.turns == number + 1:
+            chain = source.key
+        return Place(_new_id(chain, number + 1), chain, source, number + 1, turns[0].note or {}, claim)
+
+    def note(self, owner: str, response_id: str) -> Json:
+        return _find(self._catalog, owner, response_id)[1].turns[0].note or {}
+
+    def delete(self, owner: str, response_id: str) -> None:
+        """Its text stays for as long as a later response has it in its history."""
+        while True:
+            number, (session, _) = _find(self._catalog, owner, response_id)
+            with contextlib.suppress(SessionConflict):  # the chain has just changed
+                self._drop(session, number)
+                break
+        with contextlib.suppress(EngineError):  # an engine that has stopped holds nothing
+            self._engine.forget(prefix_group(owner))
+        self._catalog.store.scrub()
+
+    def _drop(self, session: Session, number: int) -> None:
+        catalog = self._catalog
+        turns = list(catalog.turns(session, 0, session.turns))
+        turns[number] = replace(turns[number], note=None)
+        while turns and turns[-1].note is None:
+            turns.pop()
+        if not turns:
+            if not catalog.store.delete(session):
+                raise SessionConflict(session.key.id)
+            catalog.sweep_if_erased(session)
+            return
+        catalog.commit(session.next(turns=len(turns), mark=turns[-1].mark), turns[number:], shortens=True)
+        if len(turns) < session.turns:
+            with contextlib.suppress(EngineError):
+                self._engine.forget(session.group)
+
+
+class ResponseWriter(Writer):
+    """It needs no claim on the session, since its place has settled who extends the chain."""
+
+    def __init__(self, desk: Desk, place: Place, draft: Draft, context: Context) -> None:
+        self._place = place
+        self._owner = context.owner
+        source = place.source or Session(place.chain, first_setup(draft, context))
+        super().__init__(desk, source, draft, replace(context, session_turn=place.turns))
+
+    def claim(self) -> None:
+        pass
+
+    def commit(self, reply: Reply) -> None:
+        if self._place.note:
+            super().commit(reply)
+
+    def _store(self, turn: Turn, reply: Reply) -> Session:
+        place, session = self._place, self._session
+        assert place.note
+        turns = [replace(turn, note={**place.note(reply), "id": place.id})]
+        if place.chain != session.key:
+            session = Session(place.chain, self._setup)
+            turns[:0] = (replace(earlier, note=None) for earlier in self._turns(0))
+        session = session.next(setup=self._setup, turns=place.turns + 1, mark=turn.mark)
+        self._desk.catalog.commit(session, turns)
+        return session
+
+    def _turns(self, start: int) -> Sequence[Turn]:
+        """The chain may have grown meanwhile, which leaves these as they were."""
+        place = self._place
+        if not place.turns:
+            return ()
+        return _find(self._desk.catalog, self._owner, place.previous["id"], "previous_response_id", start)[1].turns
+
+
+def _chain(owner: str, name: str) -> Key:
+    return Key(f"responses of {owner}", name)  # an owner's own name has no spaces
+
+
+def _new_id(chain: Key, number: int) -> str:
+    return f"resp_{chain.id}{secrets.token_hex(4)}{number:x}"
+
+
+def _find(
+    catalog: Catalog, owner: str, response_id: str, param: str = "id", start: int | None = None
+) -> tuple[int, Log]:
+    """The number of a response's turn, and its chain with that turn, or with those from `start` to it."""
+    if found := _ID.fullmatch(response_id):
+        number = int(found[2], 16)
+        log = catalog.store.read(_chain(owner, found[1]), number if start is None else start, number + 1)
+        if log and log.turns and (log.turns[-1].note or {}).get("id") == response_id:
+            return number, log
+    raise UnknownResponse(response_id, param)
