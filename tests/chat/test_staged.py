@@ -83,6 +83,14 @@ def test_stop_strings_apply_to_the_answer_alone(run):
     assert (seen.reasoning, seen.text) == ("One. Two.", "Three")
 
 
+def test_stops_cut_the_answer_where_a_plain_search_does(run):
+    rng = random.Random(1)
+    for _ in range(100):
+        stop, answer = ("".join(rng.choices("ab\n界<", k=k)) for k in (rng.randint(1, 3), 20))
+        seen = run(f">{stop}x</think>x{answer}", params={"stop": stop}, tools=TOOLS, **THINK)
+        assert seen.text == f"x{answer}".partition(stop)[0]
+
+
 def test_a_budget_closes_the_thought(run):
     seen = run(">\n" + "hm 🦜 " * 20, ">\nDone", thinking_budget=9, params={"max_tokens": 50})
     assert seen.read == [f">\n{seen.reasoning}\n</think"] and seen.reasoning.startswith("hm")

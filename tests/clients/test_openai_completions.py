@@ -8,6 +8,8 @@ import pytest
 TEXT = "A river is wet."
 END = "<|rwkv_end_of_text|>"
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on this route
+
 
 def complete(http, **body):
     """Not through the strict client, whose types lack the null that OpenAI itself sends for a first token."""
@@ -43,7 +45,14 @@ def test_parts_of_characters_have_names_of_their_own(http):
 
 @pytest.mark.parametrize("fields", [{"echo": True}, {"logprobs": 0}, {"echo": True, "logprobs": 2}])
 def test_a_stream_adds_up_to_the_whole(server, http, fields):
-    request = {"model": "demo", "prompt": [TEXT, "The"], "n": 2, "seed": 3, "temperature": 1, "max_tokens": 6} | fields
+    request = {
+        "model": "demo",
+        "prompt": [TEXT * 12, "The"],
+        "n": 2,
+        "seed": 3,
+        "temperature": 1,
+        "max_tokens": 6,
+    } | fields
     chunks = [chunk.choices[0] for chunk in server.client().completions.create(**request, stream=True)]
     for whole in complete(http, **request):
         own = [chunk for chunk in chunks if chunk.index == whole["index"]]
@@ -51,6 +60,17 @@ def test_a_stream_adds_up_to_the_whole(server, http, fields):
         assert whole["text"].startswith(request["prompt"][whole["index"] // 2]) == ("echo" in fields)
         for column in ("tokens", "text_offset") if "logprobs" in fields else ():
             assert [item for chunk in own for item in getattr(chunk.logprobs, column)] == whole["logprobs"][column]
+
+
+def test_a_session_scores_as_the_whole_text_does_and_repeats_its_scores(http, judge):
+    first, second = judge.encode("A river is"), judge.encode(" wet." * 40)
+    complete(http, prompt=first, max_tokens=0, session_id="scored")
+    body = {"echo": True, "logprobs": 2, "max_tokens": 2, "temperature": 0}
+    request = {"json": body | {"prompt": second, "session_id": "scored"}, "headers": {"Idempotency-Key": "1"}}
+    turn, again = (http.post("/v1/completions", **request).json()["choices"] for _ in range(2))
+    whole = complete(http, **body, prompt=first + second)[0]["logprobs"]["token_logprobs"]
+    assert turn[0]["logprobs"]["token_logprobs"] == pytest.approx(whole[len(first) :], abs=1e-4)
+    assert again == turn and http.get("/v1/sessions/scored").json()["turns"] == 2
 
 
 def test_suffix_asks_for_the_middle(http):

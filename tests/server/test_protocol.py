@@ -1,21 +1,20 @@
 """The wire format, on real uvicorn, with an engine that the test controls."""
 
 import json
-import socket
 import threading
 
 import httpx
 import openai
 import pytest
 from scripted_engine import ScriptedEngine
-from server import serve_in_thread
+from server import open_request, serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.sessions.service import Service
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "Hi"}]
-VALID = {CHAT: {"messages": HI}, TEXT: {"prompt": "Hi"}}
+VALID = {CHAT: {"messages": HI}, TEXT: {"prompt": "Hi"}, RESPONSES: {"input": "Hi"}, MESSAGES: {"messages": HI}}
 
 
 @pytest.fixture(scope="module")
@@ -58,16 +57,6 @@ def error_of(response, status):
     return response.json()["error"]
 
 
-def open_request(http, body):
-    """Send a chat request on a bare socket, so that the test can hang up at any moment."""
-    data = json.dumps(body).encode()
-    connection = socket.create_connection((http.base_url.host, http.base_url.port))
-    connection.sendall(
-        b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (CHAT.encode(), len(data), data)
-    )
-    return connection
-
-
 def test_whole_responses_fit_openais_own_schemas(http):
     chat = openai.types.chat.ChatCompletion.model_validate(http.post(CHAT, json=VALID[CHAT]).json())
     assert (chat.model, chat.choices[0].message.content, chat.choices[0].finish_reason) == ("m", "Hello", "stop")
@@ -97,6 +86,23 @@ def test_a_stream_sends_each_token_at_once(http, engine):
     assert len({openai.types.chat.ChatCompletionChunk.model_validate(chunk).id for chunk in [*chunks, usage]}) == 1
     assert (usage["choices"], usage["usage"]["completion_tokens"], done) == ([], 3, "[DONE]")
     assert usage["usage"]["prompt_tokens_details"] == {"cached_tokens": 3}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        (CHAT, {"reasoning_effort": "low"}),
+        (TEXT, {"echo": True}),
+        (RESPONSES, {"reasoning": {"effort": "low"}}),
+        (MESSAGES, {"thinking": {"type": "adaptive"}}),
+    ],
+)
+def test_unicode_line_separators_never_split_an_event(http, engine, route, fields):
+    engine.script = ">a\u2028\x85b</think>c\u2028\x85d"
+    response = http.post(route, json=VALID[route] | fields | {"stream": True, "max_tokens": 99})
+    data = [line[6:] for line in response.text.splitlines() if line and not line.startswith("event: ")]
+    text = json.dumps([json.loads(line) for line in data if line != "[DONE]"], ensure_ascii=False)
+    assert "a\u2028\x85b" in text and "c\u2028\x85d" in text
 
 
 def test_waiting_tokens_share_an_event(http):
@@ -239,12 +245,36 @@ def test_a_failure_in_mid_stream_reaches_the_client(client, engine):
     assert other in {engine.cancelled.get_nowait(), engine.cancelled.get_nowait()}
 
 
+@pytest.mark.parametrize("tokens", [0, 1])
+@pytest.mark.parametrize(("route", "last"), [(RESPONSES, "response.failed"), (MESSAGES, "error")])
+def test_a_failure_ends_the_streams_of_the_other_apis(http, engine, route, last, tokens):
+    engine.script = None
+    with http.stream("POST", route, json=VALID[route] | {"stream": True}) as response:
+        request_id, lines = engine.held.get(timeout=20), response.iter_lines()
+        for _ in range(tokens):
+            engine.send(request_id, 1, "a")
+            next(lines)
+        engine.send(request_id, None, "", error="it broke")
+        *_, name, data = filter(None, lines)
+    assert name == f"event: {last}" and "it broke" in data
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
+def test_hanging_up_cancels_the_request_that_follows_a_thought(http, engine, route, stream):
+    engine.script = [">hm", None]
+    thinking = {"thinking_budget": 9, "thinking": {"type": "adaptive"}}
+    with open_request(http.base_url, route, VALID[route] | thinking | {"stream": stream}):
+        request_id = engine.held.get(timeout=20)
+    assert engine.cancelled.get(timeout=20) == request_id and engine.last_prompt.endswith(">hm\n</think")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("tokens", [0, 1])
 def test_hanging_up_cancels_the_request_and_its_turn(http, engine, stream, tokens):
     body = {"messages": HI, "stream": stream, "session_id": f"hang-up-{stream}-{tokens}"}
     engine.script = None
-    with open_request(http, body):
+    with open_request(http.base_url, CHAT, body):
         request_id = engine.held.get(timeout=20)
         for _ in range(tokens):
             engine.send(request_id, 1, "a")
@@ -268,14 +298,24 @@ def test_the_server_answers_while_a_large_prompt_is_tokenised(http, engine, monk
     encode = engine.tokenizer.encode
 
     def slow_encode(text):
-        entered.set()
-        release.wait(60)
+        if len(text) > 1000:
+            entered.set()
+            release.wait(60)
         return encode(text)
 
     monkeypatch.setattr(engine.tokenizer, "encode", slow_encode)
-    engine.script = None
-    with open_request(http, {"messages": [{"role": "user", "content": "a" * 100_000}]}):
+    engine.script = ["Hello", None]
+    with open_request(http.base_url, CHAT, {"messages": [{"role": "user", "content": "a" * 100_000}]}):
         assert entered.wait(20)
         assert http.get("/health").status_code == 200
+        assert "Hello" in http.post(CHAT, json={"messages": HI, "stream": True}).text
     release.set()
     assert engine.held.get(timeout=20) == engine.cancelled.get(timeout=20)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", VALID)
+def test_a_plain_request_waits_for_no_thread(http, engine, monkeypatch, route, stream):
+    monkeypatch.setattr("asyncio.to_thread", None)
+    response = http.post(route, json=VALID[route] | {"stream": stream, "store": False})
+    assert response.status_code == 200 and "Hello" in response.text

@@ -4,16 +4,21 @@ import pytest
 from scripted_engine import ScriptedEngine
 
 from rwkv7 import EngineError, RequestError, SamplingParams
+from rwkv7.chat.options import ChatOptions
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.errors import SessionConflict, UnknownSession
+from rwkv7.sessions.job import INLINE_TOKENS
 from rwkv7.sessions.log import LOCAL, Key
+from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.service import Service
 from rwkv7.weights.tokenizer import ByteTokenizer
 
 DEFAULTS = SamplingParams()
 S, KEY = Context(session_id="s"), Key(LOCAL, "s")
 CUE = "Assistant: <think></think"
+TOOLS = [{"function": {"name": "f"}}]
+CALL = '>\n{"name":"f","arguments":{}}\n</tool_call>'
 
 
 class PairTokenizer(ByteTokenizer):
@@ -205,6 +210,65 @@ def test_a_turn_drafted_on_an_older_history_is_refused(service, engine):
 def test_bad_ids_are_refused(service, session_id):
     with pytest.raises(RequestError, match="session_id must be"):
         say(service, user("Hi"), session_id=session_id)
+
+
+def test_the_log_keeps_a_thought_that_the_model_never_reads_again(service, engine):
+    engine.script = [">\nHm.\n</think>\nFine.", ">\nFine."]
+    question = "A long question " * 9 + "?"
+    service.chat([user(question)], DEFAULTS, S, ChatOptions(reasoning_effort="high")).wait()
+    assert engine.last_prompt == f"User: {question} (think a lot)\n\nAssistant: <think"
+    (checkpoint,) = engine.requests[0].save
+    assert checkpoint.position == len(f"\0User: {question}") and checkpoint in engine.requests[1].resume
+
+    say(service, user("Two"))
+    assert engine.last_prompt == f"User: {question}\n\nAssistant: Fine.\n\nUser: Two\n\n{CUE}"
+    assert engine.generating[-1].offset
+    assert service.catalog.read(KEY).turns[0].messages[1]["reasoning_content"] == "Hm."
+
+
+def test_a_state_that_is_lost_between_a_thought_and_its_call_is_rebuilt(service, engine):
+    service.chat([user("One")], DEFAULTS, S, ChatOptions(tools=TOOLS)).wait()
+    engine.script = [">\nHm.\n</think>\nSo:\n<tool_call>", CALL]
+    job = service.chat([user("Two")], DEFAULTS, S, ChatOptions(reasoning_effort="low"))
+    job.start(lambda: None, streaming=True)
+    engine.cache.clear()
+    while not job.done:
+        job.collect()
+        if job.blocked:
+            job.proceed()
+    assert engine.prompts[-1] == [*engine.prompts[-2], *engine.tokenizer.encode(">\nHm.\n</think>\nSo:\n<tool_call")]
+    assert (job.replies[0].outcome, job.replies[0].prompt_tokens) == ("tool_calls", len(engine.prompts[-2]))
+    assert service.catalog.read(KEY).turns[1].messages[1]["tool_calls"][0]["function"]["name"] == "f"
+
+
+def test_tools_persist_until_replaced_and_can_be_hidden_for_a_turn(service, engine):
+    shown = []
+    for options in ({"tools": TOOLS}, {}, {"tool_choice": "none"}, {}, {"tools": []}, {}):
+        service.chat([user("Hi")], DEFAULTS, S, ChatOptions(**options)).wait()
+        shown.append(engine.last_prompt.startswith("System: Tools:"))
+    assert shown == [True, True, False, True, False, False]
+
+
+@pytest.mark.parametrize("length", [100, INLINE_TOKENS])
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_each_choices_call_resumes_from_the_prompt_and_keeps_its_seed(engine, prefix_cache, length):
+    service = Service(engine, TEMPLATES["g1"], SessionOptions(prefix_cache=prefix_cache))
+    for n in (1, 2):
+        engine.__init__([">\n<tool_call>"] * n + [CALL] * n, engine.tokenizer)
+        job = service.chat([user("a" * length)], SamplingParams(seed=5), options=ChatOptions(tools=TOOLS), n=n)
+        assert [reply.outcome for reply in job.wait()] == ["tool_calls"] * n
+        assert [request.sampling.seed for request in engine.requests] == [5, 6][:n] * 2
+        assert all(resumed >= len(engine.prompts[0]) - len(CUE) for resumed in engine.resumed[1:])
+
+
+def test_a_resent_history_resumes_though_it_lacks_the_thought_and_its_suffix(service, engine):
+    history, options = [], ChatOptions(tools=TOOLS, reasoning_effort="high")
+    engine.script = ">\nHm.\n</think>\nFine."
+    for text in ("The first long question", "The second long question", "The third long question"):
+        (reply,) = service.chat([*history, user(text)], DEFAULTS, options=options).wait()
+        history += [user(text), reply.message().to_json()]
+    unread = engine.tokenizer.decode(engine.prompts[-1][engine.resumed[-1] :])
+    assert unread.startswith("User: The second long question\n\nAssistant: Fine.\n\n")
 
 
 def test_what_a_session_cannot_take(service):

@@ -9,7 +9,7 @@ from rwkv7.weights.tokenizer import ByteTokenizer
 
 
 class ScriptedEngine:
-    """Answers each request with the tokens of `script` and then token 0.
+    """Answers each request with the tokens of `script` and then token 0. A list has a script for each in turn.
 
     While `script` is None, requests stay open: they appear in `held`, and the test answers them with `send`.
     In place of a state it caches the tokens that the state would have read.
@@ -25,6 +25,7 @@ class ScriptedEngine:
         self.cache = {}
         self.requests = []
         self.prompts = []  # all that the model would have read before each reply, resumed or not
+        self.resumed = []  # how much of each of those was cached
         self.held = queue.Queue()
         self.cancelled = queue.Queue()
         self._ids = itertools.count()
@@ -49,6 +50,7 @@ class ScriptedEngine:
         request_id = next(self._ids)
         self.requests.append(request)
         self._receivers[request_id] = deliver
+        resumed = max((s.position for s in request.resume if s.key in self.cache), default=0)
         if (tokens := self._read(request)) is None:
             self.send(request_id, None, "", error=STATE_MISSING)
             return request_id
@@ -56,10 +58,11 @@ class ScriptedEngine:
             self.send(request_id, None, "", "length")
             return request_id
         self.prompts.append(tokens)
-        if self.script is None:
+        self.resumed.append(resumed)
+        if (script := self.script.pop(0) if isinstance(self.script, list) else self.script) is None:
             self.held.put(request_id)
         else:
-            self._play(request_id, request.sampling)
+            self._play(request_id, script, request.sampling)
         return request_id
 
     def submit_all(self, requests, deliver):
@@ -92,8 +95,8 @@ class ScriptedEngine:
         self.cache |= {snapshot.key: tokens[: snapshot.position] for snapshot in request.save}
         return tokens
 
-    def _play(self, request_id, sampling):
-        tokens = [*self.tokenizer.encode(self.script), 0]
+    def _play(self, request_id, script, sampling):
+        tokens = [*self.tokenizer.encode(script), 0]
         shown = 0
         for count, token in enumerate(tokens, start=1):
             text, finish = self.tokenizer.decode(tokens[:count]).rstrip("\ufffd"), None

@@ -1,8 +1,10 @@
 """Real servers on free loopback ports."""
 
 import contextlib
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -10,6 +12,7 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 RWKV7 = [sys.executable, "-P", "-m", "rwkv7"]
 
@@ -55,14 +58,14 @@ def serve(model, *options, env=None, timeout=300):
 
 
 @contextlib.contextmanager
-def serve_in_thread(service, name="m"):
+def serve_in_thread(service, name="m", limits=None):
     """The application on uvicorn in this process, so that a test can reach into the service. Gives its URL."""
     import uvicorn
 
     from rwkv7.server.address import bind, listen
     from rwkv7.server.app import create_app
 
-    server = uvicorn.Server(uvicorn.Config(create_app(service, name), log_config=None))
+    server = uvicorn.Server(uvicorn.Config(create_app(service, name, limits), log_config=None))
     listener = bind("127.0.0.1", 0)
     url = listen(listener, 128)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -72,6 +75,15 @@ def serve_in_thread(service, name="m"):
     finally:
         server.should_exit = True
         thread.join(20)
+
+
+def open_request(url, path, body):
+    """Send a request on a bare socket, so that the test can stop reading or hang up at any moment."""
+    address, data = urlsplit(str(url)), json.dumps(body).encode()
+    connection = socket.create_connection((address.hostname, address.port), timeout=20)
+    head = b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % (path.encode(), len(data))
+    connection.sendall(head + data)
+    return connection
 
 
 def _wait_for_url(process, log, timeout):

@@ -1,0 +1,111 @@
+"""How stored responses are chained, branched and erased."""
+
+from dataclasses import replace
+
+import pytest
+from scripted_engine import ScriptedEngine
+
+from rwkv7 import SamplingParams
+from rwkv7.chat.messages import Message
+from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.template import TEMPLATES
+from rwkv7.sessions.context import Context
+from rwkv7.sessions.log import LOCAL
+from rwkv7.sessions.options import SessionOptions
+from rwkv7.sessions.responses import UnknownResponse
+from rwkv7.sessions.service import Service
+
+
+def open_service(folder):
+    return Service(ScriptedEngine(">\nFine."), TEMPLATES["g1"], SessionOptions(data_dir=folder))
+
+
+@pytest.fixture
+def service(tmp_path):
+    yield (service := open_service(tmp_path))
+    service.close()
+
+
+def prepare(service, text, previous=None, owner=LOCAL, stored=True):
+    place = service.responses.place(owner, previous, stored=stored)
+    if stored:
+        place = replace(place, note=lambda reply: {"asked": text})
+    messages = [Message("user", text)]
+    return place.id, service.respond(messages, SamplingParams(), Context(owner=owner), ChatOptions(), place)
+
+
+def respond(service, *arguments, **named):
+    response_id, job = prepare(service, *arguments, **named)
+    job.wait()
+    return response_id
+
+
+def asked(service):
+    return [turn.removeprefix("User: ") for turn in service.engine.last_prompt.split("\n\n")[:-1:2]]
+
+
+def test_a_chain_grows_by_one_turn_and_reads_only_the_last(service, monkeypatch):
+    store, sizes, last = service.catalog.store, [], None
+    read, commit = store.read, store.commit
+    monkeypatch.setattr(store, "read", lambda *args: sizes.append(len((log := read(*args)).turns)) or log)
+    monkeypatch.setattr(store, "commit", lambda s, turns, **kw: sizes.append(len(turns)) or commit(s, turns, **kw))
+    for text in "abcd":
+        last = respond(service, text, last)
+        respond(service, "unstored", last, stored=False)
+    assert asked(service) == [*"abcd", "unstored"] and set(sizes) == {1}
+    assert all(request.offset for request in service.engine.generating[1:])
+
+
+def test_siblings_that_overlap_both_commit_and_outlast_a_restart(service, tmp_path):
+    root = respond(service, "b", respond(service, "a"))
+    children = [prepare(service, text, root) for text in "xyz"]
+    service.engine.cache.clear()  # so that the later ones load a history that has grown
+    for _, job in children:
+        job.wait()
+    restarted = open_service(tmp_path)
+    for text, (child, _) in zip("xyz", children, strict=True):
+        assert restarted.responses.note(LOCAL, child)["asked"] == text
+        respond(restarted, "next", child)
+        assert asked(restarted) == ["a", "b", text, "next"]
+    restarted.close()
+
+
+def test_the_id_of_an_abandoned_response_names_no_later_one(service):
+    root = respond(service, "a")
+    abandoned = prepare(service, "b", root)[0]
+    respond(service, "c", root)
+    with pytest.raises(UnknownResponse):
+        service.responses.note(LOCAL, abandoned)
+
+
+def test_another_owner_finds_nothing(service):
+    first = respond(service, "a", owner="ada")
+    for attempt in (service.responses.note, service.responses.delete, lambda *_: respond(service, "b", first)):
+        with pytest.raises(UnknownResponse):
+            attempt(LOCAL, first)
+    assert service.catalog.page("ada") == ([], False)
+
+
+def test_text_is_erased_once_no_response_builds_on_it(service, tmp_path):
+    def kept():
+        data = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+        data += b"".join(map(bytes, service.engine.cache.values()))
+        return [word for word in ("heron", "otter", "badger", "marten") if word.encode() in data]
+
+    first = respond(service, "The first secret word is heron")
+    second = respond(service, "otter", first)
+    third, branch = respond(service, "badger", second), respond(service, "marten", first)
+    for response_id, left in [
+        (second, ["heron", "otter", "badger", "marten"]),
+        (third, ["heron", "marten"]),
+        (first, ["heron", "marten"]),
+        (branch, []),
+    ]:
+        service.responses.delete(LOCAL, response_id)
+        assert kept() == left
+
+
+def test_a_stored_response_without_a_parent_uses_the_prefix_cache(service):
+    for _ in range(2):
+        respond(service, "A question that is long enough to be cached")
+    assert service.engine.resumed[0] == 0 < service.engine.resumed[1]
