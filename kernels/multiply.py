@@ -20,7 +20,9 @@ def multiply(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _multiply_wide(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    if x.is_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available():
+    # Given a slice of columns, oneDNN falls back to its reference loop, which is a thousand times slower.
+    suited = x.is_cpu and (weight.is_contiguous() or weight.T.is_contiguous())
+    if suited and torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available():
         # oneDNN, as torch.compile calls it. `@` goes to MKL, which is less than half as fast on AMD processors.
         product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
         return product
