@@ -58,7 +58,8 @@ class FiledStates:
         if self._folder and session.mark and state:  # an engine checks its weights and sizes when it reads the file
             with _explained():
                 self._folder.write(session.snapshot(session.mark), state)
-        return log
+        # Void marks make the next turn work out the state's name from the text, so a false state is never found.
+        return _with_marks(log, [turn.mark and dataclasses.replace(turn.mark, reading="") for turn in log.turns])
 
 
 class LiveStates(FiledStates):
@@ -109,8 +110,7 @@ class LiveStates(FiledStates):
     def _marked(self, log: Log) -> tuple[Log, list[int]]:
         """The log with this model's marks, and its tokens."""
         token_ids, (_, *marks) = self._reader.replay(log.session.setup, log.turns)
-        turns = [dataclasses.replace(turn, mark=mark) for turn, mark in zip(log.turns, marks, strict=True)]
-        return Log(dataclasses.replace(log.session, mark=marks[-1] if marks else None), turns), token_ids
+        return _with_marks(log, marks), token_ids
 
     def _run(self, request: Request, timeout: float | None = None) -> None:
         """If it fails, there is a miss later."""
@@ -118,6 +118,11 @@ class LiveStates(FiledStates):
         with contextlib.suppress(EngineError):
             self._engine.submit(request, lambda update: ended.set())
             ended.wait(timeout)
+
+
+def _with_marks(log: Log, marks: Sequence[Mark | None]) -> Log:
+    turns = [dataclasses.replace(turn, mark=mark) for turn, mark in zip(log.turns, marks, strict=True)]
+    return Log(dataclasses.replace(log.session, mark=marks[-1] if marks else None), turns)
 
 
 @contextlib.contextmanager
