@@ -79,7 +79,8 @@ def plan_reply(
 
     # The engine would also find a stop string in the lead, in a thought, and in the opening of a call.
     in_parts = bool(thinking or choice.tools) or options.logprobs is not None
-    stops = [stop for stop in params.over(Sampling()).stop if in_parts or cue.lead.could_hold(stop)]
+    given = params.over(Sampling()).stop if params.stop else ()
+    stops = [stop for stop in given if in_parts or cue.lead.could_hold(stop)]
     names = [tool.name for tool in choice.tools]
     return Plan(cue, _without(text, stops), stops, thinking, _without(free, stops), names, calls, forced, begun)
 

@@ -89,10 +89,6 @@ class Template:
             texts[-1] = ("user", (texts[-1][1] + suffix).lstrip())
         return [_turn(role, text) for role, text in texts]
 
-    def render(self, message: Message) -> str:
-        """One finished message."""
-        return _turn(message.role, clean(message))
-
     def cue(self, begun: str = "") -> Cue:
         """Ask for a reply, or for the rest of one that has `begun`."""
         begun = begun.replace("\r\n", "\n").lstrip()

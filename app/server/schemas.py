@@ -1,11 +1,13 @@
 """Reading a request's JSON body into fields."""
 
 import json
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rwkv7.engine.errors import RequestError
+
+_DEEPEST = 200  # levels of nesting; far more would parse, and then overflow the stack of whatever writes them again
 
 
 class Part(BaseModel):
@@ -48,7 +50,17 @@ def _load_object(data: bytes) -> object:
         raise RequestError(f"the request body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("the request body must be a JSON object")
+    if data.count(b"[") + data.count(b"{") > _DEEPEST and _is_too_deep(body):
+        raise RequestError(f"the request body is nested more than {_DEEPEST} levels deep")
     return body
+
+
+def _is_too_deep(body: object) -> bool:
+    level: list[Any] = [body]
+    for _ in range(_DEEPEST):
+        items = (item for holder in level for item in (holder.values() if isinstance(holder, dict) else holder))
+        level = [item for item in items if isinstance(item, dict | list)]
+    return bool(level)
 
 
 def _among(value: object, options: tuple[object, ...]) -> bool:

@@ -52,7 +52,7 @@ class Place:
 
 
 class Responses:
-    """All but a first response's `place` blocks."""
+    """Its methods use the store, and so block, except for `place` without a previous response."""
 
     def __init__(self, desk: Desk) -> None:
         self._engine = desk.engine

@@ -218,6 +218,12 @@ def test_a_malformed_body_gets_a_400(http, body):
     assert error_of(http.post(CHAT, content=body), 400)["type"] == "invalid_request_error"
 
 
+@pytest.mark.parametrize(("depth", "status"), [(190, 200), (210, 400), (970, 400)])
+def test_a_body_that_could_not_be_written_again_is_refused(http, depth, status):
+    body = '{"input": "Hi", "tools": [{"type": "function", "name": "f", "x": %s}]}' % ("[" * depth + "]" * depth)
+    assert http.post(RESPONSES, content=body).status_code == status
+
+
 def test_unknown_model_route_and_method(http, client):
     with pytest.raises(openai.NotFoundError, match="use 'm'") as caught:
         client.chat.completions.create(model="gpt-4", messages=HI)
