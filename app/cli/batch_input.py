@@ -12,6 +12,7 @@ from rwkv7.engine.errors import RequestError
 from rwkv7.engine.params import SamplingParams
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")  # as plain text, the header and quotes would become prompts
 _OBJECT_START = re.compile(r"""[\[\s]*\{\s*["']""")  # also of the near misses, so that they are reported and not run
 _SAMPLING_FIELDS = (
     "max_tokens",
@@ -40,6 +41,8 @@ class Task(NamedTuple):
 
 
 def read_tasks(path: Path, params: SamplingParams, *, chat: bool) -> list[Task]:
+    if path.suffix.lower() in _TABLE_SUFFIXES:
+        raise RequestError(f"{path} is a table. Save it as JSON Lines, or its prompts alone as a .txt file.")
     lines = read_lines(path)
     if not lines:
         raise RequestError(f"{path} holds no prompts.")

@@ -1,5 +1,6 @@
 """A session as one safetensors file: its log as JSON, and its state if one is at hand."""
 
+import codecs
 import dataclasses
 import json
 import re
@@ -42,6 +43,10 @@ def parse(data: bytes) -> tuple[Exported, StoredState | None]:
     try:
         state, text = state_file.parse(data)
     except StateFileError as error:
+        if data.startswith((b"{", codecs.BOM_UTF16_LE)):
+            _refuse(
+                "is text and not an export: perhaps a transcript, an error, or bytes that PowerShell's > re-encoded"
+            )
         _refuse(str(error))
     if text is None:
         _refuse("holds a state but no log, so it is not an exported session")

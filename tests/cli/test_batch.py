@@ -226,6 +226,8 @@ def test_near_misses_are_not_run_as_plain_text(run):
     for text, source in (("{'prompt': 'a'}", "in.txt"), ('[{"prompt": "a"}]', "in.txt"), ("a", "in.jsonl")):
         with pytest.raises(RequestError, match=r"line 1: not .*JSON"):
             run(text, source=source)
+    with pytest.raises(RequestError, match="is a table"):
+        run("id,prompt\n1,a\n", source="in.CSV")
     with pytest.raises(RequestError, match="holds no prompts"):
         run("\ufeff\r\n")
 

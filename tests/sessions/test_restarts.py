@@ -17,7 +17,7 @@ from server import RWKV7, environment, serve
 
 from rwkv7 import LLM, SamplingParams
 
-KILLS = int(os.environ.get("RWKV7_CRASH_KILLS", 3))
+KILLS = int(os.environ.get("RWKV7_CRASH_KILLS", "3"))
 TURNS_IN_A_SESSION = 8
 SAMPLING = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
 # Room for two states in each tier, so that files are being written and read all the time.

@@ -180,6 +180,8 @@ def last_mark(fields):
 
 BAD_EXPORTS = {
     "cut off": lambda data: data[:-1],
+    "PowerShell": lambda data: data.decode("cp437").encode("utf-16"),
+    "is text": lambda data: b'{"id": "s", "messages": []}',
     "checksum": lambda data: data[:-3] + b"xyz",
     "holds a state but no log": lambda data: state_file.dump(state_file.parse(data)[0]),
     "not JSON": lambda data: state_file.dump(None, b"{"),
