@@ -67,6 +67,8 @@ def print_reply(job: "Job") -> None:
     finally:
         if line_open:
             print(flush=True)
+    for call in reply.tool_calls:  # in a session that got its tools over HTTP
+        print(printable(f"{call.name}({call.arguments})"), flush=True)
 
     figures = [f"{reply.prompt_tokens} tokens in" + (f" ({reply.cached_tokens} cached)" if reply.cached_tokens else "")]
     figures.append(f"{len(reply.token_ids)} out" + (" (the limit)" if reply.finish_reason == "length" else ""))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -32,7 +33,7 @@ class FiledStates:
     """What can be done without a model."""
 
     def __init__(self, path: Path | None) -> None:
-        self._folder = StateFolder(path) if path else None
+        self._folder = StateFolder(path, sys.maxsize) if path else None  # only an engine knows the budget, and trims
 
     def open(self, group: str) -> None:
         if self._folder:

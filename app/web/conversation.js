@@ -163,7 +163,7 @@ export class Conversation {
     this.session = { id: this.id, kind: "chat", ...this.session, turns: turn, updated: Date.now() / 1000 };
   }
 
-  /** A message that is `known` already keeps its thought and figures, which the log does not hold. */
+  /** A message that is `known` already keeps its figures, which the log does not hold. */
   #adopt(session, known) {
     this.session = session;
     let turn = 0;

@@ -2,12 +2,16 @@
 
 import json
 import subprocess
+from contextlib import closing
 
 import pytest
 from random_model import write_random_model
 from server import RWKV7, environment
 
 from rwkv7 import LLM, SamplingParams
+from rwkv7.sessions.catalog import Catalog
+from rwkv7.sessions.log import Key, Session, Setup
+from rwkv7.sessions.options import SessionOptions
 
 EXACT = {"device": "cpu", "dtype": "float32"}
 
@@ -64,6 +68,18 @@ def test_a_chat_resumes_from_its_saved_state(chat, llm):
     tokens = llm.sessions.get("ada")["tokens"]
     assert f"({tokens} cached)" in chat("Two")
     assert stored(llm) == {"ada": replayed(llm, "One", "Two", system=[{"role": "system", "content": "Be brief."}])}
+
+
+def test_a_call_to_a_sessions_tool_is_shown(run, data):
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "Get the weather in a city.", "parameters": parameters}
+    with closing(Catalog.without_model(SessionOptions(data_dir=data))) as catalog:
+        catalog.commit(
+            Session(Key("local", "ada"), Setup("chat", tools=[{"type": "function", "function": function}])).next()
+        )
+    options = ["--model", "demo", "--session", "ada", "--temperature", 0]
+    status, out, _ = run("chat", *options, stdin=b"What is the weather in Paris?")
+    assert status == 0 and out.startswith("get_weather({") and "Paris" in out
 
 
 def test_retry_and_undo(chat, llm):

@@ -83,3 +83,5 @@ def test_thoughts_are_folded(new_page, expect, demo):
     chat.page.get_by_text("Thoughts").click()
     expect(thought).to_be_visible()
     expect(thought).to_have_text(message["reasoning_content"])
+    chat.page.reload()
+    expect(thought).to_have_text(message["reasoning_content"])
