@@ -61,7 +61,7 @@ def _pick(values, tokens, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr):
+def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0)
     slot = tl.load(slots + row)
     if slot < 0:
@@ -83,7 +83,7 @@ def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.co
     lane = tl.arange(0, BLOCK)
     highest, best = tl.full((BLOCK,), _LOWEST, tl.float32), tl.full((BLOCK,), _LOWEST, tl.float32)
     best_token, poison = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
-    for start in tl.range(0, VOCAB, BLOCK, num_stages=STAGES):
+    for start in range(0, VOCAB, BLOCK):
         token = start + lane
         score = tl.load(logits + token, token < stride, 0.0)
         count = tl.load(counts + token, token < counted, 0.0)
@@ -107,7 +107,7 @@ def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.co
         if undecided:
             mass, mass_above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
             count_above, best = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), _LOWEST, tl.float32)
-            for start in tl.range(0, VOCAB, BLOCK, num_stages=STAGES):
+            for start in range(0, VOCAB, BLOCK):
                 token = start + lane
                 score = tl.where(token < VOCAB, tl.load(logits + token, token < stride), _LOWEST)
                 above, weight = score > bar, exp(score - top)
@@ -131,7 +131,7 @@ def sample(logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: Sampler
     """Choose among the first `vocab` columns of fp32 `logits`, which are overwritten. Rows of slot −1 are skipped."""
     block = min(4096, triton.next_power_of_2(vocab))
     warps = min(16, max(block // 128, 1))
-    _sample[(len(logits),)](logits, logits.stride(0), slots, state, out, vocab, block, 2, num_warps=warps)
+    _sample[(len(logits),)](logits, logits.stride(0), slots, state, out, vocab, block, num_warps=warps)
 
 
 def sample_plain(logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: SamplerState, out: torch.Tensor) -> None:

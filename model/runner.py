@@ -17,11 +17,10 @@ from rwkv7.model.graphs import Graphs
 from rwkv7.model.network import Network
 from rwkv7.model.state import StatePool
 from rwkv7.model.transfer import double_buffer
-from rwkv7.model.workspace import Workspace, round_up
+from rwkv7.model.workspace import FEW_STEPS, Workspace, round_up
 
 log = logging.getLogger(__name__)
 
-_FEW_STEPS = 2  # each reads the weights for itself, and the second finds them in the L2 cache
 _PROGRESS_SECONDS = 5
 
 
@@ -93,13 +92,16 @@ class Runner:
         return next((capacity for capacity in self._capacities[first:] if capacity.holds(needed)), needed)
 
     def _run_body(self, capacity: Capacity) -> None:
-        batch, act = capacity.view(self._batch), self._workspace.activations(capacity.rows)
-        card = self.network.placement.card
-        self._ops.embed(self.network.embedding, self.pool.sampled, batch, act.x)
-        for block, state in zip(self.network.blocks, self.pool.layers, strict=True):
-            if card and capacity.rows <= _FEW_STEPS and not capacity.prompts:
-                block.step_few(card, self._workspace.splits, batch, state, act)
-            else:
+        batch, card, workspace = capacity.view(self._batch), self.network.placement.card, self._workspace
+        layers = zip(self.network.blocks, self.pool.layers, strict=True)
+        self._ops.embed(self.network.embedding, self.pool.sampled, batch, workspace.x[: capacity.rows])
+        if card and capacity.rows <= FEW_STEPS and not capacity.prompts:
+            act = workspace.few_activations(capacity.rows)
+            for block, state in layers:
+                block.step_few(card, workspace.splits, batch, state, act)
+        else:
+            act = workspace.activations(capacity.rows)
+            for block, state in layers:
                 block.forward(self._ops, batch, state, act)
 
     def _run_head(self, rows: int) -> None:

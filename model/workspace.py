@@ -12,6 +12,7 @@ from rwkv7.model.placement import Placement
 from rwkv7.weights.shape import ModelShape
 
 HIDDEN_MULTIPLE = 128
+FEW_STEPS = 2  # each reads the weights for itself, and the second finds them in the L2 cache
 
 
 def padded_ranks(shape: ModelShape) -> tuple[int, ...]:
@@ -47,6 +48,7 @@ class Workspace:
         self.x = empty(rows, width)
         self._mixed = empty(6, rows, width)
         self._projected = empty(2, rows, 3 * width + sum(padded_ranks(shape)))
+        self._few_projected = empty(2, FEW_STEPS, self._projected.shape[2], dtype=torch.float32)
         self._wide = empty(rows * max(4 * width, self._hidden))  # the gates, then the channel mix
         self.splits = SplitScratch.allocate(width, self._hidden, placement.device)
         chunks = capacity.chunks if placement.card else 0
@@ -76,3 +78,8 @@ class Workspace:
             y=self._mixed[4, :rows],
             hidden=self._wide[: rows * self._hidden].view(rows, self._hidden),
         )
+
+    def few_activations(self, rows: int) -> Activations:
+        """So few rows cost no bandwidth, so r, k and v stay in fp32: the group norm can magnify their rounding."""
+        projected, first_projected = self._few_projected[:, :rows]
+        return self.activations(rows)._replace(projected=projected, first_projected=first_projected)

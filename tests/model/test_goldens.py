@@ -1,6 +1,7 @@
 """Whole models against the reference folder's outputs, within the tolerances stated there."""
 
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -72,4 +73,4 @@ def test_fp16_logits(reference, name, placement, record_property):
     difference = float((logits - golden["logits"][chosen]).abs().max())
     record_property("errors", difference)
     # One token repeated magnifies any rounding in this model, so only fp32 can be compared there.
-    assert logits.isfinite().all() if "repeat" in name else difference < 2.2e-2
+    assert difference < (math.inf if "repeat" in name else 2.2e-2)
