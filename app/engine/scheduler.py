@@ -147,8 +147,8 @@ class Scheduler:
     def _share_reading(self, step: Step) -> None:
         """Short prompts go first, and the oldest is sure of a quarter of the step, so none starves."""
         budget = self._limits.rows - len(step.feeds)
-        if step.feeds:
-            budget = min(budget, self._limits.slice)
+        if step.feeds:  # the streams count towards the slice, because a larger step would be padded to the next graph
+            budget = min(budget, max(self._limits.slice - len(step.feeds), self._limits.slice // 2))
         oldest, *others = self.reading.values()
         budget -= (assured := min(oldest.unread, -(-budget // 4)))
         for job in sorted([oldest, *sorted(others, key=_unread)[: self._limits.prompts - 1]], key=_unread):

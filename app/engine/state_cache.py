@@ -57,23 +57,25 @@ class StateCache:
         self._touch(key := snapshot.key)
         if key in self.device.slots:
             moves.append(Move(Route.ON_DEVICE, self.device.slots[key], slot))
+            if snapshot.durable:  # the turn that starts from it will most likely replace it
+                self.device.slots.move_to_end(key, last=False)
         else:
             moves.append(Move(Route.FROM_HOST, self.host.slots[key], slot))
 
     def save(self, snapshot: Snapshot, slot: int, moves: list[Move]) -> bool:
         """False if there is no room until a file has been written."""
         key = snapshot.key
+        if snapshot.durable:  # first, so that a state which this one replaces gives up its slot, at no copy
+            for other in self._groups.get(snapshot.group, set()) - self._replaced - {key}:
+                self._retire(other)
         if snapshot not in self:
             if not (self.device.free or self._evict_from_device(moves)):
                 return False
             self._enter(self.device, key, target := self.device.free.pop())
             moves.append(Move(Route.ON_DEVICE, slot, target))
         self._touch(key)
-        if snapshot.durable:
-            for other in self._groups[snapshot.group] - self._replaced - {key}:
-                self._retire(other)
-            if self.has_files:
-                self._unwritten.setdefault(key, time.monotonic() + WRITE_DELAY)
+        if snapshot.durable and self.has_files:
+            self._unwritten.setdefault(key, time.monotonic() + WRITE_DELAY)
         return True
 
     def discard(self, snapshot: Snapshot) -> None:

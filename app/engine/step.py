@@ -17,7 +17,7 @@ class Limits:
     host: int  # slots in host memory, for the same
     rows: int  # tokens in a step
     prompts: int  # prompts in a step
-    slice: int  # prompt tokens in a step that streams are waiting for
+    slice: int  # tokens in a step that streams are waiting for
     named: Mapping[str, int] = field(default_factory=dict)  # the slots of the named states
 
 

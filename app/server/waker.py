@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import time
 from collections import deque
 from collections.abc import Callable
 
 # A pass of the loop accepts one connection and moves each new request on by one stage. Serving every stream in one
 # pass would make newcomers wait for that many times over.
 _EVENTS_PER_PASS = 16
+# A backlog is served in turns of this length, with rests as long. Tokens that wait share an event, so none is slower
+# for it. Without rests, threads would wait for the interpreter lock at each call to SQLite or the tokenizer.
+_TURN_SECONDS = 0.001
 
 
 class Waker:
@@ -37,7 +41,7 @@ class Waker:
 
         return wake
 
-    def _set_due(self) -> None:
+    def _set_due(self, busy_since: float | None = None) -> None:
         # Lowered first: an event added from here on is either seen below or schedules another call.
         self._scheduled = False
         for _ in range(min(len(self._due), _EVENTS_PER_PASS)):
@@ -46,4 +50,8 @@ class Waker:
             event.set()
         if self._due and not self._scheduled:
             self._scheduled = True
-            asyncio.get_running_loop().call_soon(self._set_due)
+            loop, now = asyncio.get_running_loop(), time.monotonic()
+            if busy_since and now - busy_since > _TURN_SECONDS:
+                loop.call_later(_TURN_SECONDS, self._set_due)
+            else:
+                loop.call_soon(self._set_due, busy_since or now)

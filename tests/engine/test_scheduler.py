@@ -66,7 +66,7 @@ def test_streams_advance_in_every_step_while_a_long_prompt_is_read():
     rig.step()
     rig.scheduler.add(1, endless([2] * 100))
     for _ in range(10):
-        assert [len(feed.tokens) for feed in rig.step().feeds] == [1, LIMITS.slice]
+        assert [len(feed.tokens) for feed in rig.step().feeds] == [1, LIMITS.slice - 1]
 
 
 def test_a_short_prompt_overtakes_a_long_one_which_still_advances():
