@@ -10,6 +10,8 @@ from rwkv7.engine.step import Limits, Outcome, Scoring, Search, Step
 from rwkv7.kernels.feed import SAMPLED, Feed
 
 _OWN_TOKEN = (SAMPLED,)
+# Any prompt, however short, slows a step of many streams by a third. So beside those, prompts gather for a few steps.
+_STREAMS_PER_GATHERING_STEP, _MOST_GATHERING_STEPS = 48, 6
 
 
 class Scheduler:
@@ -24,6 +26,7 @@ class Scheduler:
         self._free = list(range(limits.sequences))[::-1]
         self.cache = StateCache(range(limits.sequences, limits.sequences + limits.cached), limits.host, has_files)
         self._searching: set[Job] = set()
+        self._steps_since_reading = 0
         # By request id, oldest first.
         self.waiting: dict[int, Job] = {}
         self.reading: dict[int, Job] = {}
@@ -62,8 +65,10 @@ class Scheduler:
                 step.feeds.append(Feed(job.slot, job.position, _OWN_TOKEN))
                 step.predict(job)
                 job.position += 1
-        if self.reading:
+        self._steps_since_reading += 1
+        if self.reading and not self._gathering(len(step.feeds)):
             self._share_reading(step)
+            self._steps_since_reading = 0
         step.writes = self.cache.start_writes(step.saved)
         return step
 
@@ -143,6 +148,11 @@ class Scheduler:
         if job.sampling.max_tokens:
             step.started.append(job)
         self.reading[job.id] = job
+
+    def _gathering(self, streams: int) -> bool:
+        if self._steps_since_reading > min(streams // _STREAMS_PER_GATHERING_STEP, _MOST_GATHERING_STEPS):
+            return False
+        return sum(map(_unread, self.reading.values())) < self._limits.slice - streams
 
     def _share_reading(self, step: Step) -> None:
         """Short prompts go first, and the oldest is sure of a quarter of the step, so none starves."""

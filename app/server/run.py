@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -14,6 +15,7 @@ from rwkv7.sessions.service import Service
 logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 5  # for running requests, after SIGTERM or Ctrl-C
+_THREADS = 64  # each turn that is being committed holds one, and they share a sync of the disk
 
 
 def run(service: Service, served_name: str, listener: socket.socket) -> None:
@@ -43,6 +45,7 @@ class _Server(uvicorn.Server):
         self._banner = banner
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         await super().startup(sockets)
         logger.info("%s", self._banner)
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 # A pass of the loop accepts one connection and moves each new request on by one stage. Serving every stream in one
 # pass would make newcomers wait for that many times over.
 _EVENTS_PER_PASS = 16
-# A backlog is served in turns of this length, with rests as long. Tokens that wait share an event, so none is slower
-# for it. Without rests, threads would wait for the interpreter lock at each call to SQLite or the tokenizer.
-_TURN_SECONDS = 0.001
+# A backlog is served in short turns, with rests for the threads that read and commit sessions: they need the
+# interpreter lock again after each call to SQLite. Tokens that wait share an event, so no reply is slower for it.
+_TURN_SECONDS, _REST_SECONDS = 0.001, 0.003
 
 
 class Waker:
@@ -52,6 +52,6 @@ class Waker:
             self._scheduled = True
             loop, now = asyncio.get_running_loop(), time.monotonic()
             if busy_since and now - busy_since > _TURN_SECONDS:
-                loop.call_later(_TURN_SECONDS, self._set_due)
+                loop.call_later(_REST_SECONDS, self._set_due)
             else:
                 loop.call_soon(self._set_due, busy_since or now)

@@ -8,12 +8,15 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from rwkv7.sessions.errors import StoreError, StoreFull
 
-Write = Callable[[sqlite3.Connection], bool]
+# It takes all the items that have queued for it, and gives a result for each.
+Write = Callable[[sqlite3.Connection, list[Any]], list[bool]]
 
 # `secure_delete` zeroes a deleted row, but not the copies that it left behind whenever the tree was rebalanced. Only
 # the start of a row is in the tree: the rest is in overflow pages, which never move. So a table puts this column
@@ -37,7 +40,9 @@ class Database:
         self._lock = threading.Lock()  # for `_writer`
         self._writer: sqlite3.Connection | None = None
         self._readers: list[sqlite3.Connection] = []  # those not in use
-        self._queue: deque[tuple[Write, Future[bool]]] = deque()
+        self._queue: deque[tuple[Write, object, Future[bool]]] = deque()
+        self._synced = threading.Condition()
+        self._leader: Future[bool] | None = None
         self._closed = False
 
     def query(self, statement: str, *values: object) -> list[Any]:
@@ -61,17 +66,26 @@ class Database:
             finally:
                 self._readers.append(reader)
 
-    def write(self, write: Write) -> bool:
-        """Run `write` in a transaction, and return its result once that is on the disk."""
+    def write(self, write: Write, item: object) -> bool:
+        """Run `write` in a transaction, and return its result for `item` once that is on the disk."""
         result: Future[bool] = Future()
-        self._queue.append((write, result))
+        self._queue.append((write, item, result))
         try:
-            # Whoever has the lock writes for all who have queued behind the last sync.
-            with self._lock:
+            # The leader writes for all who have queued behind the last sync. Had they waited for `_lock` instead,
+            # each would hear of its result only after every later batch that got there first.
+            with self._synced:
+                self._synced.wait_for(lambda: result.done() or self._leader is None)
                 if not result.done():
+                    self._leader = result
+            if self._leader is result:
+                with self._lock:
                     self._write_queued()
         finally:
             result.cancel()  # after Ctrl-C, nobody else is to write it
+            if self._leader is result:
+                with self._synced:
+                    self._leader = None
+                    self._synced.notify_all()
         return result.result()
 
     def scrub(self) -> None:
@@ -91,15 +105,17 @@ class Database:
 
     def _write_queued(self) -> None:
         queued = [self._queue.popleft() for _ in range(len(self._queue))]
-        batch = [(write, result) for write, result in queued if result.set_running_or_notify_cancel()]
+        batch = [(write, item, result) for write, item, result in queued if result.set_running_or_notify_cancel()]
+        outcomes = []
         try:
             with self._explained(), _transaction(self._open()) as connection:
-                outcomes = [write(connection) for write, _ in batch]
+                for write, alike in groupby(batch, key=itemgetter(0)):
+                    outcomes += write(connection, [item for _, item, _ in alike])
         except BaseException as error:
-            for _, result in batch:
+            for *_, result in batch:
                 result.set_exception(error if isinstance(error, Exception) else StoreError("A write was interrupted."))
             raise
-        for (_, result), outcome in zip(batch, outcomes, strict=True):
+        for (*_, result), outcome in zip(batch, outcomes, strict=True):
             result.set_result(outcome)
 
     def _open(self) -> sqlite3.Connection:
@@ -126,6 +142,7 @@ class Database:
     def _prepare(self, connection: sqlite3.Connection) -> None:
         connection.execute("PRAGMA synchronous = FULL")  # a commit outlasts a power cut too
         connection.execute("PRAGMA secure_delete = ON")
+        connection.execute("PRAGMA temp_store = MEMORY")  # or a statement's journal could leave text in another file
         connection.execute(f"PRAGMA wal_autocheckpoint = {2**22 // _PAGE_BYTES}")
         if self._has_schema(connection):
             return

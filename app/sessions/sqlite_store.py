@@ -1,10 +1,13 @@
 """Turn logs in SQLite, for the processes of one machine."""
 
 import dataclasses
+import json
 import math
 import sqlite3
 from collections.abc import Sequence
+from itertools import chain, compress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from rwkv7.sessions.database import PADDING, Database
 from rwkv7.sessions.log import Key, Log, Receipt, Session, Turn
@@ -25,13 +28,26 @@ _SCHEMA = (
     "CREATE INDEX turns_by_key ON turns (grp, idempotency_key) WHERE idempotency_key IS NOT NULL",
 )
 _AT_VERSION = "owner = ? AND id = ? AND grp = ? AND version = ?"
-_ADD_SESSION = "INSERT OR IGNORE INTO sessions (owner, id, grp, version, updated, record) VALUES (?, ?, ?, ?, ?, ?)"
-_ADD_TURN = "INSERT INTO turns (grp, number, idempotency_key, record) VALUES (?, ?, ?, ?)"
+_VERSIONS = """
+    SELECT json_group_array(json_array(owner, id, grp, version))
+    FROM (VALUES {}) CROSS JOIN sessions ON owner = column1 AND id = column2"""
+_PUT_SESSIONS = """
+    INSERT INTO sessions (owner, id, grp, version, updated, record) VALUES {} ON CONFLICT (owner, id)
+    DO UPDATE SET version = excluded.version, updated = excluded.updated, record = excluded.record"""
+_ADD_TURNS = "INSERT INTO turns (grp, number, idempotency_key, record) VALUES {}"
+_ROWS_AT_ONCE = 128  # within the 999 parameters that older versions of SQLite allow
 _READ = """
     SELECT -1, record FROM sessions WHERE owner = ?1 AND id = ?2
     UNION ALL
     SELECT number, turns.record FROM sessions JOIN turns USING (grp)
     WHERE owner = ?1 AND id = ?2 AND number >= ?3 AND number < ?4"""
+
+
+class _Commit(NamedTuple):
+    session: Session
+    record: str
+    turns: Sequence[Sequence[object]]  # their rows
+    shortens: bool
 
 
 class SQLiteStore:
@@ -64,39 +80,15 @@ class SQLiteStore:
         return self._sessions("updated < ? ORDER BY updated LIMIT ?", since, limit)
 
     def commit(self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False) -> bool:
-        key, group, kept = session.key, session.group, session.turns - len(turns)
-        values = (session.version, session.updated, encode(session))
-        rows = [(group, at, turn.receipt and turn.receipt.key, encode(turn)) for at, turn in enumerate(turns, kept)]
-
-        def write(db: sqlite3.Connection) -> bool:
-            if session.version == 1:
-                cursor = db.execute(_ADD_SESSION, (*key, group, *values))
-            else:
-                statement = f"UPDATE sessions SET version = ?, updated = ?, record = ? WHERE {_AT_VERSION}"
-                cursor = db.execute(statement, (*values, *key, group, session.version - 1))
-            if not cursor.rowcount:
-                return False
-            if shortens:
-                db.execute("DELETE FROM turns WHERE grp = ? AND number >= ?", (group, kept))
-            db.executemany(_ADD_TURN, rows)
-            return True
-
-        return self._database.write(write)
+        numbered = enumerate(turns, session.turns - len(turns))
+        rows = [(session.group, at, turn.receipt and turn.receipt.key, encode(turn)) for at, turn in numbered]
+        return self._database.write(_commit, _Commit(session, encode(session), rows, shortens))
 
     def drop_receipt(self, session: Session) -> None:
-        statement = f"UPDATE sessions SET record = ? WHERE {_AT_VERSION}"
-        values = (encode(dataclasses.replace(session, receipt=None)), *session.key, session.group, session.version)
-        self._database.write(lambda db: bool(db.execute(statement, values).rowcount))
+        self._database.write(_amend, dataclasses.replace(session, receipt=None))
 
     def delete(self, session: Session) -> bool:
-        def write(db: sqlite3.Connection) -> bool:
-            statement = f"DELETE FROM sessions WHERE {_AT_VERSION}"
-            if not db.execute(statement, (*session.key, session.group, session.version)).rowcount:
-                return False
-            db.execute("DELETE FROM turns WHERE grp = ?", (session.group,))
-            return True
-
-        return self._database.write(write)
+        return self._database.write(_delete, session)
 
     def scrub(self) -> None:
         self._database.scrub()
@@ -107,3 +99,49 @@ class SQLiteStore:
     def _sessions(self, condition: str, *values: object) -> list[Session]:
         rows = self._database.query(f"SELECT record FROM sessions WHERE {condition}", *values)
         return [decode_session(record) for (record,) in rows]
+
+
+def _commit(db: sqlite3.Connection, commits: list[_Commit]) -> list[bool]:
+    """Three statements for all. Each gives up the interpreter lock, which a busy server is slow to hand back."""
+    stored = {
+        (owner, name): (group, version)
+        for (found,) in _for_rows(db, _VERSIONS, [commit.session.key for commit in commits])
+        for owner, name, group, version in json.loads(found)
+    }
+    outcomes = []
+    sessions: list[Sequence[object]] = []
+    turns: list[Sequence[object]] = []
+    for session, record, rows, shortens in commits:
+        key, group, version = session.key, session.group, session.version
+        outcomes.append(follows := stored.get(key) == ((group, version - 1) if version > 1 else None))
+        if follows:
+            stored[key] = group, version
+            sessions.append((*key, group, version, session.updated, record))
+            turns += rows
+            if shortens:
+                db.execute("DELETE FROM turns WHERE grp = ? AND number >= ?", (group, session.turns - len(rows)))
+    _for_rows(db, _PUT_SESSIONS, sessions)
+    _for_rows(db, _ADD_TURNS, turns)
+    return outcomes
+
+
+def _amend(db: sqlite3.Connection, sessions: list[Session]) -> list[bool]:
+    statement = f"UPDATE sessions SET record = ? WHERE {_AT_VERSION}"
+    return [bool(db.execute(statement, (encode(s), *s.key, s.group, s.version)).rowcount) for s in sessions]
+
+
+def _delete(db: sqlite3.Connection, sessions: list[Session]) -> list[bool]:
+    statement = f"DELETE FROM sessions WHERE {_AT_VERSION}"
+    deleted = [bool(db.execute(statement, (*s.key, s.group, s.version)).rowcount) for s in sessions]
+    db.executemany("DELETE FROM turns WHERE grp = ?", [(s.group,) for s in compress(sessions, deleted)])
+    return deleted
+
+
+def _for_rows(db: sqlite3.Connection, statement: str, rows: Sequence[Sequence[object]]) -> list[Any]:
+    """Run a statement with these rows as its `VALUES {}`."""
+    found = []
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[start : start + _ROWS_AT_ONCE]
+        marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+        found += db.execute(statement.format(marks), [*chain(*some)]).fetchall()
+    return found

@@ -9,6 +9,7 @@ from pretend_device import LIMITS, Rig, next_token, snapshot
 from rwkv7.engine import state_cache
 from rwkv7.engine.messages import STATE_MISSING, Request
 from rwkv7.engine.params import Sampling
+from rwkv7.engine.step import Limits
 
 READ = Sampling(max_tokens=0)
 
@@ -67,6 +68,21 @@ def test_streams_advance_in_every_step_while_a_long_prompt_is_read():
     rig.scheduler.add(1, endless([2] * 100))
     for _ in range(10):
         assert [len(feed.tokens) for feed in rig.step().feeds] == [1, LIMITS.slice - 1]
+
+
+def test_beside_many_streams_prompts_gather_but_a_lone_one_does_not_wait():
+    rig = Rig(Limits(sequences=200, cached=1, host=1, rows=1024, prompts=200, slice=256))
+    for stream in range(150):
+        rig.scheduler.add(stream, endless([1]))
+    for _ in range(5):
+        rig.step()
+    prompts_read = []
+    for arrival in range(150, 159):
+        rig.scheduler.add(arrival, endless([2] * 3))
+        prompts_read.append(sum(len(feed.tokens) == 3 for feed in rig.step().feeds))
+    assert prompts_read == [1, 0, 0, 0, 4, 0, 0, 0, 4]
+    rig.scheduler.add(159, endless([2] * 500))
+    assert sum(len(feed.tokens) for feed in rig.step().feeds) == 159 + 128
 
 
 def test_a_short_prompt_overtakes_a_long_one_which_still_advances():
