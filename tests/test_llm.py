@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from random_model import write_random_model
 
@@ -195,3 +196,8 @@ def test_a_program_can_exit_in_mid_stream(model):
         [sys.executable, "-P", "-c", program, model], capture_output=True, text=True, timeout=120, check=False
     )
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_numpys_numbers_are_numbers(llm):
+    params = SamplingParams(max_tokens=np.int64(12), temperature=np.float32(0), seed=np.uint64(1), ignore_eos=np.True_)
+    assert llm.generate("a", params).token_ids == llm.generate("a", GREEDY).token_ids

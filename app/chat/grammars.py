@@ -16,6 +16,7 @@ from rwkv7.engine.errors import RequestError
 # JSON stays on one line. Where any white space is allowed, a small model can write it until its tokens run out.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
 _ADDS_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
+_DEEPEST_REACH = 1600  # llguidance follows references by recursion, and an overflow of its stack ends the process
 _COMPLAINT = re.compile(r"(?:.*?JSON schema: )?(.*?)(?:\n +\d+ \|.*)?", re.DOTALL)
 
 
@@ -36,7 +37,8 @@ def json_grammar(lead: Lead, schema: Mapping[str, Any], tools: Sequence[Tool], p
 
 def check_schema(schema: Mapping[str, Any], where: str) -> None:
     """Refuse a schema that cannot be enforced. A large one takes a second, so keep this off an event loop."""
-    if complaint := _complaint(_json_rule(schema, where)):
+    rule = _json_rule(schema, where)
+    if complaint := "it has too many different $ref" if _reach(schema) > _DEEPEST_REACH else _complaint(rule):
         raise RequestError(f"the schema in {where} cannot be enforced: {complaint}", where)
 
 
@@ -62,6 +64,19 @@ def _call_rules(tools: Sequence[Tool]) -> str:
     choices = (f'{_literal(call_start(tool.name))} arguments{index} "}}"' for index, tool in enumerate(tools))
     rules = (f"arguments{index}: {_json_rule(arguments_schema(tool), 'tools')}" for index, tool in enumerate(tools))
     return "\n".join([f"call: {' | '.join(choices)}", *rules])
+
+
+def _reach(schema: Mapping[str, Any]) -> int:
+    """The most levels that following references can lead down, since each is followed once."""
+    depths: dict[str, int] = {}
+    level: list[Any] = [schema]
+    depth = 0
+    while level:
+        depth += 1
+        depths |= {str(item["$ref"]): depth for item in level if isinstance(item, Mapping) and "$ref" in item}
+        items = (item for holder in level for item in (holder.values() if isinstance(holder, Mapping) else holder))
+        level = [item for item in items if isinstance(item, Mapping | list)]
+    return sum(depths.values())
 
 
 def _json_rule(schema: Mapping[str, Any], where: str) -> str:

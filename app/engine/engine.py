@@ -1,6 +1,7 @@
 """The engine as its callers see it: requests go in from any thread, and updates come back through a callback."""
 
 import atexit
+import contextlib
 import itertools
 import logging
 import threading
@@ -36,6 +37,8 @@ log = logging.getLogger(__name__)
 
 Deliver = Callable[[Update], None]
 _STALL_SECONDS = 300  # one step of a large model can take a CPU minutes
+_WATCH_SECONDS = 5
+_STALLED = "the engine has stalled"
 
 
 class Engine:
@@ -53,8 +56,14 @@ class Engine:
         self._positions: dict[int, int] = {}
         self._ended: str | None = None  # why
         self._last_progress = time.monotonic()
-        self._thread = threading.Thread(target=self._run, name="rwkv7-engine", daemon=True)
-        self._thread.start()
+        self._stalled = False
+        self._stopped = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._run, name="rwkv7-engine", daemon=True),
+            threading.Thread(target=self._watch, name="rwkv7-watch", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
         atexit.register(self.close)
 
     def __enter__(self) -> Self:
@@ -65,8 +74,7 @@ class Engine:
 
     @property
     def healthy(self) -> bool:
-        stalled = bool(self._listeners) and time.monotonic() - self._last_progress > _STALL_SECONDS
-        return self._ended is None and not stalled
+        return self._ended is None and not self._stalled
 
     def submit(self, request: Request, deliver: Deliver) -> int:
         """Returns the request's id. `deliver` runs on the engine's thread, so it must be quick and never block."""
@@ -76,8 +84,8 @@ class Engine:
         """All of them start together, or none does."""
         checked = {next(self._ids): self._checked(request) for request in requests}
         with self._lock:
-            if self._ended:
-                raise EngineError(self._ended)
+            if not self.healthy:
+                raise EngineError(self._ended or _STALLED)
             if not self._listeners:
                 self._last_progress = time.monotonic()
             self._listeners.update(dict.fromkeys(checked, deliver))
@@ -131,8 +139,9 @@ class Engine:
         self._ended = self._ended or "the engine is closed"
         self._worker.send(None)
         self._worker.release()
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        if threading.current_thread() not in self._threads:
+            for thread in self._threads:
+                thread.join()
 
     def _call(self, command: Callable[[int], Command]) -> Any:
         call_id, answer = next(self._ids), Future[Any]()
@@ -175,9 +184,23 @@ class Engine:
         self._deliver([Update(request_id, None, "", error=self._ended) for request_id in orphans])
         for answer in self._calls.values():
             answer.set_exception(EngineError(self._ended))
+        self._stopped.set()
+
+    def _watch(self) -> None:
+        """End the requests that wait for a loop which no longer reports. It is used again if it recovers."""
+        while not self._stopped.wait(_WATCH_SECONDS):
+            with self._lock:
+                waiting = list(self._listeners) if time.monotonic() - self._last_progress > _STALL_SECONDS else []
+                self._stalled |= bool(waiting)
+            if waiting:
+                self._deliver([Update(request_id, None, "", error=_STALLED) for request_id in waiting])
+                for request_id in waiting:
+                    self._worker.send(Cancel(request_id))
+                with contextlib.suppress(EngineError):
+                    self.usage()  # its answer shows that the loop is alive, even if it has nothing else to report
 
     def _receive(self, report: Report) -> None:
-        self._last_progress = time.monotonic()
+        self._last_progress, self._stalled = time.monotonic(), False
         match report:
             case Progress(positions):
                 self._positions = positions

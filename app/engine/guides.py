@@ -1,15 +1,18 @@
 """Following each constrained job through its grammar, on side threads, so that no other job waits for a mask."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from weakref import WeakKeyDictionary
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from rwkv7.engine.job import Job
-from rwkv7.engine.messages import END_OF_TEXT
+from rwkv7.engine.messages import BAD_GRAMMAR, END_OF_TEXT
 from rwkv7.engine.side import Callback, SideThreads
 from rwkv7.weights.tokenizer import Tokenizer
+
+_WIDEST_ROW = 10_000  # of the parser, where each optional property of an object takes four items
+_KEPT_GRAMMARS = 4
 
 
 class _Vocabulary:
@@ -34,14 +37,15 @@ class Guides:
     def __init__(
         self, vocabulary: LLTokenizer, post: Callable[[Callback], None], fail: Callable[[Job, str], None]
     ) -> None:
-        self._vocabulary, self._fail = vocabulary, fail
+        self._fail = fail
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(partial(_compile, vocabulary))  # the choices of a request share one
         # A new grammar can take a second, and a mask takes well under a millisecond.
         self._compilers, self._maskers = SideThreads("grammar", 1, post), SideThreads("mask", 2, post)
         self._matchers: WeakKeyDictionary[Job, LLMatcher] = WeakKeyDictionary()
         self.pending = 0
 
     def begin(self, job: Job, grammar: str) -> None:
-        self._compilers.run(partial(self._compile, grammar), partial(self._resume, job))
+        self._compilers.run(partial(self._start, job, grammar), partial(self._resume, job))
 
     def advance(self, job: Job, token: int) -> None:
         self.pending += 1
@@ -51,19 +55,28 @@ class Guides:
         self._compilers.close()
         self._maskers.close()
 
-    def _compile(self, grammar: str) -> tuple[LLMatcher, bytes]:
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
-        return matcher, matcher.compute_bitmask()
+    def _start(self, job: Job, grammar: str) -> tuple[LLMatcher, bytes] | None:
+        if job.ended:
+            return None
+        matcher, mask = self._compiled(grammar)
+        return matcher.deep_copy(), mask
 
     def _advanced(self, job: Job, result: tuple[LLMatcher, bytes]) -> None:
         self.pending -= 1
         self._resume(job, result)
 
-    def _resume(self, job: Job, result: tuple[LLMatcher, bytes]) -> None:
+    def _resume(self, job: Job, result: tuple[LLMatcher, bytes] | None) -> None:
+        if result is None or job.ended:
+            return
         matcher, job.mask = result
         self._matchers[job], job.held = matcher, False
-        if matcher.is_error() and not job.ended:
-            self._fail(job, f"the grammar cannot be followed: {matcher.get_error().splitlines()[0]:.200}")
+        if matcher.is_error():
+            self._fail(job, f"{BAD_GRAMMAR}: {matcher.get_error().splitlines()[0]:.200}")
+
+
+def _compile(vocabulary: LLTokenizer, grammar: str) -> tuple[LLMatcher, bytes]:
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(max_items_in_row=_WIDEST_ROW))
+    return matcher, matcher.compute_bitmask()
 
 
 def _consume(matcher: LLMatcher, token: int) -> tuple[LLMatcher, bytes]:

@@ -10,6 +10,7 @@ from rwkv7.weights.tokenizer import Tokenizer
 
 END_OF_TEXT = 0
 STATE_MISSING = "the state to resume from is not cached"  # an `Update.error`: send the whole history instead
+BAD_GRAMMAR = "the grammar cannot be followed"  # begins an `Update.error` that is the request's fault
 
 FinishReason = Literal["stop", "length"]
 StateKey = tuple[int, str, str]

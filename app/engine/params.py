@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
 from rwkv7.engine.errors import RequestError
 
@@ -18,6 +19,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "penalty_decay": (Real, 0, 1),
 }
 _MAX_BIAS = 100
+_MOST_STOPS, _MOST_STOP_TOKENS = 256, 1024  # they are checked in the loop that all requests share
 MAX_LOGPROBS = 20
 
 
@@ -85,16 +87,26 @@ class SamplingParams:
             raise RequestError("stop_token_ids must be a list of token ids", "stop_token_ids")
         if not isinstance(self.stop, Sequence | None) or not all(isinstance(s, str) and s for s in self._stops()):
             raise RequestError("stop must be a non-empty string or a list of them", "stop")
+        if len(self._stops()) > _MOST_STOPS:
+            raise RequestError(f"stop takes at most {_MOST_STOPS} strings", "stop")
+        if len(self.stop_token_ids or ()) > _MOST_STOP_TOKENS:
+            raise RequestError(f"stop_token_ids takes at most {_MOST_STOP_TOKENS} ids", "stop_token_ids")
 
     def over(self, defaults: Sampling) -> Sampling:
         """Fill the open fields from `defaults`. Stop strings add to the default ones, which `ignore_eos` lifts."""
+        # As plain numbers: the engine's loop cannot work with NumPy's.
+        numbers: dict[str, Any] = {
+            name: int(value) if kind is Integral else float(value)
+            for name, (kind, _, _) in _RANGES.items()
+            if (value := getattr(self, name)) is not None
+        }
         return dataclasses.replace(
             defaults,
-            **{name: value for name in _RANGES if (value := getattr(self, name)) is not None},
-            logit_bias=dict(self.logit_bias or {}),
+            **numbers,
+            logit_bias={token: float(bias) for token, bias in (self.logit_bias or {}).items()},
             stop=self._stops() + (() if self.ignore_eos else defaults.stop),
             stop_token_ids=tuple(self.stop_token_ids or ()),
-            ignore_eos=self.ignore_eos,
+            ignore_eos=bool(self.ignore_eos),
         )
 
     def _stops(self) -> tuple[str, ...]:

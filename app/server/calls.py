@@ -22,6 +22,10 @@ def owner_of(request: Request) -> str:
 
 async def read_body(request: Request, limit: int) -> bytes:
     """A body that says it is too large is refused unread, and any other as soon as it is."""
+    # Any web page can make a browser post other types to this server, without asking it first.
+    is_json = request.headers.get("content-type", "").lower().startswith("application/json")
+    if "origin" in request.headers and request.method == "POST" and not is_json:
+        raise RequestError("a request from a browser needs Content-Type: application/json", "Content-Type")
     chunks, size = [], int(request.headers.get("content-length", 0))
     if size <= limit:
         size = 0

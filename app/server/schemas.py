@@ -69,6 +69,8 @@ def _among(value: object, options: tuple[object, ...]) -> bool:
 
 def _request_error(error: ValidationError) -> RequestError:
     problems = error.errors(include_url=False, include_input=False)
+    if not problems[0]["loc"]:
+        return RequestError("the name of a field in the request body is not valid text")
     name = str(problems[0]["loc"][0])
     # A field that takes several types has a complaint for each.
     complaints = dict.fromkeys(problem["msg"] for problem in problems if problem["loc"][0] == name)

@@ -30,6 +30,7 @@ class Draft(Protocol):
     sampling: Sampling  # of the reply's first request
     has_sequels: bool  # further requests may follow that one
     score_prompt: bool
+    begins_with_result: bool  # of a tool
 
     def setup(self, current: Setup) -> Setup:
         """What is to come before the turns, given what has so far."""
@@ -62,6 +63,7 @@ class ChatDraft:
         self._tools = tools
         self._messages = messages
         self._plan = plan
+        self.begins_with_result = bool(messages) and messages[0].role == "tool"
         self.sampling = plan.first if plan else READ_ONLY
         self.has_sequels = bool(plan and (plan.thinking or plan.tool_names))
 
@@ -110,7 +112,7 @@ class ChatDraft:
 
 class RawDraft:
     kind: Kind = "raw"
-    has_sequels = False
+    has_sequels = begins_with_result = False
 
     def __init__(self, reader: Reader, prompt: Prompt, sampling: Sampling, *, score_prompt: bool = False) -> None:
         self._reader = reader

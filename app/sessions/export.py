@@ -53,7 +53,7 @@ def parse(data: bytes) -> tuple[Exported, StoredState | None]:
     exported = _parse_log(text)
     if state:
         mark = exported.turns[-1].mark if exported.turns else None
-        if not mark or mark.position != state.position:
+        if not (mark and 0 < mark.position == state.position):
             _refuse("has a state that is not that of its last turn")
         if not state.is_finite():
             _refuse("has a state with values that are not finite")
@@ -92,7 +92,8 @@ def _checked(turn: Turn, setup: Setup) -> Turn:
 
 
 def _is_plausible(mark: Mark) -> bool:
-    return bool(_NAME.fullmatch(mark.name)) and 0 <= mark.position < 2**31  # the name becomes that of a file
+    # The name becomes that of a file, unless the state has read nothing.
+    return mark.position == 0 or (bool(_NAME.fullmatch(mark.name)) and 0 < mark.position < 2**31)
 
 
 def _refuse(reason: str) -> NoReturn:

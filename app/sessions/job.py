@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from rwkv7.chat.reply import Reply, Sequel
 from rwkv7.engine.engine import Deliver, Engine
-from rwkv7.engine.errors import EngineError
-from rwkv7.engine.messages import STATE_MISSING, Request, Update
+from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.engine.messages import BAD_GRAMMAR, STATE_MISSING, Request, Update
 from rwkv7.sessions.writer import Writer
 
 Leg = tuple[Reply, Request]  # a reply may take several requests, one after another
@@ -77,7 +77,7 @@ class Job:
                 continue  # sent before the engine heard that the reply had stopped itself
             if update.error is not None:
                 if not (update.error == STATE_MISSING and self._writer and leg[1].offset):
-                    raise EngineError(update.error)
+                    raise (RequestError if update.error.startswith(BAD_GRAMMAR) else EngineError)(update.error)
                 self._missed, self.blocked = self._running.pop(update.request_id), True
                 continue
             changed[reply := leg[0]] = None

@@ -50,8 +50,8 @@ class FiledStates:
 
     def take(self, log: Log) -> tuple[Log, StoredState | None]:
         """The log with its last state."""
-        session = log.session
-        return log, self._folder.read(session.snapshot(session.mark)) if self._folder and session.mark else None
+        mark = log.session.mark
+        return log, self._folder.read(log.session.snapshot(mark)) if self._folder and mark and mark.position else None
 
     def adopt(self, log: Log, state: StoredState | None) -> Log:
         """Keep an imported state where it can be of use, and return the log to commit."""
@@ -89,10 +89,12 @@ class LiveStates(FiledStates):
             return log, None
         # Not durable: a turn may commit meanwhile, and its file is the one to keep.
         saved = session.snapshot(mark, durable=False)
-        resume = turn_ends(session, [turn.mark for turn in log.turns if turn.mark])
-        initial = session.setup.state or None
-        self._run(Request(token_ids[: mark.position], READ_ONLY, resume=resume, save=(saved,), initial=initial))
         try:
+            if state := self._engine.read_state(saved):  # unlike a request, this needs no free slot
+                return log, state
+            resume = turn_ends(session, [turn.mark for turn in log.turns if turn.mark])
+            initial = session.setup.state or None
+            self._run(Request(token_ids[: mark.position], READ_ONLY, resume=resume, save=(saved,), initial=initial))
             return log, self._engine.read_state(saved)
         except EngineError:  # the log can be rescued all the same
             return log, None

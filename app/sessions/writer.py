@@ -48,6 +48,9 @@ class Writer:
         self._shown = draft.shown(self._setup)
         turn = context.session_turn
         self._kept = session.turns if turn is None else check_turn(session.turns, turn, "session_turn")
+        if draft.begins_with_result and self._ends_with_result():
+            # The template joins results in a row, and the state has read the end of the earlier ones' turn.
+            raise RequestError("the results of a reply's tool calls must come together, in one turn", "messages")
         self._history: History | None = None
         self._base = self._stored_base() or self._load_history().marks[-1]
 
@@ -127,6 +130,10 @@ class Writer:
             return reader.origin(self._shown)
         mark = session.mark if kept == session.turns else self._turns(kept - 1)[0].mark
         return mark if mark and reader.holds(mark, self._shown) else None
+
+    def _ends_with_result(self) -> bool:
+        messages = self._turns(self._kept - 1)[0].messages if self._kept else ()
+        return bool(messages) and messages[-1]["role"] == "tool"
 
     def _load_history(self) -> History:
         self._history = self._desk.reader.replay(self._shown, self._turns(0) if self._kept else ())

@@ -58,6 +58,8 @@ def test_a_reply_is_that_of_chat(messages, client):
 def test_why_a_reply_ended(messages):
     stopped = ask(messages, said("What is a river?"), stop_sequences=["xyz", " of wa"])
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", " of wa")
+    at_once = ask(messages, said("What is a river?"), stop_sequences=[first := stopped.content[0].text[:5]])
+    assert (at_once.stop_reason, at_once.stop_sequence) == ("stop_sequence", first)
     assert ask(messages, said("What is a river?"), stop_sequences=["xyz"]).stop_reason == "end_turn"
     assert ask(messages, said("What is a river?"), max_tokens=3).stop_reason == "max_tokens"
 

@@ -1,8 +1,7 @@
 """The whole engine on a real model."""
 
 import multiprocessing
-import queue
-import time
+import threading
 
 import pytest
 import torch
@@ -154,17 +153,22 @@ def test_when_the_loop_fails_waiters_hear_of_it(model, monkeypatch):
             Call(engine, [1])
 
 
-def test_a_stalled_loop_is_not_healthy(model, monkeypatch):
-    gate, launch = queue.SimpleQueue(), Executor.launch
+def test_a_stalled_loop_fails_its_waiters_and_is_not_healthy_until_it_recovers(model, monkeypatch):
+    gate, launch = threading.Event(), Executor.launch
+    monkeypatch.setattr(engine_module, "_WATCH_SECONDS", 0.01)
     with Engine(exact(model)) as engine:
-        monkeypatch.setattr(Executor, "launch", lambda self, step: gate.get(timeout=60) or launch(self, step))
-        monkeypatch.setattr(engine_module, "_STALL_SECONDS", 0)
-        call = Call(engine, [1], max_tokens=1)
-        time.sleep(0.01)
+        monkeypatch.setattr(Executor, "launch", lambda self, step: gate.wait(60) and launch(self, step))
+        call = Call(engine, [1], max_tokens=10**6)
+        with monkeypatch.context() as impatient:
+            impatient.setattr(engine_module, "_STALL_SECONDS", 0)
+            assert "stalled" in call.end().error
         assert not engine.healthy
-        gate.put(None)
-        call.end()
-        assert engine.healthy
+        with pytest.raises(EngineError, match="stalled"):
+            Call(engine, [1])
+        gate.set()
+        engine.usage()
+        assert len(Call(engine, [1]).tokens()) == 20
+        assert engine.usage().free_slots == engine.usage().slots
 
 
 def test_a_child_process_answers_alike_and_its_death_is_noticed(engine, model):

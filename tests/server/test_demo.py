@@ -1,5 +1,7 @@
 """A trained model behind a real server: the template, stops and sessions have to be right for it to make sense."""
 
+import functools
+
 import httpx
 import openai
 import psutil
@@ -39,6 +41,34 @@ def test_each_session_recalls_its_own_name(server):
     assert "Ada" in say(server, "What is my name?", "Ada")
     assert "Priya" in say(server, "What is my name?", "Priya")
     assert "Priya" not in say(server, "What is my name?")
+
+
+def chain(link, length):
+    """A schema whose definitions each refer to the next."""
+    links = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
+    return {"$defs": links | {f"d{length}": {"type": "string"}}, "$ref": "#/$defs/d0"}
+
+
+def nested(schema):
+    return functools.reduce(lambda inner, _: {"type": "array", "items": inner}, range(100), schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "status"),
+    [
+        (chain(lambda ref: {"type": "object", "properties": {"x": ref}}, 319), 200),
+        (chain(lambda ref: {"type": "object", "properties": {"x": ref}}, 2000), 400),
+        (chain(lambda ref: {"anyOf": [ref, {"type": "null"}]}, 319), 200),
+        (chain(nested, 15), 200),
+        ({"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(600)}}, 200),
+        ({"$ref": "#"}, 400),
+    ],
+)
+def test_a_huge_or_endless_schema_is_served_or_refused(server, schema, status):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
+    body["response_format"] = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+    response = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=60, trust_env=False)
+    assert response.status_code == status, response.text
 
 
 def test_health_fails_when_the_engine_process_dies(server):

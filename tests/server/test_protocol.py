@@ -202,6 +202,8 @@ def test_half_a_surrogate_pair_is_read_as_a_replacement_mark(http, engine):
         (TEXT, "seed", 2**64),
         (TEXT, "stop", [""]),
         (TEXT, "stop", 1),
+        (TEXT, "stop", ["a"] * 257),
+        (TEXT, "stop_token_ids", [1] * 1025),
         (TEXT, "logit_bias", {"a": 1}),
         (TEXT, "logit_bias", {"1": 101}),
     ],
@@ -213,7 +215,9 @@ def test_a_bad_field_gets_a_400_that_names_it(http, engine, route, name, value):
     assert not engine.requests
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"{}", b"\xff\xfe\xfd", b"[" * 100_000], ids=lambda b: str(b[:4]))
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"{}", b"\xff\xfe\xfd", b"[" * 100_000, rb'{"\ud800": 1}'], ids=lambda b: str(b[:4])
+)
 def test_a_malformed_body_gets_a_400(http, body):
     assert error_of(http.post(CHAT, content=body), 400)["type"] == "invalid_request_error"
 

@@ -324,3 +324,28 @@ def test_named_states(http, engine):
         (None, False),
     ]
     assert [prompt[0] == 0 for prompt in engine.prompts] == [False] * 5 + [True]
+
+
+def test_a_session_that_begins_with_an_empty_turn_can_be_moved(http):
+    for text in ("", "abc"):
+        http.post("/sessions/s/append", json={"text": text}).raise_for_status()
+        moved = http.put(f"/sessions/t{text}", content=http.get("/sessions/s/export").content)
+        assert moved.status_code == 200
+        assert http.get(f"/sessions/t{text}").json()["text"] == text
+
+
+def test_the_results_of_one_reply_cannot_be_split_between_turns(http):
+    calls = [{"id": name, "type": "function", "function": {"name": "f", "arguments": "{}"}} for name in "ab"]
+    first, second = ({"role": "tool", "tool_call_id": name, "content": "ok"} for name in "ab")
+    history = [user("Go"), {"role": "assistant", "tool_calls": calls}, first]
+    http.post("/sessions/s/append", json={"messages": history}).raise_for_status()
+    refused = say(http, "", messages=[second])
+    assert refused.status_code == 400 and "together" in refused.text
+    assert http.get("/sessions/s").json()["turns"] == 1
+
+
+def test_another_site_cannot_make_a_browser_rewind_a_session(http):
+    say(http, "Go")
+    headers = {"origin": "https://example.com", "content-type": "text/plain"}
+    assert http.post("/sessions/s/rewind", content='{"turn": 0}', headers=headers).status_code == 400
+    assert said(http) == ["Go"]

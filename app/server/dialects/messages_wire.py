@@ -59,7 +59,7 @@ class MessagesWire(BlockWire):
             # What stopped the reply follows its text among the last tokens.
             longest = max(len(stop.encode(errors="replace")) for stop in self._stops)
             tail, end = self._tokenizer.decode(reply.token_ids[-longest - 32 :]), reply.text[-4:]
-            if stop := next((stop for stop in self._stops if end + stop in tail and end), None):
+            if stop := next((stop for stop in self._stops if end + stop in tail), None):
                 return {"stop_reason": "stop_sequence", "stop_sequence": stop}
         return {"stop_reason": _REASONS[reply.outcome], "stop_sequence": None}
 
