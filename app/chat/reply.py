@@ -57,7 +57,7 @@ class Reply:
 
     @property
     def stops_itself(self) -> bool:
-        """Whether it may end a request that the engine would carry on with."""
+        """Whether it may end a request that the engine would carry on with. Then it has to see each token alone."""
         return self._stopper is not None
 
     @property
@@ -77,6 +77,7 @@ class Reply:
         self.finish_reason = update.finish_reason
         self.cached_tokens = update.cached_tokens
         if update.token is not None:
+            self.token_ids += update.earlier
             self.token_ids.append(update.token)
         text = update.text
         if self._lead is not None:

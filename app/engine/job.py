@@ -38,6 +38,9 @@ class Job:
         if not sampling.ignore_eos or sampling.grammar is not None:
             self._stop_tokens.add(END_OF_TEXT)
         self._text = TextStream(sampling.stop)
+        self._merges = request.merge and sampling.logprobs is None and sampling.grammar is None
+        self._untold_tokens: list[int] = []
+        self._untold_text = ""
 
     @property
     def unread(self) -> int:
@@ -50,13 +53,19 @@ class Job:
         self.resumes = [snapshot for snapshot in self.resumes if snapshot.group != group]
         self.saves = deque(snapshot for snapshot in self.saves if snapshot.group != group)
 
-    def receive(self, token: int, pieces: Sequence[bytes], logprobs: Logprobs | None) -> Update:
+    def receive(self, token: int, pieces: Sequence[bytes], logprobs: Logprobs | None, merge: bool) -> Update | None:
+        """With `merge` the token may be left for a later update, unless it is the first or the last."""
         self.received += 1
         stop_token, last = token in self._stop_tokens, self.received == self.sampling.max_tokens
-        text = self._text.add(b"" if stop_token else pieces[token], last or stop_token)
+        text = self._untold_text + self._text.add(b"" if stop_token else pieces[token], last or stop_token)
         reason: FinishReason | None = "stop" if stop_token or self._text.stopped else "length" if last else None
+        if merge and self._merges and self.received > 1 and not reason:
+            self._untold_tokens.append(token)
+            self._untold_text = text
+            return None
+        earlier, self._untold_tokens, self._untold_text = self._untold_tokens, [], ""
         scored = self.prompt_logprobs if self.received == 1 else None
-        return Update(self.id, token, text, reason, self.cached, None, logprobs, scored)
+        return Update(self.id, token, text, reason, self.cached, None, logprobs, scored, earlier)
 
     def finish_reading(self) -> Update:
         return Update(self.id, None, "", "length", self.cached, prompt_logprobs=self.prompt_logprobs)

@@ -24,6 +24,7 @@ from rwkv7.engine.messages import (
     Submit,
     Usage,
 )
+from rwkv7.engine.pace import Pace
 from rwkv7.engine.scheduler import Scheduler
 from rwkv7.engine.side import Callback
 from rwkv7.engine.state_folder import StateFolder
@@ -45,6 +46,7 @@ class Loop:
         self._archive = folder and Archive(folder, executor, self._scheduler, inbox.put)
         self._guides = Guides(executor.vocabulary, inbox.put, self._fail)
         self._under_way: deque[tuple[Step, Callable[[], Outcome]]] = deque()
+        self._pace = Pace()
         self._closing_by: float | None = None
 
     def run(self) -> None:
@@ -72,13 +74,15 @@ class Loop:
 
     def _complete(self, step: Step, wait: Callable[[], Outcome]) -> None:
         outcome = wait()
-        updates = self._scheduler.complete(step, outcome)
+        merge = not self._pace.is_due(len(step.predicting), time.monotonic())
+        updates = self._scheduler.complete(step, outcome, merge)
         for index in step.masks:
             if not (job := step.predicting[index]).ended:
                 self._guides.advance(job, outcome.tokens[index])
-        if reading := self._scheduler.reading:
+        if not merge and (reading := self._scheduler.reading):
             self._report(Progress({job.id: job.position for job in reading.values()}))
-        self._report(updates)
+        if updates:
+            self._report(updates)
         if step.masks:
             deadline = time.monotonic() + _MASK_SECONDS
             while self._guides.pending and (left := deadline - time.monotonic()) > 0:

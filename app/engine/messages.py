@@ -47,6 +47,7 @@ class Request:
         save: States to cache on the way. Each ends a step's share of the prompt.
         initial: The named state to start from, in place of zeros.
         score_prompt: Report the prompt's log-probabilities, for which all of it is read.
+        merge: While many streams run, an update may hold several tokens, which spares the caller most of its work.
     """
 
     prompt: Sequence[int]
@@ -56,6 +57,7 @@ class Request:
     save: tuple[Snapshot, ...] = ()
     initial: str | None = None
     score_prompt: bool = False
+    merge: bool = False
 
 
 class Logprobs(NamedTuple):
@@ -76,6 +78,7 @@ class Update(NamedTuple):
     error: str | None = None
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None  # in the first update: of every prompt token but the first
+    earlier: Sequence[int] = ()  # if updates were merged: the tokens before `token`. `text` is that of all.
 
 
 class Progress(NamedTuple):

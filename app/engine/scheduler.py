@@ -72,7 +72,7 @@ class Scheduler:
         step.writes = self.cache.start_writes(step.saved)
         return step
 
-    def complete(self, step: Step, outcome: Outcome) -> list[Update]:
+    def complete(self, step: Step, outcome: Outcome, merge: bool = False) -> list[Update]:
         updates = [job.fail(STATE_MISSING) for job in step.missing]
         for (job, _, _), scores in zip(step.scored, outcome.scores, strict=True):
             if job.prompt_logprobs is not None:
@@ -82,8 +82,14 @@ class Scheduler:
         updates += [job.finish_reading() for job in step.read_only if not job.ended]
         logprobs = dict(zip(step.logged, outcome.logprobs, strict=True))
         for index, (job, token) in enumerate(zip(step.predicting, outcome.tokens, strict=True)):
-            if not job.ended:
-                updates.append(job.receive(token, self._pieces, logprobs.get(index)) if token >= 0 else self._fail(job))
+            if job.ended:
+                continue
+            if (
+                update := job.receive(token, self._pieces, logprobs.get(index), merge)
+                if token >= 0
+                else self._fail(job)
+            ):
+                updates.append(update)
         for update in updates:
             if update.finish_reason or update.error:
                 self.remove(update.request_id)

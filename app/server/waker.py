@@ -2,16 +2,12 @@
 
 import asyncio
 import contextlib
-import time
 from collections import deque
 from collections.abc import Callable
 
 # A pass of the loop accepts one connection and moves each new request on by one stage. Serving every stream in one
 # pass would make newcomers wait for that many times over.
 _EVENTS_PER_PASS = 16
-# A backlog is served in short turns, with rests for the threads that read and commit sessions: they need the
-# interpreter lock again after each call to SQLite. Tokens that wait share an event, so no reply is slower for it.
-_TURN_SECONDS, _REST_SECONDS = 0.001, 0.003
 
 
 class Waker:
@@ -41,7 +37,7 @@ class Waker:
 
         return wake
 
-    def _set_due(self, busy_since: float | None = None) -> None:
+    def _set_due(self) -> None:
         # Lowered first: an event added from here on is either seen below or schedules another call.
         self._scheduled = False
         for _ in range(min(len(self._due), _EVENTS_PER_PASS)):
@@ -50,8 +46,4 @@ class Waker:
             event.set()
         if self._due and not self._scheduled:
             self._scheduled = True
-            loop, now = asyncio.get_running_loop(), time.monotonic()
-            if busy_since and now - busy_since > _TURN_SECONDS:
-                loop.call_later(_REST_SECONDS, self._set_due)
-            else:
-                loop.call_soon(self._set_due, busy_since or now)
+            asyncio.get_running_loop().call_soon(self._set_due)

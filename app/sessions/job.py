@@ -136,7 +136,8 @@ class Job:
             self._submit([(reply, request)])
 
     def _submit(self, legs: Sequence[Leg]) -> None:
-        request_ids = self._engine.submit_all([request for _, request in legs], self._deliver)
+        requests = [replace(request, merge=not reply.stops_itself) for reply, request in legs]
+        request_ids = self._engine.submit_all(requests, self._deliver)
         self._running.update(zip(request_ids, legs, strict=True))
         if self._closed:  # by another thread, meanwhile
             self.close()

@@ -2,12 +2,14 @@
 
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from pretend_device import LIMITS, Rig, next_token, snapshot
 
 from rwkv7.engine import state_cache
 from rwkv7.engine.messages import STATE_MISSING, Request
+from rwkv7.engine.pace import Pace
 from rwkv7.engine.params import Sampling
 from rwkv7.engine.step import Limits
 
@@ -36,7 +38,9 @@ def test_any_mix_of_arrivals_cancels_evictions_and_erasures_equals_each_request_
             tuple(snapshot(prompt[:end], group, durable) for end in rng.sample([0, 1, 2, 5, 20, 40], 3))
             for _ in range(2)
         )
-        requests[request_id] = Request(prompt, Sampling(max_tokens=rng.choice([0, 1, 2, 9])), 0, resume, save)
+        sampling = Sampling(max_tokens=rng.choice([0, 1, 2, 9]))
+        requests[request_id] = Request(prompt, sampling, 0, resume, save, merge=rng.random() < 0.5)
+        rig.merge = rng.random() < 0.5
         rig.scheduler.add(request_id, requests[request_id])
         for action in rng.choices([rig.step, rig.serve_disk], [3, 1], k=rng.randrange(6)):
             action()
@@ -52,6 +56,8 @@ def test_any_mix_of_arrivals_cancels_evictions_and_erasures_equals_each_request_
         if request_id not in cancelled:
             *before, last = rig.updates[request_id]
             assert last.finish_reason
+            assert "".join(u.text for u in (*before, last)) == "".join(chr(97 + token) for token in tokens if token)
+            assert request.merge or not any(update.earlier for update in (*before, last))
             assert not any(update.finish_reason for update in before)
     for key, state in (rig.files or {}).values():
         assert key == snapshot(state, key[1]).key
@@ -83,6 +89,21 @@ def test_beside_many_streams_prompts_gather_but_a_lone_one_does_not_wait():
     assert prompts_read == [1, 0, 0, 0, 4, 0, 0, 0, 4]
     rig.scheduler.add(159, endless([2] * 500))
     assert sum(len(feed.tokens) for feed in rig.step().feeds) == 159 + 128
+
+
+def test_merging_holds_back_neither_the_first_token_nor_the_last():
+    rig = Rig(lead=0)
+    rig.merge = True
+    rig.scheduler.add(0, endless([1], merge=True))
+    rig.finish()
+    assert [len(update.earlier) for update in rig.updates[0]] == [0, 48]
+
+
+@pytest.mark.parametrize(("streams", "step_ms", "steps"), [(1, 1, 1), (8, 1.5, 1), (256, 3, 13), (1024, 13, 3)])
+def test_the_more_streams_the_more_steps_share_an_update_within_40_ms(streams, step_ms, steps):
+    pace = Pace()
+    due = [step for step in range(100) if pace.is_due(streams, 1 + step * step_ms / 1000)]
+    assert {later - earlier for earlier, later in pairwise(due)} == {steps}
 
 
 def test_a_short_prompt_overtakes_a_long_one_which_still_advances():

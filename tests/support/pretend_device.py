@@ -28,12 +28,13 @@ class Rig:
         self.writes, self.searches = [], []  # that the disk has yet to get to
         self.updates = defaultdict(list)
         self.failing = set()
+        self.merge = False
 
     def step(self):
         if step := self.scheduler.plan():
             self.under_way.append((step, self.carry_out(step)))
         while len(self.under_way) > (self.lead if step else 0):
-            for update in self.scheduler.complete(*self.under_way.pop(0)):
+            for update in self.scheduler.complete(*self.under_way.pop(0), self.merge):
                 self.updates[update.request_id].append(update)
         return step
 
@@ -82,4 +83,4 @@ class Rig:
             (self.host if route is Route.TO_HOST else self.states)[target] = state
 
     def tokens(self, request_id):
-        return [update.token for update in self.updates[request_id] if update.token is not None]
+        return [t for update in self.updates[request_id] for t in (*update.earlier, update.token) if t is not None]
