@@ -1,6 +1,7 @@
 """The two homes of the engine's loop: a thread of this process, or a child process."""
 
 import contextlib
+import gc
 import logging
 import logging.handlers
 import multiprocessing
@@ -139,6 +140,7 @@ def _serve(options: EngineOptions, pipe: Connection, log_level: int) -> None:
     except LoadError as error:
         send(str(error))
         return
+    gc.freeze()  # or a full collection would walk all of torch while streams wait
     early.put(worker)
     send(worker.info)
     # Plain tuples pickle far faster.
