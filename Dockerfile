@@ -23,10 +23,11 @@ RUN pip install --no-cache-dir --no-deps . \
     && useradd --uid 1000 --home-dir /data --no-create-home rwkv7 \
     && install --directory --owner rwkv7 --group rwkv7 /data
 
-# Downloaded models and compiled kernels go to the one volume.
+# Downloaded models, compiled kernels and sessions go to the one volume.
 ENV HOME=/data \
     HF_HOME=/data/huggingface \
     TRITON_CACHE_DIR=/data/triton \
+    RWKV7_DATA_DIR=/data/sessions \
     RWKV7_HOST=0.0.0.0 \
     RWKV7_PORT=8000
 USER 1000
