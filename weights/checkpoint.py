@@ -1,6 +1,7 @@
 """A model's weights, in one naming and orientation whatever layout they were stored in."""
 
 import logging
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from rwkv7.weights.shape import ModelShape
 
 log = logging.getLogger(__name__)
 
+_PROGRESS_SECONDS = 2
+
 
 class Checkpoint:
     """The sizes of a model, and its tensors on demand."""
@@ -23,6 +26,8 @@ class Checkpoint:
     def __init__(self, shape: ModelShape, read: Callable[[str], Tensor]) -> None:
         self.shape = shape
         self._read = read
+        self._weights_read = 0
+        self._reported = time.monotonic()
 
     def tensor(self, name: str) -> Tensor:
         """One tensor in its stored dtype, under the name and orientation of the original `.pth` layout.
@@ -30,7 +35,12 @@ class Checkpoint:
         Per-channel vectors, `att.r_k` included, are flat. The result may be a strided view of a mapped file:
         copy it, and never write to it.
         """
-        return self._read(name)
+        if self._weights_read < self.shape.parameters and time.monotonic() - self._reported > _PROGRESS_SECONDS:
+            log.info("Loading weights: %d%%", 100 * self._weights_read // self.shape.parameters)
+            self._reported = time.monotonic()
+        tensor = self._read(name)
+        self._weights_read += tensor.numel()
+        return tensor
 
 
 def open_checkpoint(path: Path) -> Checkpoint:

@@ -122,3 +122,12 @@ def test_tensors_stay_in_the_mapped_file(tmp_path, layout):
 def test_random_weights_are_exact_in_fp16():
     for name, tensor in random_weights(vocab=4096).items():
         assert torch.equal(tensor.half().float(), tensor.float()), name
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_only_a_slow_load_shows_its_progress(tmp_path, monkeypatch, caplog, slow):
+    monkeypatch.setattr("rwkv7.weights.checkpoint._PROGRESS_SECONDS", -1 if slow else 1000)
+    caplog.set_level("INFO")
+    assert_holds(open_checkpoint(pickled(tmp_path / "m.pth", weights := random_weights(**SIZES))), weights)
+    shown = [int(message.removeprefix("Loading weights: ")[:-1]) for message in caplog.messages]
+    assert (shown == sorted(shown) and shown[0] == 0 and 85 < shown[-1] < 100) if slow else not shown
