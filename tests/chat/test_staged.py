@@ -46,7 +46,7 @@ def run(request):
             job = Job(0, Request([0], sampling))
             for token in [*encode(script), 0]:
                 scores = None if sampling.logprobs is None else Logprobs(-1.0, ())
-                over = reply.add(job.receive(token, tokenizer.pieces, scores))
+                over = reply.add(job.receive(token, tokenizer.pieces, scores, merge=False))
                 take_parts(reply, seen, tokenizer)
                 if over:
                     break
