@@ -4,6 +4,7 @@ import { element } from "./dom.js";
 
 const TOKEN = new RegExp(
   [
+    /(?<formula>\\\([^]{1,2000}?\\\)|\\\[[^]{1,2000}?\\\])/,
     /\\(?<escaped>[!-/:-@[-`{-~])/,
     /(?<ticks>`+)/,
     /(?<marks>\*+|_+|~+)/,
@@ -11,7 +12,7 @@ const TOKEN = new RegExp(
     /\]\((?<target>(?:[^\s()]|\([^\s()]*\)){1,2000})(?: +"[^"\n]*")?\)/,
     /(?<closing>\])/,
     /<(?<angled>(?:https?:\/\/|mailto:)[^\s<>]+)>/,
-    /\b(?<bare>https?:\/\/[\w.~:/?#@!$&+,;=%()-]+)/,
+    /\b(?<bare>https?:\/\/[\w\u00c0-\u024f.~:/?#@!$&+,;=%()-]+)/,
     /(?<newline>\n)/,
   ]
     .map((part) => part.source)
@@ -40,7 +41,7 @@ class Run {
 
   /** Add a token, and return the number of characters that it used. */
   take(match, text) {
-    const { escaped, ticks, marks, opening, target, closing, angled, bare } = match.groups;
+    const { formula, escaped, ticks, marks, opening, target, closing, angled, bare } = match.groups;
     const end = match.index + match[0].length;
     if (ticks) return this.#code(ticks, text, end);
     if (target || closing) return this.#closeLink(target) ? match[0].length : 1;
@@ -48,7 +49,7 @@ class Run {
     if (marks) this.#emphasis(marks, text[match.index - 1] ?? " ", text[end] ?? " ");
     else if (opening) this.#opens(opening);
     else if (angled) this.nodes.push(link(angled, [angled]) ?? match[0]);
-    else this.nodes.push(escaped ?? element("br"));
+    else this.nodes.push(formula ?? escaped ?? element("br"));
     return match[0].length;
   }
 

@@ -79,10 +79,12 @@ function list(lines, at, depth) {
     const match = ITEM.exec(lines[at]);
     if (!match || Boolean(match[2]) !== ordered) break;
     // Models indent by two spaces whatever the marker's width, so that much is enough to belong to the item.
+    const least = match[1].length + 2;
+    const spaced = (line) => (indentOf(line) < least ? line.replace(/^( *)\t/, "$1    ") : line);
     const belongs = (line, index) =>
-      isBlank(line) || indentOf(line) >= match[1].length + 2 || !(isBlank(lines[index - 1]) || startsBlock(line));
+      isBlank(line) || indentOf(spaced(line)) >= least || !(isBlank(lines[index - 1]) || startsBlock(line));
     const end = skip(lines, at + 1, belongs);
-    const rest = lines.slice(at + 1, end).map((line) => outdent(line, match[0].length));
+    const rest = lines.slice(at + 1, end).map((line) => outdent(spaced(line), match[0].length));
     items.push(element("li", {}, blocks([lines[at].slice(match[0].length), ...rest], depth + 1)));
     at = end;
   }

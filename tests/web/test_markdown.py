@@ -43,6 +43,7 @@ AGREED = [
     "- a\n- b\n  - c\n  - d\n    - e\n- f\n\nAfter",
     "3. a\n4. b\n   - c\n\n5. d\n\n   more\n- other",
     "1. Install:\n   ```sh\n   pip install x\n     indented\n   ```\n2. Run\nlazily",
+    "- a\n\t- b\n\t\t- c\n- d\n\n1. Run:\n\t```go\n\tif x {\n\t\ty()\n\t}\n\t```",
     "Steps:\n1) a\n2) b\n\n+ c\n+ d",
     "> quoted\n> - list\n>\n> > inner\n\nAfter",
     "Before\n| a | b | c |\n|:--|:-:|--:|\n| `x` | **y** | a \\| b |\n| 1 | | 3 |\n\nAfter",
@@ -120,3 +121,10 @@ def test_a_model_that_loops_cannot_nest_without_end(page):
     }"""
     for text in ("> " * 5000, "1. " * 5000, "*a _b " * 2000 + "b_ a* " * 2000, "[" * 5000 + "](http://x.test)" * 500):
         assert page.evaluate(depth, text) < 100
+
+
+def test_formulas_and_accented_addresses_stay_whole(page):
+    formulas = r"\(a_1 * b_2\) and \[x\,y\]"
+    assert tidy(page.evaluate(OURS, formulas)) == [["p", None, [formulas]]]
+    [[_, _, [link]]] = tidy(page.evaluate(OURS, "https://example.com/Café_(x)"))
+    assert link[1] == "https://example.com/Caf%C3%A9_(x)"
