@@ -13,7 +13,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from rwkv7.weights.errors import LoadError, brief, some
-from rwkv7.weights.folder import CONFIG, TOKENIZER_NAMES, choose_checkpoint, shard_names
+from rwkv7.weights.folder import CONFIG, STANDARD_NAMES, TOKENIZER_NAMES, choose_checkpoint, shard_names
 from rwkv7.weights.releases import G1_REPOSITORY, newest_release
 
 log = logging.getLogger(__name__)
@@ -37,12 +37,20 @@ def fetch_release(size: str, patience: float) -> Path:
 def fetch(repo_id: str, name: str | None, patience: float) -> Path:
     """The named checkpoint of a repository, or its only one, with the files that go with it."""
     repository = Repository(repo_id, patience)
-    if cached := repository.find_cached(name):
+    # The one checkpoint in the cache need not be the repository's only one, unless its name says so.
+    cached = repository.find_cached(name)
+    if cached and (name or cached.name in STANDARD_NAMES):
         return cached
-    names = repository.list_files()
+    try:
+        names = repository.list_files()
+    except LoadError:
+        if cached:
+            return cached
+        raise
     if name and name not in names:
         raise LoadError(f"{repo_id} has no file {name!r}; it holds {some(names)}.")
-    return repository.download(name or choose_checkpoint(names, repo_id), names)
+    name = name or choose_checkpoint(names, repo_id)
+    return repository.find_cached(name) or repository.download(name, names)
 
 
 class Repository:

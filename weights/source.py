@@ -89,7 +89,7 @@ def _local(path: Path) -> _Weights:
     file = checkpoint_file(path)
     name = path.name if path.is_dir() else path.stem
     # Folders further up say nothing about the model, and a stray "world" in one would choose the wrong template.
-    origin = f"{_folder_name(file.parent)}/{file.name}" if file.name in STANDARD_NAMES else file.name
+    origin = f"{_folder_name(file.parent)}/{file.name}" if path.is_dir() or file.name in STANDARD_NAMES else file.name
     return _Weights(name, origin, open_checkpoint(file), file.parent)
 
 

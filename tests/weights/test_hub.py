@@ -79,6 +79,14 @@ def test_cached_models_need_no_hub(hub, user, sharded, name):
     assert hub.requests == []
 
 
+def test_a_cached_checkpoint_stands_for_its_repository_only_if_the_hub_cannot_say(hub, user):
+    hub.repos["ada/models"] = {"a.pth": checkpoint(1), "b.pth": checkpoint(2)}
+    user.open_model("ada/models/b.pth")
+    assert "a.pth" in str(user.open_model("ada/models").error)
+    hub.reset()
+    assert user.open_model("ada/models").model.shape.layers == 2
+
+
 def test_an_unfinished_download_is_completed(hub, user, sharded, cache):
     hub.repos["ada/model"] = sharded
     user.open_model("ada/model")

@@ -77,3 +77,9 @@ def test_a_vocabulary_that_does_not_fit(tmp_path, rows, tokenizer, cause):
     write_json(tmp_path / "tokenizer.json", bpe_definition())
     with refused(cause):
         open_model(model_with(tmp_path, rows), tokenizer, "cpu")
+
+
+def test_a_folder_that_was_named_is_part_of_the_origin(tmp_path):
+    (folder := tmp_path / "RWKV-World").mkdir()
+    write_random_model(folder / "weights.pth")
+    assert open_model(str(folder), None, "cpu").origin == "RWKV-World/weights.pth"
