@@ -68,7 +68,7 @@ def plan_reply(
     elif forced:
         cue = _forcing(cue, forced)
 
-    text = free = params.over(CHAT_SAMPLING)
+    text = free = params.over(replace(CHAT_SAMPLING, stop=cue.stops))
     calls = _call_samplings(choice, tools, params)
     if schema is not None:
         check_schema(schema, "response_format")

@@ -45,7 +45,8 @@ class Lead:
     blanks: str = ""
 
     def could_hold(self, text: str) -> bool:
-        return not text.strip(self.literal + self.blanks)
+        """Whether `text` could begin inside the lead."""
+        return text[0] in self.literal + self.blanks
 
     def skip(self, text: str) -> tuple[str, "Lead | None"]:
         """Return `text` without the lead, and what may still come of the lead: None once the reply has begun."""
@@ -65,6 +66,12 @@ class Cue:
 
     text: str
     lead: Lead
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        """What ends the model's turn, of whose blank line the prompt may hold a part."""
+        newlines = min(len(self.text) - len(self.text.rstrip("\n")), 2)
+        return tuple(END_OF_TURN[held:] for held in range(newlines + 1))
 
 
 @dataclass(frozen=True)
@@ -119,7 +126,8 @@ TEMPLATES = {
 
 def template_for(origin: str) -> Template:
     """The template that a checkpoint's file or repository name calls for."""
-    return TEMPLATES["world" if "world" in origin.lower() else "g1"]
+    parts = origin.lower().split("/")
+    return TEMPLATES["world" if any("world" in part for part in parts[len(parts) > 2 :]) else "g1"]  # not the owner
 
 
 def clean(message: Message) -> str:

@@ -129,3 +129,7 @@ def test_chat_defaults_give_way_to_the_caller():
 )
 def test_the_template_follows_the_name(origin, name):
     assert template_for(origin).name == name
+
+
+def test_the_name_of_a_repositorys_owner_chooses_no_template():
+    assert template_for("helloworld/rwkv7-g1/model.safetensors").name == "g1"

@@ -282,3 +282,13 @@ def test_what_a_session_cannot_take(service):
         service.complete(["a", "b"], DEFAULTS, S)
     with pytest.raises(RequestError, match="needs a user or assistant message"):
         say(service, system("A"))
+
+
+@pytest.mark.parametrize(("begun", "script"), [("Hi.\n\n", "User: made up"), ("Hi.\n", "\nUser: made up")])
+def test_a_continuation_after_a_newline_still_ends_with_its_turn(service, engine, begun, script):
+    engine.script = script
+    assert service.chat([user("Go"), {"role": "assistant", "content": begun}], DEFAULTS).wait()[0].text == ""
+
+
+def test_a_stop_string_cannot_begin_in_the_hidden_lead(service):
+    assert service.chat([user("Go")], SamplingParams(stop="\nF")).wait()[0].text == "Fine."
