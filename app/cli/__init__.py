@@ -1,5 +1,6 @@
 """The command line. Commands import the engine and the server only when they run, which keeps `--help` quick."""
 
+import contextlib
 import sys
 
 import typer
@@ -33,4 +34,9 @@ def main() -> None:
         app(prog_name="rwkv7")
     except (LoadError, RequestError, EngineError, AddressError) as error:
         notice(f"Error: {error}")
+        sys.exit(1)
+    except OSError as error:  # such as a full disk under standard output
+        notice(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else "."))
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # or Python would try to flush it again, and report that too
         sys.exit(1)

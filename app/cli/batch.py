@@ -18,7 +18,7 @@ from rwkv7.sessions.service import Service
 
 def run_batch(service: Service, tasks: Sequence[Task], results: Results) -> None:
     """Write the results that are still missing."""
-    results.begin(service.engine.name)
+    results.begin(service.engine.name, service.engine.fingerprint)
     # A second batch waits inside the engine, so a slot is filled in the step after it falls free.
     window = 2 * service.engine.usage().slots
     with BatchProgress(results.count, len(tasks), draw=not results.on_terminal) as progress:

@@ -27,7 +27,20 @@ _SAMPLING_FIELDS = (
     "ignore_eos",
 )
 # The server obeys these, so a reply that passed over them in silence would mislead.
-_SERVER_FIELDS = ("tools", "response_format", "logit_bias", "stop_token_ids", "session_id", "suffix")
+_SERVER_FIELDS = (
+    "tools",
+    "response_format",
+    "logit_bias",
+    "stop_token_ids",
+    "session_id",
+    "suffix",
+    "max_completion_tokens",
+    "reasoning_effort",
+    "thinking_budget",
+    "alpha_presence",
+    "alpha_frequency",
+    "alpha_decay",
+)
 
 
 class Task(NamedTuple):

@@ -30,6 +30,7 @@ class Results:
         self._tasks = tasks
         self._options = options
         self._model: str | None = None
+        self._fingerprint: str | None = None
         self._cut_at: int | None = None  # where a half-written line starts
 
     @property
@@ -51,16 +52,19 @@ class Results:
                 self._check(line, number)  # for its account of what differs
                 raise RequestError(f"{self._name} does not end with a newline. Add one to go on.")
 
-    def begin(self, model: str) -> None:
+    def begin(self, model: str, fingerprint: str) -> None:
         if self._model not in (None, model):
             raise RequestError(f"{self._name} was made by the model {self._model!r}, not {model!r}. {_REMEDY}")
-        self._model = model
+        if self._fingerprint not in (None, fingerprint):
+            raise RequestError(f"{self._name} was made by other weights, or in another precision. {_REMEDY}")
+        self._model, self._fingerprint = model, fingerprint
         if self._cut_at is not None:
             self._file.truncate(self._cut_at)
 
     def write(self, result: Mapping[str, object]) -> None:
+        fields = {"model": self._model, "fingerprint": self._fingerprint, **result}
         try:
-            self._file.write(self._head() + _encode({"model": self._model, **result})[1:] + b"\n")
+            self._file.write(self._head() + _encode(fields)[1:] + b"\n")
             self._file.flush()
         except BrokenPipeError:
             raise  # as in `| head`: the command ends quietly
@@ -76,7 +80,7 @@ class Results:
     def _check(self, line: bytes, number: int) -> None:
         if problem := self._problem(record := _decode(line), number):
             raise RequestError(f"{self._name} {problem}. {_REMEDY}")
-        self._model = record["model"]
+        self._model, self._fingerprint = record["model"], record.get("fingerprint")
 
     def _problem(self, record: dict[str, Any], number: int) -> str | None:
         if isinstance(version := record.get("format"), int) and version > _FORMAT:

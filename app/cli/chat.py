@@ -54,6 +54,8 @@ def chat(
         max_batch=1,
         disk_cache=disk_cache,
     )
+    if sys.stdin is None:
+        raise RequestError("Standard input is closed, so there is nothing to answer.")
     sessions = SessionOptions(data_dir=data_folder(data_dir))
     if session is not None:
         _check_session(sessions, session)

@@ -145,6 +145,7 @@ def _serve(options: EngineOptions, pipe: Connection, log_level: int) -> None:
     send(worker.info)
     # Plain tuples pickle far faster.
     worker.run(lambda report: send(list(map(tuple, report)) if isinstance(report, list) else report))
+    gc.unfreeze()  # or Triton's bindings report what is frozen as leaks
     send(None)
 
 

@@ -1,5 +1,6 @@
 """What the commands have in common, and `generate` for one prompt."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -94,3 +95,11 @@ def test_a_busy_port_is_reported_before_the_model_is_looked_for(tmp_path):
         )
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert f"Port {port} on 127.0.0.1 is in use" in result.stderr
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_under_standard_output_is_one_line(tmp_path):
+    command = [*RWKV7, "sessions", "list", "--json", "--data-dir", tmp_path]
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, env=environment(), check=False)
+    assert (result.returncode, result.stderr) == (1, "Error: No space left on device.\n")

@@ -26,7 +26,7 @@ def server(model):
     env = {"RWKV7_SERVED_NAME": "m", "RWKV7_DTYPE": "float32", "RWKV7_MAX_BATCH": "2"}
     with serve(model, "--device", "cpu", env=env) as server:
         yield server
-    assert "Traceback" not in server.log_text
+    assert "Traceback" not in server.log_text and "leaked" not in server.log_text
 
 
 @pytest.fixture(scope="module")
