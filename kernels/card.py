@@ -26,7 +26,8 @@ class Card:
     @classmethod
     def of(cls, device: torch.device) -> Card:
         card = torch.cuda.get_device_properties(device)
-        return cls(card.multi_processor_count, card.shared_memory_per_block_optin, overlaps=card.major >= 9)
+        shared_memory = card.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]  # older stubs
+        return cls(card.multi_processor_count, shared_memory, overlaps=card.major >= 9)
 
     def overlap(self, rows: int) -> dict[str, bool]:
         """Launch arguments for a kernel that takes `OVERLAP`."""
