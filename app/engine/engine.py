@@ -6,8 +6,7 @@ import itertools
 import logging
 import threading
 import time
-from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Self
@@ -31,6 +30,7 @@ from rwkv7.engine.messages import (
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.state_file import StoredState
 from rwkv7.engine.state_folder import StateFolder
+from rwkv7.engine.token_ids import checked_ids
 from rwkv7.engine.workers import ProcessWorker, ThreadWorker, Worker
 
 log = logging.getLogger(__name__)
@@ -157,19 +157,9 @@ class Engine:
             raise RequestError("the prompt has no tokens", "prompt")
         if request.initial is not None and request.initial not in self.states:
             raise RequestError(f"there is no state named {request.initial!r:.100}", "state")
-        self._tokens(request.sampling.logit_bias, "logit_bias")
-        self._tokens(request.sampling.stop_token_ids, "stop_token_ids")
-        return replace(request, prompt=self._tokens(request.prompt, "prompt"))
-
-    def _tokens(self, ids: Iterable[int], param: str) -> "array[int]":
-        """An id out of range would be a fault on the device, which ends every request."""
-        try:
-            tokens = array("i", ids)
-            if not tokens or (min(tokens) >= 0 and max(tokens) < self.vocab_size):
-                return tokens
-        except (TypeError, OverflowError):
-            pass
-        raise RequestError(f"{param} must hold token ids from 0 to {self.vocab_size - 1}", param)
+        checked_ids(request.sampling.logit_bias, self.vocab_size, "logit_bias")
+        checked_ids(request.sampling.stop_token_ids, self.vocab_size, "stop_token_ids")
+        return replace(request, prompt=checked_ids(request.prompt, self.vocab_size, "prompt"))
 
     def _run(self) -> None:
         try:

@@ -3,8 +3,8 @@
 from fastapi import FastAPI, Request, Response
 
 from rwkv7.engine.engine import Engine
-from rwkv7.engine.errors import RequestError
 from rwkv7.engine.messages import END_OF_TEXT
+from rwkv7.engine.token_ids import checked_ids
 from rwkv7.server.calls import answer, read_body
 from rwkv7.server.dialects.logprobs import END_OF_TEXT_NAME
 from rwkv7.server.errors import json_response
@@ -47,6 +47,5 @@ def _tokenize(engine: Engine, body: TokenizeBody) -> object:
 
 
 def _detokenize(engine: Engine, body: DetokenizeBody) -> object:
-    if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < engine.vocab_size:
-        raise RequestError(f"tokens must hold token ids from 0 to {engine.vocab_size - 1}", "tokens")
+    checked_ids(body.tokens, engine.vocab_size, "tokens")
     return {"prompt": END_OF_TEXT_NAME if body.tokens == [END_OF_TEXT] else engine.tokenizer.decode(body.tokens)}

@@ -8,8 +8,8 @@ from rwkv7.chat.messages import Message, parse_messages
 from rwkv7.chat.template import Template
 from rwkv7.chat.tools import parse_tools
 from rwkv7.engine.engine import Engine
-from rwkv7.engine.errors import RequestError
 from rwkv7.engine.messages import END_OF_TEXT
+from rwkv7.engine.token_ids import checked_ids, in_vocabulary
 from rwkv7.sessions.errors import UnknownState
 from rwkv7.sessions.log import Mark, Setup, Turn
 from rwkv7.sessions.names import digest, name_after
@@ -60,7 +60,7 @@ class Reader:
 
     def holds(self, mark: Mark, setup: Setup) -> bool:
         """Whether a stored mark is one that this model would have made."""
-        return mark.reading == self._reading(setup) and self._in_vocabulary(mark.unread)
+        return mark.reading == self._reading(setup) and in_vocabulary(mark.unread, self._engine.vocab_size)
 
     def advance(self, mark: Mark, setup: Setup, token_ids: Sequence[int]) -> Mark:
         """The mark after a turn of these tokens."""
@@ -79,19 +79,15 @@ class Reader:
         return History(history, marks)
 
     def check(self, token_ids: Sequence[int]) -> None:
-        if not self._in_vocabulary(token_ids):
-            raise RequestError(f"prompt must hold token ids from 0 to {self._engine.vocab_size - 1}", "prompt")
+        checked_ids(token_ids, self._engine.vocab_size, "prompt")
 
     def _turn_ids(self, turn: Turn) -> Sequence[int]:
         if turn.messages:
             return self.message_ids(parse_messages(turn.messages))
-        if turn.vocabulary == self.vocabulary and self._in_vocabulary(turn.token_ids):
+        if turn.vocabulary == self.vocabulary and in_vocabulary(turn.token_ids, self._engine.vocab_size):
             return turn.token_ids
         return self.tokenizer.encode(turn.text)
 
     def _reading(self, setup: Setup) -> str:
         before = [self.starting_name(setup.state), setup.add_special_tokens, setup.system, setup.tools]
         return digest([self._style, setup.kind, *before])
-
-    def _in_vocabulary(self, token_ids: Sequence[int]) -> bool:
-        return not token_ids or (min(token_ids) >= 0 and max(token_ids) < self._engine.vocab_size)

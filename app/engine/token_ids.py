@@ -1,0 +1,19 @@
+"""Checking token ids from outside. One out of range would be a fault on the device, which ends every request."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+
+from rwkv7.engine.errors import RequestError
+
+
+def in_vocabulary(ids: Sequence[int], vocab_size: int) -> bool:
+    return not ids or (min(ids) >= 0 and max(ids) < vocab_size)
+
+
+def checked_ids(ids: Iterable[int], vocab_size: int, param: str) -> "array[int]":
+    try:
+        if in_vocabulary(tokens := array("i", ids), vocab_size):
+            return tokens
+    except (TypeError, OverflowError):
+        pass
+    raise RequestError(f"{param} must hold token ids from 0 to {vocab_size - 1}", param)
