@@ -101,6 +101,24 @@ DataDirOption = Annotated[
         help="Where sessions are kept. By default the platform's folder for user data.",
     ),
 ]
+SessionStoreOption = Annotated[
+    str | None,
+    Option(
+        "--session-store",
+        envvar="RWKV7_SESSION_STORE",
+        metavar="URL",
+        help="Keep the turn logs in Valkey or Redis, as redis://HOST:PORT. By default in the data folder.",
+    ),
+]
+StateStoreOption = Annotated[
+    str | None,
+    Option(
+        "--state-store",
+        envvar="RWKV7_STATE_STORE",
+        metavar="URL",
+        help="Keep the state files in a shared folder, or in s3://BUCKET/PREFIX. By default in the data folder.",
+    ),
+]
 DeviceCacheOption = Annotated[
     int | None,
     Option(

@@ -29,6 +29,14 @@ def serve(
         Option("--state", envvar="RWKV7_STATE", metavar="NAME=FILE", help="A tuned starting state. Repeatable."),
     ] = None,
     data_dir: options.DataDirOption = None,
+    session_store: options.SessionStoreOption = None,
+    state_store: options.StateStoreOption = None,
+    max_sessions: Annotated[
+        int,
+        Option(
+            "--max-sessions", envvar="RWKV7_MAX_SESSIONS", metavar="N", min=1, help="The most sessions of one owner."
+        ),
+    ] = 10_000_000,
     session_ttl: Annotated[
         float | None,
         Option(
@@ -80,7 +88,14 @@ def serve(
         from rwkv7.sessions.options import SessionOptions, data_folder
         from rwkv7.sessions.service import Service
 
-        sessions = SessionOptions(data_dir=data_folder(data_dir), prefix_cache=prefix_cache, ttl=session_ttl)
+        sessions = SessionOptions(
+            data_dir=data_folder(data_dir),
+            session_store=session_store,
+            state_store=state_store,
+            max_sessions=max_sessions,
+            prefix_cache=prefix_cache,
+            ttl=session_ttl,
+        )
         check_store(sessions)
         # In a process of its own, the engine never waits for the web server's interpreter lock.
         with closing(Service.load(engine_options, template, sessions, isolated=True)) as service:

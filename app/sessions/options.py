@@ -9,6 +9,9 @@ import platformdirs
 @dataclass(frozen=True, kw_only=True)
 class SessionOptions:
     data_dir: Path | None = None  # None keeps sessions in memory, and writes nothing
+    session_store: str | None = None  # a URL, in place of the data folder's log
+    state_store: str | None = None  # a folder or URL, in place of the data folder's states
+    max_sessions: int | None = None  # of one owner
     prefix_cache: bool = True  # resume requests that name no session
     ttl: float | None = None  # seconds after its last change at which a session is erased
 
