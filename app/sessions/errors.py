@@ -20,6 +20,10 @@ class SessionConflict(RequestError):
         super().__init__(f"session {session_id!r} is in use by another request; retry when that ends", "session_id")
 
 
+class TooManySessions(RequestError):
+    """An owner has as many sessions, or chains of stored responses, as one may have."""
+
+
 class UnknownState(RequestError):
     """A request, or the session that it continues, names a starting state that is not loaded."""
 
