@@ -103,7 +103,7 @@ def to_heads_plain(inputs: WkvInputs, weights: WkvWeights, rows: slice, head_siz
     first_v = inputs.first_projected[rows, 2 * width : 3 * width].float()
     return Heads(
         r=r.view(split),
-        log_decay=(gates[:, 0] + weights.decay_bias).sigmoid_().mul_(FASTEST_LOG_DECAY).view(split),
+        log_decay=(gates[:, 0] + weights.decay_bias).sigmoid_().mul(FASTEST_LOG_DECAY).view(split),
         k=torch.addcmul(k, k, (rate - 1).mul_(weights.key_rate)).view(split),
         v=torch.lerp(v, first_v, (gates[:, 2] + weights.residual_bias).sigmoid_()).view(split),
         removal=removal,
