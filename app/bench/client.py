@@ -38,9 +38,13 @@ class Stream:
         return [json.loads(event) for event in re.findall(rb"^data: (\{.*)$", self.body, re.MULTILINE)]
 
 
-async def stream(url: str, route: str, fields: Mapping[str, Any]) -> Stream:
+async def stream(url: str, route: str, fields: Mapping[str, Any], key: str | None = None) -> Stream:
     """Post to a route under /v1, and check that the reply runs to its `max_tokens`."""
     host, port, secure, head = _target(url, route)
+    if key is not None:
+        if not re.fullmatch(r"[!-~]+", key):
+            raise RequestError("An API key is one or more visible ASCII characters, without spaces.", "api_key")
+        head += f"Authorization: Bearer {key}\r\n"
     body = json.dumps({**fields, "stream": True, "stream_options": {"include_usage": True}}).encode()
     reply = Stream()
     parser = HttpResponseParser(reply)
@@ -49,6 +53,8 @@ async def stream(url: str, route: str, fields: Mapping[str, Any]) -> Stream:
         writer.write(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
         while not reply.complete and (data := await reader.read(2**16)):
             parser.feed_data(data)
+    if parser.get_status_code() == 401:
+        raise RequestError(f"{url} needs {'another' if key else 'a'} key: give it with --api-key.", "api_key")
     tokens, counted = fields["max_tokens"], re.search(rb'"completion_tokens": ?([0-9]+)', reply.body[-1000:])
     if not counted or int(counted[1]) != tokens:
         ending = reply.body[-200:].decode(errors="replace")

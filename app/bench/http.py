@@ -14,18 +14,20 @@ from rwkv7.bench.generate import ROUNDS, random_prompt, sampled
 from rwkv7.engine.errors import RequestError
 
 
-def time_server(url: str, cases: Sequence[Case], prompt_tokens: int, long_prompt: int | None) -> list[Result]:
+def time_server(
+    url: str, cases: Sequence[Case], prompt_tokens: int, long_prompt: int | None, key: str | None = None
+) -> list[Result]:
     try:
-        return [asyncio.run(_time(url, case, prompt_tokens, long_prompt)) for case in cases]
+        return [asyncio.run(_time(url, case, prompt_tokens, long_prompt, key)) for case in cases]
     except (OSError, HttpParserError) as error:
         raise RequestError(f"Cannot get a completion from {url} ({error}): is a server running there?", "url") from None
 
 
-async def _time(url: str, case: Case, prompt_tokens: int, long_prompt: int | None) -> Result:
+async def _time(url: str, case: Case, prompt_tokens: int, long_prompt: int | None, key: str | None) -> Result:
     """Each client sends its next request when the last has ended."""
 
     async def complete(prompt: list[int], tokens: int) -> Stream:
-        return await stream(url, "completions", {"prompt": prompt} | sampled(tokens))
+        return await stream(url, "completions", {"prompt": prompt} | sampled(tokens), key)
 
     async def client() -> list[Stream]:
         return [await complete(random_prompt(prompt_tokens), case.tokens) for _ in range(ROUNDS)]

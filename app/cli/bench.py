@@ -42,6 +42,9 @@ def bench(
     url: Annotated[
         str | None, Option("--url", metavar="URL", help="Time sampled streams from a running server instead.")
     ] = None,
+    api_key: Annotated[
+        str | None, Option("--api-key", envvar="RWKV7_API_KEY", metavar="KEY", help="With --url: the server's key.")
+    ] = None,
     prompt_tokens: Annotated[
         int, Option("--prompt-tokens", metavar="N", min=1, help="The length of each prompt, when generating.")
     ] = 64,
@@ -71,7 +74,7 @@ def bench(
     if url:
         from rwkv7.bench.http import time_server
 
-        results = time_server(url, chosen, prompt_tokens, long_prompt)
+        results = time_server(url, chosen, prompt_tokens, long_prompt, api_key)
     elif mode == Mode.generate:
         from rwkv7.bench.generate import time_generation
 

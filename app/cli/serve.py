@@ -3,58 +3,30 @@
 import signal
 import sys
 from contextlib import closing
-from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import BadParameter
 
 from rwkv7.cli import options
+from rwkv7.cli import serve_options as own
 from rwkv7.engine.options import EngineOptions
 from rwkv7.server.address import bind
+from rwkv7.server.settings import Limits, Settings
 
 
 def serve(
-    host: Annotated[
-        str, Option("--host", envvar="RWKV7_HOST", metavar="HOST", help="The address to listen on.")
-    ] = "127.0.0.1",
-    port: Annotated[
-        int, Option("--port", envvar="RWKV7_PORT", metavar="PORT", min=0, max=65535, help="0 picks a free port.")
-    ] = 8000,
-    served_name: Annotated[
-        str | None,
-        Option("--served-name", envvar="RWKV7_SERVED_NAME", metavar="NAME", help="The model's name in the API."),
-    ] = None,
+    host: own.Host = "127.0.0.1",
+    port: own.Port = own.PORT,
+    served_name: own.ServedName = None,
+    api_key: own.ApiKey = None,
+    api_keys: own.ApiKeys = None,
+    origins: own.Origins = None,
     max_batch: options.MaxBatchOption = None,
-    states: Annotated[
-        list[str] | None,
-        Option("--state", envvar="RWKV7_STATE", metavar="NAME=FILE", help="A tuned starting state. Repeatable."),
-    ] = None,
+    states: own.States = None,
     data_dir: options.DataDirOption = None,
     session_store: options.SessionStoreOption = None,
     state_store: options.StateStoreOption = None,
-    max_sessions: Annotated[
-        int,
-        Option(
-            "--max-sessions", envvar="RWKV7_MAX_SESSIONS", metavar="N", min=1, help="The most sessions of one owner."
-        ),
-    ] = 10_000_000,
-    session_ttl: Annotated[
-        float | None,
-        Option(
-            "--session-ttl",
-            envvar="RWKV7_SESSION_TTL",
-            metavar="TIME",
-            parser=options.parse_duration,
-            help="Erase any session in the data folder that has not changed for this long, such as 30d.",
-        ),
-    ] = None,
-    prefix_cache: Annotated[
-        bool,
-        Option(
-            "--prefix-cache/--no-prefix-cache",
-            envvar="RWKV7_PREFIX_CACHE",
-            help="Resume requests without a session from states that earlier ones left.",
-        ),
-    ] = True,
+    session_ttl: own.SessionTtl = None,
+    prefix_cache: own.PrefixCache = True,
     device_cache: options.DeviceCacheOption = None,
     host_cache: options.HostCacheOption = None,
     disk_cache: options.DiskCacheOption = None,
@@ -64,6 +36,20 @@ def serve(
     device: options.DeviceOption = None,
     dtype: options.DtypeOption = None,
     state_dtype: options.StateDtypeOption = None,
+    max_body: own.MaxBody = Limits.max_body,
+    max_import: own.MaxImport = Limits.max_import,
+    max_schema: own.MaxSchema = Limits.max_schema,
+    max_nesting: own.MaxNesting = Limits.max_nesting,
+    max_prompt_tokens: own.MaxPromptTokens = Limits.max_prompt_tokens,
+    max_n: own.MaxN = Limits.max_n,
+    max_stops: own.MaxStops = Limits.max_stops,
+    max_sessions: own.MaxSessions = 10_000_000,
+    max_pending: own.MaxPending = Limits.max_pending,
+    max_pending_tokens: own.MaxPendingTokens = Limits.max_pending_tokens,
+    client_timeout: own.ClientTimeout = Settings.client_timeout,
+    stall_timeout: own.StallTimeout = 60,
+    shutdown_grace: own.ShutdownGrace = Settings.shutdown_grace,
+    request_log: own.RequestLog = True,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     # uvicorn handles SIGTERM while it serves, and passes it on to this handler when it has finished.
@@ -79,6 +65,25 @@ def serve(
         device_cache=device_cache,
         host_cache=host_cache,
         disk_cache=disk_cache,
+    )
+    limits = Limits(
+        max_body=max_body,
+        max_import=max_import,
+        max_schema=max_schema,
+        max_nesting=max_nesting,
+        max_prompt_tokens=max_prompt_tokens,
+        max_n=max_n,
+        max_stops=max_stops,
+        max_pending=max_pending,
+        max_pending_tokens=max_pending_tokens,
+    )
+    settings = Settings(
+        keys=own.read_keys(api_key, api_keys),
+        origins=tuple(origins or ()),
+        limits=limits,
+        client_timeout=client_timeout,
+        shutdown_grace=shutdown_grace,
+        request_log=request_log,
     )
     if served_name in dict(engine_options.states):
         raise BadParameter(f"{served_name!r} is the model's name", param_hint="--state")
@@ -99,4 +104,5 @@ def serve(
         check_store(sessions)
         # In a process of its own, the engine never waits for the web server's interpreter lock.
         with closing(Service.load(engine_options, template, sessions, isolated=True)) as service:
-            run(service, served_name or service.engine.name, listener)
+            service.engine.stall_seconds = stall_timeout
+            run(service, served_name or service.engine.name, listener, settings)

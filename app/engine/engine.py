@@ -1,13 +1,11 @@
 """The engine as its callers see it: requests go in from any thread, and updates come back through a callback."""
 
 import atexit
-import contextlib
 import itertools
 import logging
 import threading
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any, Self
 
@@ -36,13 +34,17 @@ from rwkv7.engine.workers import ProcessWorker, ThreadWorker, Worker
 log = logging.getLogger(__name__)
 
 Deliver = Callable[[Update], None]
-_STALL_SECONDS = 300  # one step of a large model can take a CPU minutes
-_WATCH_SECONDS = 5
+_STALL_SECONDS = 300
+_CPU_PATIENCE = 30  # times as long, while a CPU is at work: one step of a large model can take it minutes
+_BUSY_SHARE = 0.05  # of a core
+_WATCH_SECONDS = 1
 _STALLED = "the engine has stalled"
 
 
 class Engine:
     """Loads a model and serves it until closed, from a thread or, if `isolated`, from a child process."""
+
+    stall_seconds: float | None = None  # without progress, after which it counts as stalled; None is the default
 
     def __init__(self, options: EngineOptions, *, isolated: bool = False) -> None:
         self._worker: Worker = ProcessWorker(options) if isolated else ThreadWorker(options)
@@ -55,8 +57,10 @@ class Engine:
         self._calls: dict[int, Future[Any]] = {}
         self._positions: dict[int, int] = {}
         self._ended: str | None = None  # why
-        self._last_progress = time.monotonic()
+        self._silence = 0.0  # seconds since the last progress
         self._stalled = False
+        self._pulse: Future[Any] | None = None
+        self._usage: Usage | None = None
         self._stopped = threading.Event()
         self._threads = [
             threading.Thread(target=self._run, name="rwkv7-engine", daemon=True),
@@ -86,8 +90,6 @@ class Engine:
         with self._lock:
             if not self.healthy:
                 raise EngineError(self._ended or _STALLED)
-            if not self._listeners:
-                self._last_progress = time.monotonic()
             self._listeners.update(dict.fromkeys(checked, deliver))
         self._worker.send(Submit(checked))
         return list(checked)
@@ -101,13 +103,13 @@ class Engine:
         """How far into its prompt a request is while that is being read in slices. It may be 0 before and after."""
         return self._positions.get(request_id, 0)
 
-    # The next four block, so they are not for an event loop or for `deliver`.
+    # The next five block, so they are not for an event loop or for `deliver`.
 
     def read_state(self, snapshot: Snapshot) -> StoredState | None:
         """From wherever it is cached."""
         state: StoredState | None = self._call(lambda call_id: ReadState(call_id, snapshot))
         state = state or (self._folder.read(snapshot) if self._folder else None)
-        return state if state and state.fingerprint == self.fingerprint else None
+        return state if state and state.fingerprint == self.fingerprint and state.is_finite() else None
 
     def write_state(self, snapshot: Snapshot, state: StoredState) -> None:
         """Check a state from outside, and file it. If that fails or there is no folder, it will be a miss."""
@@ -133,6 +135,12 @@ class Engine:
         usage: Usage = self._call(Measure)
         return usage
 
+    def recent_usage(self, timeout: float) -> Usage | None:
+        """Without the disk's. If the loop does not answer in time, what it said last."""
+        if self.healthy:
+            wait([self._take_pulse()], timeout)
+        return self._usage
+
     def close(self) -> None:
         """Returns once every durable state is in its file."""
         atexit.unregister(self.close)
@@ -152,6 +160,14 @@ class Engine:
         self._worker.send(command(call_id))
         return answer.result()
 
+    def _take_pulse(self) -> Future[Any]:
+        """Ask for the usage, unless that is still unanswered. It shows that a loop with nothing to do is alive."""
+        with self._lock:
+            if self._pulse is None or self._pulse.done():
+                self._pulse = self._calls[call_id := next(self._ids)] = Future()
+                self._worker.send(Measure(call_id, disk=False))
+            return self._pulse
+
     def _checked(self, request: Request) -> Request:
         if not len(request.prompt) and request.sampling.max_tokens:
             raise RequestError("the prompt has no tokens", "prompt")
@@ -168,34 +184,58 @@ class Engine:
             if not self._ended:
                 log.exception("The engine has stopped")
                 self._ended = f"the engine has stopped: {error}"
-        with self._lock:
-            self._ended = self._ended or "the engine has stopped"
-            orphans = list(self._listeners)
-        self._deliver([Update(request_id, None, "", error=self._ended) for request_id in orphans])
-        for answer in self._calls.values():
-            answer.set_exception(EngineError(self._ended))
+        self._ended = self._ended or "the engine has stopped"
+        self._fail_all(self._ended)
         self._stopped.set()
 
     def _watch(self) -> None:
-        """End the requests that wait for a loop which no longer reports. It is used again if it recovers."""
+        """Fail all that waits for a loop which makes no progress. It is used again if it recovers.
+
+        Time is counted in rounds, so that a program which was suspended does not find its engine stalled.
+        """
+        idle, computed = 0.0, self._worker.computing_seconds()
         while not self._stopped.wait(_WATCH_SECONDS):
-            with self._lock:
-                waiting = list(self._listeners) if time.monotonic() - self._last_progress > _STALL_SECONDS else []
-                self._stalled |= bool(waiting)
-            if waiting:
-                self._deliver([Update(request_id, None, "", error=_STALLED) for request_id in waiting])
-                for request_id in waiting:
-                    self._worker.send(Cancel(request_id))
-                with contextlib.suppress(EngineError):
-                    self.usage()  # its answer shows that the loop is alive, even if it has nothing else to report
+            before, computed = computed, self._worker.computing_seconds()
+            busy = computed - before > _BUSY_SHARE * _WATCH_SECONDS
+            limit = self.stall_seconds or _STALL_SECONDS
+            idle = 0 if busy else min(idle + _WATCH_SECONDS, self._silence)
+            if idle > limit or self._silence > limit * _CPU_PATIENCE:
+                self._declare_stall()
+            self._silence += _WATCH_SECONDS
+            self._take_pulse()
+
+    def _declare_stall(self) -> None:
+        if not self._stalled:
+            log.error("The engine has made no progress for %.0f s: requests fail until it does", self._silence)
+        self._stalled = True
+        for request_id in self._fail_all(_STALLED):
+            self._worker.send(Cancel(request_id))
+        if self._ended:
+            self._worker.abandon()
+
+    def _fail_all(self, reason: str) -> list[int]:
+        """End every request and call that waits, and return the requests' ids."""
+        with self._lock:
+            request_ids, calls, self._calls = list(self._listeners), self._calls, {}
+        self._deliver([Update(request_id, None, "", error=reason) for request_id in request_ids])
+        for answer in calls.values():
+            answer.set_exception(EngineError(reason))
+        return request_ids
 
     def _receive(self, report: Report) -> None:
-        self._last_progress, self._stalled = time.monotonic(), False
+        # An answer shows that the loop turns, but not that the requests in it get anywhere.
+        if self._ended or not (isinstance(report, Answer) and self._listeners):
+            self._silence, self._stalled = 0, False
         match report:
             case Progress(positions):
                 self._positions = positions
             case Answer(call_id, value):
-                self._calls.pop(call_id).set_result(value)
+                if isinstance(value, Usage):
+                    self._usage = value
+                with self._lock:
+                    answer = self._calls.pop(call_id, None)
+                if answer:
+                    answer.set_result(value)
             case updates:
                 self._deliver(updates)
 

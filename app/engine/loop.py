@@ -113,7 +113,7 @@ class Loop:
             case Forget(call_id, group):
                 self._scheduler.forget(group)
                 self._report(Answer(call_id, None))
-            case Measure(call_id) if self._archive:
+            case Measure(call_id, disk=True) if self._archive:
                 self._archive.measure(partial(self._report_usage, call_id))
             case Measure(call_id):
                 self._report_usage(call_id, Room(0, 0))

@@ -119,6 +119,7 @@ class Forget(NamedTuple):
 
 class Measure(NamedTuple):
     call_id: int
+    disk: bool = True  # which can take long
 
 
 class Answer(NamedTuple):

@@ -6,15 +6,21 @@ import logging
 import logging.handlers
 import multiprocessing
 import os
+import pickle
 import signal
+import socket
 import threading
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import psutil
 
 from rwkv7.engine.messages import Answer, Command, ModelInfo, Progress, Report, Update
 from rwkv7.engine.options import EngineOptions
+from rwkv7.engine.outbox import Outbox
 from rwkv7.engine.side import Callback
 from rwkv7.engine.state_folder import StateFolder
 from rwkv7.weights.errors import LoadError
@@ -34,10 +40,17 @@ class Worker(Protocol):
     def run(self, report: Reporter) -> None:
         """Report each step's updates until the loop ends. Raises if it fails."""
 
-    def send(self, command: Command) -> None: ...
+    def send(self, command: Command) -> None:
+        """Never waits for the loop."""
+
+    def computing_seconds(self) -> float:
+        """Grows while a CPU works on a step. With a GPU it is 0, since waiting for one that hangs keeps a CPU busy."""
 
     def release(self) -> None:
         """Called after None was sent."""
+
+    def abandon(self) -> None:
+        """End a loop that will not end by itself, if that can be done."""
 
 
 class ThreadWorker:
@@ -48,6 +61,7 @@ class ThreadWorker:
         self._folder = StateFolder(options.state_folder, options.disk_cache) if options.state_folder else None
         self._inbox: SimpleQueue[Command | Callback] = SimpleQueue()
         self.info = self._executor.info
+        self.on_cpu = self._executor.placement.device.type == "cpu"
 
     def run(self, report: Reporter) -> None:
         from rwkv7.engine.loop import Loop
@@ -62,8 +76,19 @@ class ThreadWorker:
     def send(self, command: Command) -> None:
         self._inbox.put(command)
 
+    def computing_seconds(self) -> float:
+        return time.process_time() if self.on_cpu else 0
+
     def release(self) -> None:
         pass
+
+    def abandon(self) -> None:
+        pass
+
+
+class _Ready(NamedTuple):
+    info: ModelInfo
+    on_cpu: bool
 
 
 class ProcessWorker:
@@ -71,20 +96,20 @@ class ProcessWorker:
 
     def __init__(self, options: EngineOptions) -> None:
         context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._sending = threading.Lock()
+        self._pipe, reports = context.Pipe()
+        ours, commands = socket.socketpair()
         level = logging.getLogger("rwkv7").getEffectiveLevel()
-        self._process = context.Process(target=_serve, args=(options, theirs, level), name="rwkv7-engine")
-        self._process.start()
-        theirs.close()
+        self._process = context.Process(target=_serve, args=(options, commands, reports, level), name="rwkv7-engine")
+        with reports, commands:
+            self._process.start()
+        self._outbox = Outbox(ours)
         try:
-            self.info = self._wait_until_ready()
+            self.info, self._on_cpu = self._wait_until_ready()
         except BaseException:
-            self._process.kill()
-            self._process.join()
+            self._end()
             raise
 
-    def _wait_until_ready(self) -> ModelInfo:
+    def _wait_until_ready(self) -> _Ready:
         try:
             message = self._receive()
         except EOFError:
@@ -92,7 +117,7 @@ class ProcessWorker:
             status = self._process.exitcode
             hint = "It was killed, most often for lack of memory." if status == -9 else "Its own error is above."
             raise LoadError(f"The engine's process ended with status {status} while loading. {hint}") from None
-        if isinstance(message, ModelInfo):
+        if isinstance(message, _Ready):
             return message
         raise LoadError(str(message))
 
@@ -104,13 +129,25 @@ class ProcessWorker:
             raise RuntimeError("its process ended") from None
 
     def send(self, command: Command) -> None:
-        with self._sending, contextlib.suppress(OSError):  # `run` reports a child that has died
-            self._pipe.send(command)
+        self._outbox.put(command)
+
+    def computing_seconds(self) -> float:
+        try:
+            return sum(psutil.Process(self._process.pid).cpu_times()[:2]) if self._on_cpu else 0
+        except psutil.Error:  # `run` reports a child that has died
+            return 0
 
     def release(self) -> None:
         self._process.join(_CLOSING_SECONDS)
+        self._end()
+
+    def abandon(self) -> None:
+        self._process.kill()
+
+    def _end(self) -> None:
         self._process.kill()
         self._process.join()
+        self._outbox.close()
 
     def _receive(self) -> object:
         while isinstance(message := self._pipe.recv(), logging.LogRecord):
@@ -118,7 +155,7 @@ class ProcessWorker:
         return message
 
 
-def _serve(options: EngineOptions, pipe: Connection, log_level: int) -> None:
+def _serve(options: EngineOptions, commands: socket.socket, reports: Connection, log_level: int) -> None:
     """The child process."""
     # Signals reach a whole process group, and the parent may have streams to finish first.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -127,14 +164,14 @@ def _serve(options: EngineOptions, pipe: Connection, log_level: int) -> None:
 
     def send(message: object) -> None:
         with sending:
-            pipe.send(message)
+            reports.send(message)
 
     logger = logging.getLogger("rwkv7")
     logger.setLevel(log_level)
     logger.addHandler(_Forward(send))
     logger.propagate = False
     early: SimpleQueue[ThreadWorker] = SimpleQueue()
-    threading.Thread(target=_relay, args=(pipe, early), daemon=True).start()
+    threading.Thread(target=_relay, args=(commands, early), daemon=True).start()
     try:
         worker = ThreadWorker(options)
     except LoadError as error:
@@ -142,21 +179,21 @@ def _serve(options: EngineOptions, pipe: Connection, log_level: int) -> None:
         return
     gc.freeze()  # or a full collection would walk all of torch while streams wait
     early.put(worker)
-    send(worker.info)
+    send(_Ready(worker.info, worker.on_cpu))
     # Plain tuples pickle far faster.
     worker.run(lambda report: send(list(map(tuple, report)) if isinstance(report, list) else report))
     gc.unfreeze()  # or Triton's bindings report what is frozen as leaks
     send(None)
 
 
-def _relay(pipe: Connection, loaded: SimpleQueue[ThreadWorker]) -> None:
-    """Keep the pipe empty, so that the parent never blocks on it, and end with the parent."""
-    with contextlib.suppress(EOFError, OSError):
-        command = pipe.recv()
+def _relay(commands: socket.socket, loaded: SimpleQueue[ThreadWorker]) -> None:
+    """Pass the parent's commands on to the loop, and end with the parent."""
+    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError), commands.makefile("rb") as stream:
+        command = pickle.load(stream)
         worker = loaded.get()
         while True:
             worker.send(command)
-            command = pipe.recv()
+            command = pickle.load(stream)
     os._exit(1)
 
 

@@ -17,10 +17,14 @@ from rwkv7.server.dialects.choices import ChatBody, CompletionBody
 from rwkv7.server.dialects.messages import MessagesBody
 from rwkv7.server.dialects.responses import ResponsesBody
 from rwkv7.server.errors import UnknownModel, handle_error, json_response
-from rwkv7.server.limits import Gate, Limits, Overloaded
+from rwkv7.server.front import Front
+from rwkv7.server.limits import Gate, Overloaded, ShuttingDown
+from rwkv7.server.metrics import Metrics
 from rwkv7.server.reference.routes import add_reference_routes
+from rwkv7.server.request_log import RequestLog
 from rwkv7.server.response import JobResponse
 from rwkv7.server.session_routes import add_session_routes
+from rwkv7.server.settings import Limits, Settings
 from rwkv7.server.token_routes import add_token_routes
 from rwkv7.server.waker import Waker
 from rwkv7.sessions.context import Context
@@ -28,16 +32,23 @@ from rwkv7.sessions.service import Service
 
 # A body up to this size is tokenised in the event loop, in a millisecond or two. A larger one goes to a thread.
 _INLINE_BYTES = 4096
+_DEFAULTS = Settings()
 
 
-def create_app(service: Service, served_name: str, limits: Limits | None = None) -> FastAPI:
+def create_app(
+    service: Service,
+    served_name: str,
+    settings: Settings = _DEFAULTS,
+    gate: Gate | None = None,
+    log: RequestLog | None = None,
+) -> FastAPI:
     app = FastAPI(title="rwkv7", openapi_url=None)
     for kind in (RequestError, EngineError, Overloaded, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, handle_error)
 
-    limits = limits or Limits()
-    waker, gate = Waker(), Gate(limits)
-    routes = _Routes(service, served_name, waker, gate, limits.max_body)
+    limits = settings.limits
+    waker, gate, metrics = Waker(), gate or Gate(limits), Metrics(service.engine)
+    routes = _Routes(service, served_name, waker, gate, limits)
     app.add_route("/v1/chat/completions", routes.chat, methods=["POST"])
     app.add_route("/v1/completions", routes.complete, methods=["POST"])
     app.add_route("/v1/responses", routes.respond, methods=["POST"])
@@ -47,21 +58,24 @@ def create_app(service: Service, served_name: str, limits: Limits | None = None)
     app.add_route("/v1/models", routes.models, methods=["GET"])
     app.add_route("/v1/models/{name:path}", routes.model, methods=["GET"])
     app.add_route("/health", routes.health, methods=["GET"])
+    app.add_route("/metrics", metrics.respond, methods=["GET"])
     add_session_routes(app, service, waker, gate, limits)
-    add_token_routes(app, service.engine, limits.max_body)
+    add_token_routes(app, service.engine, limits)
     add_reference_routes(app)
     web.add_routes(app)
+    # `add_middleware` would put it inside the layer that answers with 500.
+    app.middleware_stack = Front(app, settings, metrics, log)
     return app
 
 
 class _Routes:
-    def __init__(self, service: Service, served_name: str, waker: Waker, gate: Gate, max_body: int) -> None:
+    def __init__(self, service: Service, served_name: str, waker: Waker, gate: Gate, limits: Limits) -> None:
         self._service = service
         self._name = served_name
         self._created = int(time.time())
         self._waker = waker
         self._gate = gate
-        self._max_body = max_body
+        self._limits = limits
 
     async def chat(self, request: Request) -> Response:
         return await self._generate(request, ChatBody)
@@ -85,10 +99,10 @@ class _Routes:
         return await answer(lambda: responses.note(owner, response_id)["response"])
 
     async def count_tokens(self, request: Request) -> Response:
-        data = await read_body(request, self._max_body)
+        data = await read_body(request, self._limits.max_body)
 
         def count() -> object:
-            body = MessagesBody.parse(data)
+            body = MessagesBody.parse(data, self._limits)
             job, _ = body.prepare(self._service, self._context(request, body), self._name)
             return {"input_tokens": job.replies[0].prompt_tokens}
 
@@ -102,16 +116,18 @@ class _Routes:
         return json_response(self._describe(name))
 
     async def health(self, request: Request) -> Response:
+        if self._gate.draining:
+            raise ShuttingDown
         if not self._service.engine.healthy:
             raise EngineError("The engine has stopped or stalled.")
         return json_response({"status": "ok"})
 
     async def _generate(self, request: Request, schema: type[Body]) -> Response:
-        data = await read_body(request, self._max_body)
-        body = schema.parse(data) if len(data) <= _INLINE_BYTES else None
+        data = await read_body(request, self._limits.max_body)
+        body = schema.parse(data, self._limits) if len(data) <= _INLINE_BYTES else None
         # A session's request is short, but it reads the store.
         if body is None or body.slow or body.session_id is not None or "x-session-id" in request.headers:
-            return await asyncio.to_thread(lambda: self._prepare(request, body or schema.parse(data)))
+            return await asyncio.to_thread(lambda: self._prepare(request, body or schema.parse(data, self._limits)))
         return self._prepare(request, body)
 
     def _prepare(self, request: Request, body: Body) -> Response:

@@ -9,15 +9,17 @@ from starlette.requests import ClientDisconnect
 
 from rwkv7.engine.errors import RequestError
 from rwkv7.server.errors import json_response
+from rwkv7.server.exchange import Exchange
 from rwkv7.server.limits import TooLarge
-from rwkv7.sessions.log import LOCAL
 from rwkv7.sessions.names import digest
 from rwkv7.sessions.retries import Attempt
 
 
 def owner_of(request: Request) -> str:
     """Whose sessions and cached prefixes a request may use."""
-    return LOCAL
+    owner = Exchange.of(request.scope).owner
+    assert owner, "an open route has no owner"
+    return owner
 
 
 async def read_body(request: Request, limit: int) -> bytes:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
@@ -11,6 +11,8 @@ from starlette.types import Receive, Scope, Send
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.server.dialects.wire import Wire, compact, compact_in_steps
+from rwkv7.server.errors import code_of
+from rwkv7.server.exchange import Exchange
 from rwkv7.server.limits import Gate
 from rwkv7.server.waker import Waker
 from rwkv7.sessions.job import INLINE_TOKENS, Job
@@ -31,7 +33,12 @@ class JobRunner:
         self._receive = receive
         self._news = asyncio.Event()
         self._wake = waker.setter(self._news)
-        self._client_left = False
+        self._interruption: Exception | None = None
+
+    def interrupt(self, error: Exception) -> None:
+        """Have `advance` raise this."""
+        self._interruption = error
+        self._news.set()
 
     async def finish(self) -> None:
         async with self.started(streaming=False):
@@ -55,8 +62,8 @@ class JobRunner:
         """Wait for replies to change. When the last one ends, its turn is committed before this returns."""
         await self._news.wait()
         self._news.clear()
-        if self._client_left:
-            raise ClientDisconnect
+        if self._interruption:
+            raise self._take_interruption()
         changed = self._job.collect()
         if self._job.blocked:
             await asyncio.to_thread(self._job.proceed)
@@ -65,8 +72,13 @@ class JobRunner:
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        self._client_left = True
-        self._news.set()
+        self.interrupt(ClientDisconnect())
+
+    def _take_interruption(self) -> Exception:
+        # Kept here, it would make a cycle with its traceback, and the whole job would wait for a full collection.
+        error, self._interruption = self._interruption, None
+        assert error
+        return error
 
 
 class JobResponse(Response):
@@ -84,14 +96,19 @@ class JobResponse(Response):
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        runner = JobRunner(self._job, self._waker, receive)
-        with self._gate.holding(self._job), suppress(ClientDisconnect):
-            if self._stream:
-                async with runner.started(streaming=True):
-                    await self._send_events(runner, send)
-            else:
-                await runner.finish()
-                await Response(await self._whole(), media_type="application/json")(scope, receive, send)
+        runner, exchange = JobRunner(self._job, self._waker, receive), Exchange.of(scope)
+        try:
+            with self._gate.holding(self._job, runner.interrupt):
+                exchange.replies, exchange.n = self._job.replies, self._wire.n
+                if self._stream:
+                    async with runner.started(streaming=True):
+                        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                        await self._send_events(runner, exchange)
+                else:
+                    await runner.finish()
+                    await Response(await self._whole(), media_type="application/json")(scope, receive, send)
+        except ClientDisconnect as error:
+            exchange.error = code_of(error)
 
     async def _whole(self) -> str:
         wire, replies = self._wire, self._job.replies
@@ -99,14 +116,15 @@ class JobResponse(Response):
             return await asyncio.to_thread(lambda: compact_in_steps(wire.whole(replies)))
         return compact(wire.whole(replies))
 
-    async def _send_events(self, runner: JobRunner, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        job, wire, advance = self._job, self._wire, runner.advance
+    async def _send_events(self, runner: JobRunner, exchange: Exchange) -> None:
+        job, wire, advance, send = self._job, self._wire, runner.advance, exchange.send_body
         chunk, slow = wire.chunk, wire.slow
         try:
+            while not (changed := await advance()):
+                pass
+            exchange.note_first_token()
             # Tokens that arrive while the loop is busy, or the client is slow, share the next event.
             while True:
-                changed = await advance()
                 if slow and _is_much(changed):
                     events = await asyncio.to_thread("".join, map(chunk, changed))
                 else:
@@ -115,13 +133,14 @@ class JobResponse(Response):
                     break
                 if events:
                     await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+                changed = await advance()
             if slow and _is_much(job.replies):
                 events += await asyncio.to_thread(wire.ending, job.replies)
             else:
                 events += wire.ending(job.replies)
         except (EngineError, RequestError) as error:
             job.close()  # before the client hears of it and tries again
-            events = wire.failure(error)
+            events, exchange.error = wire.failure(error), code_of(error)
         await send({"type": "http.response.body", "body": events.encode()})
 
 

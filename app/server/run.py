@@ -1,55 +1,116 @@
 """Running the application on uvicorn."""
 
 import asyncio
+import contextlib
+import functools
 import gc
 import logging
+import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
+from typing import cast
 
 import uvicorn
 
+from rwkv7.server.access import is_loopback
 from rwkv7.server.address import listen
 from rwkv7.server.app import create_app
+from rwkv7.server.connection import Connection
+from rwkv7.server.limits import Gate
+from rwkv7.server.request_log import RequestLog
+from rwkv7.server.settings import Settings
 from rwkv7.sessions.service import Service
 
 logger = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 5  # for running requests, after SIGTERM or Ctrl-C
 _THREADS = 64  # each turn that is being committed holds one, and they share a sync of the disk
+_LAST_WORDS_SECONDS = 2  # after the grace time, for clients to read their errors
+_STANDARD_ERROR = 2
 
 
-def run(service: Service, served_name: str, listener: socket.socket) -> None:
+def run(service: Service, served_name: str, listener: socket.socket, settings: Settings) -> None:
     """Serve on a bound socket until a signal says to stop."""
-    config = uvicorn.Config(
-        create_app(service, served_name),
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=75,  # longer than clients keep a connection, so we never close one that they are reusing
-        timeout_graceful_shutdown=_GRACE_SECONDS + 2,
-    )
-    config.load()
-    gc.set_threshold(20_000)  # each token is an object, and the default would collect every other step
-    gc.freeze()  # or each full collection would walk every imported module while streams wait
-    url = listen(listener, config.backlog)
-    _Server(config, service, f"Serving {served_name} at {url}/v1\nChat page at {url}/").run([listener])
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(contextlib.closing(RequestLog(_STANDARD_ERROR))) if settings.request_log else None
+        server = Server(service, served_name, settings, log)
+        _raise_file_limit()
+        gc.set_threshold(20_000)  # each token is an object, and the default would collect every other step
+        gc.freeze()  # or each full collection would walk every imported module while streams wait
+        _warn_if_open(listener.getsockname()[0], settings)
+        url = listen(listener, server.config.backlog)
+        server.banner = f"Serving {served_name} at {url}/v1\nChat page at {url}/"
+        server.run([listener])
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, banner: str) -> None:
+class Server(uvicorn.Server):
+    """Told to stop, it closes its port, and gives the requests that it has the grace time to finish."""
+
+    banner = ""
+
+    def __init__(self, service: Service, served_name: str, settings: Settings, log: RequestLog | None = None) -> None:
+        self._gate = Gate(settings.limits)
+        self._grace = settings.shutdown_grace
+        connection = functools.partial(Connection, client_timeout=settings.client_timeout)
+        config = uvicorn.Config(
+            create_app(service, served_name, settings, self._gate, log),
+            http=cast(type[Connection], connection),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=75,  # longer than clients keep a connection, so we never close one that they are reusing
+            timeout_graceful_shutdown=int(self._grace) + _LAST_WORDS_SECONDS + 3,  # for what waits on a store
+        )
+        config.load()
         super().__init__(config)
-        self._service = service
-        self._banner = banner
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self._gate.draining and sig == signal.SIGINT and self._grace:
+            self._grace = 0
+        else:
+            self._gate.draining = True
+            super().handle_exit(sig, frame)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         await super().startup(sockets)
-        logger.info("%s", self._banner)
+        logger.info("%s", self.banner)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # Closing the engine ends each remaining request with an error that its client can read.
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._service.close)
+        if count := len(self.server_state.tasks):
+            logger.info("Stopping. Open requests (%d) get %g s to finish; Ctrl-C ends them now.", count, self._grace)
+        ending = asyncio.create_task(self._end_after_grace())
         await super().shutdown(sockets)
+        ending.cancel()
+
+    async def _end_after_grace(self) -> None:
+        started = time.monotonic()
+        while time.monotonic() - started < self._grace:  # which a signal's handler may shorten
+            await asyncio.sleep(0.05)
+        self._gate.close()
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def _warn_if_open(address: str, settings: Settings) -> None:
+    if settings.keys:
+        return
+    harm = "can use the model, and read and erase every session. Set --api-key."
+    if not is_loopback(address):
+        logger.warning("Listening on %s without an API key: whoever reaches this port %s", address, harm)
+    if "*" in settings.origins:
+        logger.warning("Every origin is allowed, without an API key: any web page that you open %s", harm)
+
+
+def _raise_file_limit() -> None:
+    """Each stream is a socket, and the usual soft limit is 1,024."""
+    with contextlib.suppress(ImportError, ValueError, OSError):  # Windows has no such limit, and macOS may refuse
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10240) if hard == resource.RLIM_INFINITY else hard, hard))

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rwkv7.engine.errors import RequestError
-
-_DEEPEST = 200  # levels of nesting; far more would parse, and then overflow the stack of whatever writes them again
+from rwkv7.server.limits import TooLarge
+from rwkv7.server.settings import Limits
 
 
 class Part(BaseModel):
@@ -24,25 +24,41 @@ class Fields(BaseModel):
     # Fields that would change the answer but are not implemented, each with the values that ask for nothing.
     # Ignoring them as unknown would give a wrong answer without a word.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    schema_fields: ClassVar[tuple[str, ...]] = ()  # those that hold JSON schemas
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def parse(cls, data: bytes, limits: Limits) -> Self:
         try:
-            body = cls.model_validate(_load_object(data))
+            body = cls.model_validate(_load_object(data, limits.max_nesting))
         except ValidationError as error:
             raise _request_error(error) from None
         for name, value in (body.model_extra or {}).items():
             if name in cls.unsupported and value is not None and not _among(value, cls.unsupported[name]):
                 allowed = " or ".join(json.dumps(neutral) for neutral in (*cls.unsupported[name], None))
                 raise RequestError(f"{name} is not supported: leave it out, or set it to {allowed}", name)
+        if len(data) > limits.max_schema:
+            body._check_schemas(limits.max_schema)
+        body._check_counts(limits)
         return body
 
     def given(self) -> dict[str, object]:
         """The known fields that the client has set. Others may change between the attempts of one request."""
         return {name: value for name in type(self).model_fields if (value := getattr(self, name)) is not None}
 
+    def _check_counts(self, limits: Limits) -> None:
+        pass
 
-def _load_object(data: bytes) -> object:
+    def _check_schemas(self, most: int) -> None:
+        size = 0
+        for name in filter(self.given().get, self.schema_fields):
+            text = json.dumps(getattr(self, name), separators=(",", ":"), ensure_ascii=False, default=vars)
+            if (size := size + len(text.encode(errors="replace"))) > most:
+                raise TooLarge(
+                    f"{name}: the request's tools and format are larger than the limit of {most} bytes", name
+                )
+
+
+def _load_object(data: bytes, deepest: int) -> object:
     # Not pydantic's parser, which refuses half a surrogate pair: a client that cuts text in mid-emoji sends one.
     try:
         body = json.loads(data)
@@ -50,14 +66,14 @@ def _load_object(data: bytes) -> object:
         raise RequestError(f"the request body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("the request body must be a JSON object")
-    if data.count(b"[") + data.count(b"{") > _DEEPEST and _is_too_deep(body):
-        raise RequestError(f"the request body is nested more than {_DEEPEST} levels deep")
+    if data.count(b"[") + data.count(b"{") > deepest and _is_too_deep(body, deepest):
+        raise RequestError(f"the request body is nested more than {deepest} levels deep")
     return body
 
 
-def _is_too_deep(body: object) -> bool:
+def _is_too_deep(body: object, deepest: int) -> bool:
     level: list[Any] = [body]
-    for _ in range(_DEEPEST):
+    for _ in range(deepest):
         items = (item for holder in level for item in (holder.values() if isinstance(holder, dict) else holder))
         level = [item for item in items if isinstance(item, dict | list)]
     return bool(level)

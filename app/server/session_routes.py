@@ -1,7 +1,7 @@
 """The routes under /v1/sessions."""
 
 import asyncio
-from typing import Any
+from typing import Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -10,9 +10,11 @@ from rwkv7.engine.errors import RequestError
 from rwkv7.server.calls import answer, attempt_of, owner_of, read_body
 from rwkv7.server.dialects.choices_wire import usage
 from rwkv7.server.errors import json_response
-from rwkv7.server.limits import Gate, Limits
+from rwkv7.server.exchange import Exchange
+from rwkv7.server.limits import Gate
 from rwkv7.server.response import JobRunner
 from rwkv7.server.schemas import Fields
+from rwkv7.server.settings import Limits
 from rwkv7.server.waker import Waker
 from rwkv7.sessions.catalog import PAGE
 from rwkv7.sessions.context import Context
@@ -22,6 +24,8 @@ from rwkv7.sessions.service import Service
 
 
 class AppendBody(Fields):
+    schema_fields: ClassVar[tuple[str, ...]] = ("tools",)
+
     messages: Any = None
     text: Any = None
     tools: Any = None
@@ -85,17 +89,19 @@ class _Routes:
     async def append(self, request: Request) -> Response:
         key, data = _key(request), await read_body(request, self._limits.max_body)
         job = await asyncio.to_thread(self._appending, request, key, data)
-        with self._gate.holding(job):
-            await JobRunner(job, self._waker, request.receive).finish()
+        runner = JobRunner(job, self._waker, request.receive)
+        with self._gate.holding(job, runner.interrupt):
+            Exchange.of(request.scope).replies = job.replies
+            await runner.finish()
         return await answer(lambda: self._catalog.load(key).describe() | {"usage": usage(job.replies)})
 
     async def fork(self, request: Request) -> Response:
-        key, body = _key(request), ForkBody.parse(await read_body(request, self._limits.max_body))
+        key, body = _key(request), ForkBody.parse(await read_body(request, self._limits.max_body), self._limits)
         new = make_key(key.owner, body.id, "id")
         return await answer(lambda: self._catalog.fork(key, new, body.turn).describe())
 
     async def rewind(self, request: Request) -> Response:
-        key, body = _key(request), RewindBody.parse(await read_body(request, self._limits.max_body))
+        key, body = _key(request), RewindBody.parse(await read_body(request, self._limits.max_body), self._limits)
         return await answer(lambda: self._catalog.rewind(key, body.turn).describe())
 
     async def export(self, request: Request) -> Response:
@@ -105,7 +111,7 @@ class _Routes:
         return Response(data, headers=headers, media_type="application/octet-stream")
 
     def _appending(self, request: Request, key: Key, data: bytes) -> Job:
-        body = AppendBody.parse(data)
+        body = AppendBody.parse(data, self._limits)
         context = Context(
             owner=key.owner,
             session_id=key.id,

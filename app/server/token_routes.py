@@ -9,6 +9,7 @@ from rwkv7.server.calls import answer, read_body
 from rwkv7.server.dialects.logprobs import END_OF_TEXT_NAME
 from rwkv7.server.errors import json_response
 from rwkv7.server.schemas import Fields
+from rwkv7.server.settings import Limits
 
 
 class TokenizeBody(Fields):
@@ -20,14 +21,14 @@ class DetokenizeBody(Fields):
     tokens: list[int]
 
 
-def add_token_routes(app: FastAPI, engine: Engine, max_body: int) -> None:
+def add_token_routes(app: FastAPI, engine: Engine, limits: Limits) -> None:
     async def tokenize(request: Request) -> Response:
-        data = await read_body(request, max_body)
-        return await answer(lambda: _tokenize(engine, TokenizeBody.parse(data)))
+        data = await read_body(request, limits.max_body)
+        return await answer(lambda: _tokenize(engine, TokenizeBody.parse(data, limits)))
 
     async def detokenize(request: Request) -> Response:
-        data = await read_body(request, max_body)
-        return await answer(lambda: _detokenize(engine, DetokenizeBody.parse(data)))
+        data = await read_body(request, limits.max_body)
+        return await answer(lambda: _detokenize(engine, DetokenizeBody.parse(data, limits)))
 
     async def info(request: Request) -> Response:
         names = dict.fromkeys(["eos_token", "bos_token"], END_OF_TEXT_NAME)

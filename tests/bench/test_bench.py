@@ -45,11 +45,13 @@ def test_generation_prints_a_table(model):
 
 
 def test_a_running_server(model):
-    with serve(model, "--device", "cpu") as server:
-        (result,) = json.loads(bench("--url", f"{server.url}/v1", "--cases", "3x4", "--long-prompt", 600, "--json"))
+    with serve(model, "--device", "cpu", "--api-key", "k") as server:
+        options = ["--cases", "3x4", "--long-prompt", 600, "--api-key", "k", "--json"]
+        (result,) = json.loads(bench("--url", f"{server.url}/v1", *options))
         assert {"tokens_per_second", "first_token_ms"} <= result.keys()
-        with pytest.raises(RequestError, match="status 404"):
-            time_server(f"{server.url}/elsewhere", [Case(1, 1)], 4, None)
+        for path, key, cause in [("/elsewhere", "k", "status 404"), ("", None, "needs a key"), ("", "a\nb", "ASCII")]:
+            with pytest.raises(RequestError, match=cause):
+                time_server(server.url + path, [Case(1, 1)], 4, None, key)
     with pytest.raises(RequestError, match="is a server running there"):
         time_server(server.url, [Case(1, 1)], 4, None)
 

@@ -1,8 +1,11 @@
 """What keeps a server's memory bounded: limits on bodies and on the queue, slow readers, and sliced scores."""
 
+import contextlib
 import json
 import re
+import socket
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -10,10 +13,11 @@ import psutil
 import pytest
 from random_model import write_random_model
 from scripted_engine import ScriptedEngine
-from server import open_request, serve, serve_in_thread
+from server import open_request, read_metrics, serve, serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.server.limits import Limits
+from rwkv7.server.settings import Limits
+from rwkv7.sessions.errors import StoreError, TooManySessions
 from rwkv7.sessions.service import Service
 
 TEXT = "/v1/completions"
@@ -27,12 +31,29 @@ def engine():
 
 
 @pytest.fixture
-def http(engine):
+def settings():
+    return {"limits": LIMITS}
+
+
+@pytest.fixture
+def http(engine, settings):
     with (
-        serve_in_thread(Service(engine, TEMPLATES["g1"]), limits=LIMITS) as url,
+        serve_in_thread(Service(engine, TEMPLATES["g1"]), **settings) as url,
         httpx.Client(base_url=url, timeout=20, trust_env=False) as http,
     ):
         yield http
+
+
+def connect(http):
+    return socket.create_connection((http.base_url.host, http.base_url.port), timeout=20)
+
+
+def read_to_the_end(connection):
+    received = b""
+    with contextlib.suppress(ConnectionResetError):
+        while data := connection.recv(2**20):
+            received += data
+    return received
 
 
 def code(response):
@@ -48,6 +69,66 @@ def test_a_large_request_gets_413_with_or_without_a_stated_length(http, engine):
     assert [http.put("/v1/sessions/s", content=b" " * size).status_code for size in (2000, 2001)] == [400, 413]
     assert code(http.post(TEXT, json={"prompt": "a" * 800, "n": 2})) == (413, "request_too_large")
     assert len(engine.requests) == 1
+
+
+@pytest.mark.parametrize("settings", [{"limits": Limits(max_nesting=9, max_n=200, max_stops=2, max_schema=300)}])
+def test_each_limit_on_a_body_is_met_and_then_passed(http):
+    def nested(depth):
+        return [nested(depth - 1)] if depth else 0
+
+    def schema(size):
+        return {"type": "object", "description": "a" * size}
+
+    def tools(size):
+        return [{"type": "function", "function": {"name": "f", "parameters": schema(size)}}]
+
+    for path, name, within, past, status in [
+        (TEXT, None, nested(8), nested(9), 400),
+        (TEXT, "n", 200, 201, 400),
+        (TEXT, "stop", ["x", "y"], ["x", "y", "z"], 400),
+        (TEXT, "stop_tokens", ["x", 1, 2, "y"], ["x", "y", "z"], 400),
+        ("/v1/messages", "stop_sequences", ["x", "y"], ["x", "y", "z"], 400),
+        ("/v1/chat/completions", "tools", tools(9), tools(300), 413),
+        ("/v1/sessions/s/append", "tools", tools(9), tools(300), 413),
+        (
+            TEXT,
+            "response_format",
+            *({"type": "json_schema", "json_schema": {"schema": schema(n)}} for n in (9, 300)),
+            413,
+        ),
+        ("/v1/messages", "output_config", *({"format": {"schema": schema(size)}} for size in (9, 300)), 413),
+        ("/v1/responses", "text", *({"format": {"type": "json_schema", "schema": schema(n)}} for n in (9, 300)), 413),
+    ]:
+        body = {"prompt": "a"} if path == TEXT else {"messages": HI, "input": "a"}
+        served, refused = (http.post(path, json=body | {"user": "a" * 300, name or "x": v}) for v in (within, past))
+        assert (served.status_code, refused.status_code, refused.json()["error"]["param"]) == (200, status, name)
+
+
+@pytest.mark.parametrize("settings", [{"limits": Limits(max_prompt_tokens=20)}])
+def test_the_limit_on_a_prompt_counts_its_history(http):
+    assert http.post(TEXT, json={"prompt": ["a" * 19] * 3, "n": 2}).status_code == 200
+    assert code(http.post(TEXT, json={"prompt": ["a", "a" * 20]})) == (400, "context_length_exceeded")
+    turns = [http.post(TEXT, json={"prompt": "a" * 10, "session_id": "s"}).status_code for _ in range(2)]
+    assert turns == [200, 400] and http.get("/v1/sessions/s").json()["turns"] == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "expected", "retry"),
+    [
+        (TooManySessions("no"), (429, "too_many_sessions"), "60"),
+        (StoreError("no"), (503, "storage_error"), None),
+        (KeyError("no"), (500, None), None),
+    ],
+)
+def test_what_the_store_raises_is_answered_and_counted(http, monkeypatch, error, expected, retry):
+    def fail(*arguments, **named):
+        raise error
+
+    monkeypatch.setattr(Service, "complete", fail)
+    response = http.post(TEXT, json={"prompt": "a", "session_id": "s"}, headers={"connection": "close"})
+    assert code(response) == expected and response.headers.get("retry-after") == retry
+    assert response.headers["x-request-id"]
+    assert read_metrics(http.base_url)[f"rwkv7_errors_total {expected[1] or 'internal'}"] == 1
 
 
 @pytest.mark.parametrize("load", [[{"prompt": "a", "n": 2}] * 2, [{"prompt": "a" * 800}] * 2], ids=["many", "long"])
@@ -88,6 +169,59 @@ def test_a_stalled_reader_delays_nobody_and_loses_nothing(http, engine):
         engine.send(request_id, 0, "", "stop")
         *chunks, _ = stalled.read().split(b"\n\n")[:-1]
     assert sum(len(json.loads(chunk[6:])["choices"][0]["text"]) for chunk in chunks) == 2 * len(piece)
+
+
+@pytest.mark.parametrize("settings", [{"client_timeout": 0.2}])
+def test_a_client_that_stops_reading_is_dropped_and_one_that_only_waits_is_not(http, engine):
+    engine.script = None
+    with http.stream("POST", TEXT, json={"prompt": "a", "stream": True}) as patient:
+        waiting = engine.held.get(timeout=20)
+        with open_request(http.base_url, TEXT, {"prompt": "a", "stream": True, "session_id": "s"}):
+            engine.send(stalled := engine.held.get(timeout=20), 1, "a" * 2**24)
+            assert engine.cancelled.get(timeout=20) == stalled
+        engine.send(waiting, 0, "at last", "stop")
+        assert b"at last" in patient.read()
+    assert http.get("/v1/sessions/s").status_code == 404
+
+
+@pytest.mark.parametrize("settings", [{"client_timeout": 1}])
+def test_a_slow_client_is_served_for_as_long_as_it_moves(http, engine):
+    engine.script = None
+    with connect(http) as connection:
+        request = b'POST /v1/completions HTTP/1.1\r\nConnection: close\r\nContent-Length: 14\r\n\r\n{"prompt":"a"}'
+        for byte in request:
+            connection.sendall(bytes([byte]))
+            time.sleep(0.02)
+        engine.send(engine.held.get(timeout=20), 0, "a" * 2**25, "stop")
+        with connection.makefile("rb") as response:
+            pieces = [time.sleep(0.05) or piece for piece in iter(lambda: response.read(2**20), b"")]
+    assert len(b"".join(pieces)) > 2**25
+
+
+@pytest.mark.parametrize("settings", [{"client_timeout": 0.2}])
+def test_a_request_that_stops_coming_is_dropped(http):
+    whole, begun = b"GET /health HTTP/1.1\r\n\r\n", b"POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"
+    for sent in (b"", begun[:20], begun, whole + begun[:20]):
+        with connect(http) as connection:
+            connection.sendall(sent)
+            assert read_to_the_end(connection).count(b"HTTP/1.1") == sent.count(whole)
+
+
+def test_a_stopping_server_ends_streams_after_the_grace_time_and_waits_for_no_stalled_reader(engine):
+    engine.script, body = None, {"prompt": "a", "stream": True}
+    with serve_in_thread(Service(engine, TEMPLATES["g1"]), shutdown_grace=0.1, client_timeout=600) as url:
+        reading, first = open_request(url, TEXT, body), engine.held.get(timeout=20)
+        stalled, second = open_request(url, TEXT, body), engine.held.get(timeout=20)
+        engine.send(second, 1, "a" * 2**24)
+    with reading, stalled:
+        assert {engine.cancelled.get_nowait(), engine.cancelled.get_nowait()} == {first, second}
+        assert b"shutting_down" in read_to_the_end(reading) and b"[DONE]" not in read_to_the_end(stalled)
+
+
+def test_endless_headers_are_refused(http):
+    assert http.get("/health", headers={"cookie": "a" * 60_000}).status_code == 200
+    with connect(http) as connection, pytest.raises(ConnectionError):
+        connection.sendall(b"GET /health HTTP/1.1\r\nCookie: " + b"a" * 2**25)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")

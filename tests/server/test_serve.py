@@ -24,6 +24,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(model):
     env = {"RWKV7_SERVED_NAME": "m", "RWKV7_DTYPE": "float32", "RWKV7_MAX_BATCH": "2"}
+    env |= {"RWKV7_SHUTDOWN_GRACE": "0"}
     with serve(model, "--device", "cpu", env=env) as server:
         yield server
     assert "Traceback" not in server.log_text and "leaked" not in server.log_text
@@ -129,7 +130,7 @@ def test_sigterm_ends_streams_with_an_error_and_leaves_no_process(server, client
     stream = client.chat.completions.create(model="m", messages=HI, stream=True, **ENDLESS)
     next(stream)
     server.process.send_signal(signal.SIGTERM)
-    with pytest.raises(openai.APIError, match="engine is closed"):
+    with pytest.raises(openai.APIError, match="shutting down"):
         list(stream)
     assert server.process.wait(60) == 0
     alive = psutil.wait_procs(children, timeout=1)[1]

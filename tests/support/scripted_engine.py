@@ -77,6 +77,9 @@ class ScriptedEngine:
     def progress(self, request_id):
         return 0
 
+    def recent_usage(self, timeout):
+        return None
+
     def read_state(self, snapshot):
         return None
 

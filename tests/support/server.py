@@ -21,12 +21,18 @@ RWKV7 = [sys.executable, "-P", "-m", "rwkv7"]
 class Server:
     url: str  # without /v1
     process: subprocess.Popen
-    log_text: str = ""  # all that it printed, once it has stopped
+    log: Path
+    last_words: str | None = None
 
-    def client(self):
+    @property
+    def log_text(self):
+        """All that it has printed."""
+        return self.log.read_text(errors="replace") if self.last_words is None else self.last_words
+
+    def client(self, key="unused"):
         import openai
 
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=60)
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=60)
 
 
 def environment(**variables):
@@ -46,7 +52,7 @@ def serve(model, *options, env=None, timeout=300):
         with log.open("wb") as output:
             process = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
         try:
-            server = Server(_wait_for_url(process, log, timeout), process)
+            server = Server(_wait_for_url(process, log, timeout), process, log)
             yield server
         finally:
             process.terminate()
@@ -54,18 +60,17 @@ def serve(model, *options, env=None, timeout=300):
                 process.wait(20)
             finally:
                 process.kill()
-        server.log_text = log.read_text(errors="replace")
+        server.last_words = server.log_text
 
 
 @contextlib.contextmanager
-def serve_in_thread(service, name="m", limits=None):
-    """The application on uvicorn in this process, so that a test can reach into the service. Gives its URL."""
-    import uvicorn
-
+def serve_in_thread(service, name="m", log=None, **settings):
+    """The server in this process, so that a test can reach into the service. Gives its URL."""
+    from rwkv7.server import run
     from rwkv7.server.address import bind, listen
-    from rwkv7.server.app import create_app
+    from rwkv7.server.settings import Settings
 
-    server = uvicorn.Server(uvicorn.Config(create_app(service, name, limits), log_config=None))
+    server = run.Server(service, name, Settings(**{"shutdown_grace": 1} | settings), log)
     listener = bind("127.0.0.1", 0)
     url = listen(listener, 128)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -77,13 +82,31 @@ def serve_in_thread(service, name="m", limits=None):
         thread.join(20)
 
 
-def open_request(url, path, body):
+def open_request(url, path, body, key="unused"):
     """Send a request on a bare socket, so that the test can stop reading or hang up at any moment."""
     address, data = urlsplit(str(url)), json.dumps(body).encode()
     connection = socket.create_connection((address.hostname, address.port), timeout=20)
-    head = b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % (path.encode(), len(data))
-    connection.sendall(head + data)
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {key}\r\nContent-Length: {len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data)
     return connection
+
+
+def read_metrics(url):
+    """Each sample's value, by its name and the values of its labels, such as `rwkv7_errors_total overloaded`."""
+    import httpx
+    from prometheus_client.parser import text_string_to_metric_families
+
+    text = httpx.get(f"{str(url).rstrip('/')}/metrics", trust_env=False, timeout=20).raise_for_status().text
+    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    return {" ".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
+
+
+def wait_until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
 
 
 def _wait_for_url(process, log, timeout):

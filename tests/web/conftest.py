@@ -1,17 +1,13 @@
 """Chromium, and the two servers that it talks to: one with the demo model, one whose engine the test controls."""
 
 import shutil
-import threading
 
 import httpx
 import pytest
-import uvicorn
 from scripted_engine import ScriptedEngine
-from server import serve
+from server import serve, serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.server.address import bind, listen
-from rwkv7.server.app import create_app
 from rwkv7.sessions.service import Service
 
 OFF_THE_NETWORK = [
@@ -22,7 +18,7 @@ OFF_THE_NETWORK = [
     "--disable-sync",
     "--no-first-run",
     "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP site.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
 
@@ -74,15 +70,11 @@ def demo_server(browser, tmp_path_factory):
 @pytest.fixture(scope="module")
 def scripted():
     engine = ScriptedEngine()
-    server = uvicorn.Server(uvicorn.Config(create_app(Service(engine, TEMPLATES["g1"]), "scripted"), log_config=None))
-    listener = bind("127.0.0.1", 0)
-    url = listen(listener, 64)
-    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-    thread.start()
-    with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+    with (
+        serve_in_thread(Service(engine, TEMPLATES["g1"]), "scripted") as url,
+        httpx.Client(base_url=url, trust_env=False, timeout=60) as http,
+    ):
         yield engine, http
-    server.should_exit = True
-    thread.join(20)
 
 
 @pytest.fixture

@@ -2,8 +2,15 @@
 
 import re
 
+import httpx
 import pytest
 from chat_page import ChatPage, transcript, write_turn
+from scripted_engine import ScriptedEngine
+from server import serve_in_thread
+
+from rwkv7.chat.template import TEMPLATES
+from rwkv7.server.keys import Keys
+from rwkv7.sessions.service import Service
 
 pytestmark = pytest.mark.browser
 
@@ -40,16 +47,20 @@ def test_the_browser_would_refuse_markup_too(browser, http):
     page.close()
 
 
-def test_a_key_is_asked_for_until_it_is_right(new_page, expect, http):
-    def guard(route):
-        if route.request.headers.get("authorization") == "Bearer right":
-            route.continue_()
-        else:
-            route.fulfill(status=401, json={"error": {"message": "Incorrect API key"}})
+@pytest.fixture
+def locked():
+    """A server with keys, and a client that has Ada's."""
+    keys = Keys([("ada", "right"), ("bob", "bobs")])
+    with (
+        serve_in_thread(Service(ScriptedEngine(">\nHello"), TEMPLATES["g1"]), "scripted", keys=keys) as url,
+        httpx.Client(base_url=url, headers={"x-api-key": "right"}, trust_env=False) as http,
+    ):
+        yield http
 
-    write_turn(http, "old", "One", "First")
-    page = new_page(http)
-    page.route("**/v1/**", guard)
+
+def test_a_key_is_asked_for_until_it_is_right_and_another_shows_other_conversations(new_page, expect, locked):
+    write_turn(locked, "old", "One", "First")
+    page = new_page(locked)
     chat = ChatPage(page, expect, "/#old")
     field = chat.dialog.get_by_label("Key", exact=True)
     expect(chat.dialog).to_contain_text("needs a key")
@@ -70,11 +81,14 @@ def test_a_key_is_asked_for_until_it_is_right(new_page, expect, http):
     assert "right" not in page.evaluate("JSON.stringify(localStorage)")
 
     chat.button("API key").click()
-    chat.dialog.get_by_label("Remember").check()
-    chat.button("Use this key").click()
-    tab = page.context.new_page()
-    tab.route("**/v1/**", guard)
-    expect(ChatPage(tab, expect).listed).to_have_count(1)
+    field.fill("bobs")
+    chat.dialog.get_by_label("Remember on this device").check()
+    field.press("Enter")
+    expect(chat.listed).to_have_count(0)
+    expect(chat.replies).to_have_count(0)
+    chat.say("Three")
+    assert transcript(locked, "old") == ["One", "First", "Two", "Hello"]
+    expect(ChatPage(page.context.new_page(), expect).listed).to_contain_text(["Three"])
 
 
 def test_the_keyboard_is_enough(new_page, expect, http):

@@ -8,6 +8,7 @@ from rwkv7.engine.errors import RequestError
 from rwkv7.engine.params import SamplingParams
 from rwkv7.server.dialects.wire import Wire
 from rwkv7.server.schemas import Fields
+from rwkv7.server.settings import Limits
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.job import Job
 from rwkv7.sessions.service import Service
@@ -69,9 +70,16 @@ class Body(Fields):
     def _prepare(self, service: Service, context: Context, model: str) -> tuple[Job, Wire]:
         raise NotImplementedError
 
-    def _params(self, max_tokens: int | None, more_stops: list[str] | None = None) -> SamplingParams:
+    def _check_counts(self, limits: Limits) -> None:
+        if len(self._stops()) > limits.max_stops:
+            name = next(name for name in _SOURCES["stop"] if name in self.given())
+            raise RequestError(f"{name} takes at most {limits.max_stops} strings", name)
+
+    def _stops(self) -> list[str]:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        mixed = self.stop_tokens or []
+        return stop + [item for item in self.stop_tokens if isinstance(item, str)] if self.stop_tokens else stop
+
+    def _params(self, max_tokens: int | None) -> SamplingParams:
         return SamplingParams(
             max_tokens=max_tokens,
             temperature=self.temperature,
@@ -82,8 +90,8 @@ class Body(Fields):
             frequency_penalty=first(self.frequency_penalty, self.alpha_frequency),
             penalty_decay=first(self.penalty_decay, self.alpha_decay),
             logit_bias=self.logit_bias,
-            stop=stop + (more_stops or []) + [item for item in mixed if isinstance(item, str)],
-            stop_token_ids=(self.stop_token_ids or []) + [item for item in mixed if isinstance(item, int)],
+            stop=self._stops(),
+            stop_token_ids=(self.stop_token_ids or []) + [t for t in self.stop_tokens or () if isinstance(t, int)],
             ignore_eos=bool(self.ignore_eos),
         )
 

@@ -13,12 +13,10 @@ from rwkv7.server.dialects.body import Body, first
 from rwkv7.server.dialects.choices_wire import ChatWire, CompletionWire, FullChatWire, FullCompletionWire, Layout
 from rwkv7.server.dialects.wire import Wire
 from rwkv7.server.schemas import Part
+from rwkv7.server.settings import MAX_CHOICES, Limits
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.job import Job
 from rwkv7.sessions.service import Service
-
-MAX_N = 128
-MAX_CHOICES = 16384  # prompts × n
 
 
 class StreamOptions(Part):
@@ -30,8 +28,10 @@ class TemplateArguments(Part):
 
 
 class ChoicesBody(Body):
+    schema_fields: ClassVar[tuple[str, ...]] = ("tools", "response_format")
+
     max_completion_tokens: int | None = None
-    n: int | None = Field(None, ge=1, le=MAX_N)
+    n: int | None = Field(None, ge=1)
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     response_format: Any = None
@@ -39,6 +39,11 @@ class ChoicesBody(Body):
     @property
     def slow(self) -> bool:
         return self.response_format not in (None, {"type": "text"})
+
+    def _check_counts(self, limits: Limits) -> None:
+        super()._check_counts(limits)
+        if (self.n or 1) > limits.max_n:
+            raise RequestError(f"n must be from 1 to {limits.max_n}", "n")
 
     def _layout(self, model: str) -> Layout:
         include_usage = bool(self.stream_options and self.stream_options.include_usage)

@@ -47,7 +47,7 @@ class ChoicesWire(Wire):
     chunk_object: ClassVar[str]
 
     def __init__(self, layout: Layout) -> None:
-        model, self._n, self._token_ids, self._include_usage = layout
+        model, self.n, self._token_ids, self._include_usage = layout
         self._head = {"id": self.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": model}
         fixed = self._head | {"object": self.chunk_object} | ({"usage": None} if self._include_usage else {})
         self._chunk_start = f'data: {compact(fixed)[:-1]},"choices":[{{"index":'
@@ -59,7 +59,7 @@ class ChoicesWire(Wire):
             | ({"token_ids": reply.token_ids} if self._token_ids else {})
             for reply in replies
         ]
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": usage(replies, self._n)}
+        return self._head | {"object": self.whole_object, "choices": choices, "usage": usage(replies, self.n)}
 
     def chunk(self, reply: Reply) -> str:
         text = reply.take_text()
@@ -78,7 +78,7 @@ class ChoicesWire(Wire):
     def ending(self, replies: Sequence[Reply]) -> str:
         if not self._include_usage:
             return _DONE
-        last = self._head | {"object": self.chunk_object, "choices": [], "usage": usage(replies, self._n)}
+        last = self._head | {"object": self.chunk_object, "choices": [], "usage": usage(replies, self.n)}
         return f"data: {compact(last)}\n\n{_DONE}"
 
     def failure(self, error: Exception) -> str:
@@ -169,7 +169,7 @@ class FullCompletionWire(CompletionWire):
     def _content(self, reply: Reply) -> dict[str, object]:
         echo = reply.index not in self._begun and bool(self._echoes)
         self._begun.add(reply.index)
-        text = (self._echoes[reply.index // self._n] if echo else "") + reply.take_text()
+        text = (self._echoes[reply.index // self.n] if echo else "") + reply.take_text()
         if self._pieces is None:
             return {"text": text}
         scores: list[tuple[int, Logprobs | None]] = [*(reply.prompt_scores if echo else ()), *reply.take_scores()]

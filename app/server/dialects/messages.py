@@ -31,6 +31,7 @@ class MessagesBody(Body):
         "response_format": "output_config.format",
         "reasoning_effort": "output_config.effort",
     }
+    schema_fields: ClassVar[tuple[str, ...]] = ("tools", "output_config")
 
     messages: Any
     system: Any = None
@@ -44,6 +45,9 @@ class MessagesBody(Body):
     def slow(self) -> bool:
         return bool(self.tools or (self.output_config and self.output_config.format))
 
+    def _stops(self) -> list[str]:
+        return super()._stops() + (self.stop_sequences or [])
+
     def _prepare(self, service: Service, context: Context, model: str) -> tuple[Job, Wire]:
         config = self.output_config or OutputConfig()
         thinking = self.thinking if self.thinking and self.thinking.type != "disabled" else None
@@ -56,5 +60,5 @@ class MessagesBody(Body):
             response_format=config.format and {"type": "json_schema", "json_schema": config.format},
         )
         messages = [message.to_json() for message in chat_messages(self.system, self.messages)]
-        job = service.chat(messages, self._params(self.max_tokens, self.stop_sequences), context, options)
+        job = service.chat(messages, self._params(self.max_tokens), context, options)
         return job, MessagesWire(model, service.engine.tokenizer, self.stop_sequences or ())

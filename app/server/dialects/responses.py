@@ -35,6 +35,7 @@ class ResponsesBody(Body):
         "reasoning_effort": "reasoning.effort",
         "response_format": "text.format",
     }
+    schema_fields: ClassVar[tuple[str, ...]] = ("tools", "text")
 
     input: Any = None
     instructions: str | None = None

@@ -22,6 +22,7 @@ class Wire(ABC):
     """The response to one request."""
 
     slow = False  # it has log-probabilities or prompts to write, which can take too long for the event loop
+    n = 1  # replies for each prompt
 
     @abstractmethod
     def whole(self, replies: Sequence[Reply]) -> dict[str, object]: ...

@@ -13,6 +13,7 @@ _ABOUT = (
     "OpenAI's and Anthropic's APIs for an RWKV-7 model, with sessions that continue from their recurrent state. "
     "Unknown fields are ignored, and `null` is the same as leaving a field out."
 )
+_KEYS = {"bearer": {"type": "http", "scheme": "bearer"}, "key": {"type": "apiKey", "in": "header", "name": "x-api-key"}}
 _FILE: Json = {"application/octet-stream": {}}
 _CAUSE = {name: {"type": ["string", "null"]} for name in ("message", "type", "param", "code")}
 _ERROR = {"type": "object", "properties": {"error": {"type": "object", "properties": _CAUSE}}, "required": ["error"]}
@@ -28,7 +29,9 @@ def openapi() -> Json:
             schema = _schema(operation.body)
             schemas |= schema.pop("$defs", {}) | {operation.body.__name__: schema}
     info = {"title": "rwkv7", "version": "1", "description": _ABOUT}
-    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas}}
+    components = {"schemas": schemas, "securitySchemes": _KEYS}
+    security: list[Json] = [{}, *({name: []} for name in _KEYS)]  # the first is for a server without keys
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": components, "security": security}
 
 
 def _operation(operation: Operation) -> Json:
@@ -36,7 +39,9 @@ def _operation(operation: Operation) -> Json:
     names = re.findall(r"\{(\w+)\}", operation.route)
     parameters: list[Json] = [{"name": name, "in": "path", "required": True, **text} for name in names]
     parameters += [{"name": name, "in": "query", "description": about, **text} for name, about in operation.query]
-    content: Json = _FILE if operation.file == "out" else {"application/json": {"schema": {"type": "object"}}}
+    content: Json = _FILE if operation.file == "out" else {operation.media_type: {}}
+    if "application/json" in content:
+        content["application/json"]["schema"] = {"type": "object"}
     if "stream" in operation.returns:
         content = content | {"text/event-stream": text}
     failure = {"description": "An error.", "content": {"application/json": {"schema": _reference("Error")}}}

@@ -18,6 +18,7 @@ class Operation(NamedTuple):
     examples: tuple[tuple[str, object], ...] = ()
     query: tuple[tuple[str, str], ...] = ()
     file: str = ""  # "in" or "out", where that is a safetensors file
+    media_type: str = "application/json"
 
 
 def _said(text: str) -> list[dict[str, str]]:
@@ -116,4 +117,5 @@ OPERATIONS = (
     Operation("POST /detokenize", "Turn ids into text", "`prompt`.", DetokenizeBody, (("Decode", {"tokens": [73]}),)),
     Operation("GET /tokenizer_info", "Describe the tokenizer", "`eos_token`, `bos_token` and `vocab_size`."),
     Operation("GET /health", "Check the engine", "`status`, while the engine can serve."),
+    Operation("GET /metrics", "Read the metrics", "Prometheus's text format.", media_type="text/plain"),
 )

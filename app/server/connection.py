@@ -1,0 +1,77 @@
+"""uvicorn's HTTP connection, with the two bounds that it lacks: on a client's silence, and on a request's head."""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+_LARGEST_HEAD = 2**20
+_ARRIVAL_SECONDS = 1
+_CHECKS = 4  # in each timeout
+
+
+class Connection(HttpToolsProtocol):
+    """Is dropped if its client stops sending its request, or stops reading the response. That cancels the request.
+
+    Nothing is done for each write: a timer looks at what has moved since it last did.
+    """
+
+    def __init__(self, *args: Any, client_timeout: float, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._interval = client_timeout / _CHECKS
+        self._receiving = True
+        self._head_size: int | None = 0  # None while a body comes
+        self._moves = 0
+        self._seen = (0, 0)
+        self._quiet_checks = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(self._interval, self._check)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_size is not None:
+            self._head_size += len(data)
+        super().data_received(data)
+        if self._receiving:
+            self._moves += 1
+        if (self._head_size or 0) > _LARGEST_HEAD:
+            self.send_400_response(f"The request's headers are larger than {_LARGEST_HEAD} bytes.")
+
+    def on_message_begin(self) -> None:
+        self._receiving = True
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_size = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._receiving, self._head_size = False, 0
+        super().on_message_complete()
+
+    def resume_writing(self) -> None:
+        self._moves += 1
+        super().resume_writing()
+
+    def shutdown(self) -> None:
+        """A request that is on its way still gets in: a proxy cannot know whether it is safe to send again."""
+        if self._receiving:
+            self.loop.call_later(_ARRIVAL_SECONDS, super().shutdown)
+        else:
+            super().shutdown()
+
+    def _check(self) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        # A request that is pipelined behind another is not read until that one has its response.
+        their_turn = unsent or (self._receiving and not self.flow.read_paused)
+        before, self._seen = self._seen, (self._moves, unsent)
+        self._quiet_checks = self._quiet_checks + 1 if their_turn and self._seen == before else 0
+        if self._quiet_checks >= _CHECKS:
+            self.transport.abort()
+        else:
+            self._timer = self.loop.call_later(self._interval, self._check)

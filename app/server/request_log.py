@@ -1,0 +1,62 @@
+"""A line for each request, in logfmt. It has no text of a prompt or a reply, no query and no key."""
+
+import contextlib
+import os
+import threading
+import time
+from collections import deque
+from json.encoder import encode_basestring_ascii as quote
+
+from rwkv7.server.exchange import Exchange
+
+_INTERVAL_SECONDS = 0.2
+_MOST_WAITING = 50_000
+_CLOSING_SECONDS = 2
+
+
+class RequestLog:
+    """A thread writes the lines in batches, so a request pays for no system call, and never waits for a full pipe.
+
+    It does without `logging`, whose lock it would hold while it waits. If nobody reads, the oldest lines are lost.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._lines: deque[str] = deque(maxlen=_MOST_WAITING)
+        self._second, self._stamp = 0, ""
+        self._closing = threading.Event()
+        self._writer = threading.Thread(target=self._write, name="rwkv7-log", daemon=True)
+        self._writer.start()
+
+    def add(self, exchange: Exchange) -> None:
+        scope = exchange.scope
+        line = (
+            f"time={self._now()} id={exchange.id.decode()} owner={exchange.owner or '-'} method={scope['method']} "
+            f"path={quote(scope['path'][:200])} status={exchange.status} ms={exchange.seconds * 1000:.1f}"
+        )
+        if exchange.replies:
+            line += (
+                f" prompt_tokens={exchange.prompt_tokens} cached_tokens={exchange.cached_tokens}"
+                f" completion_tokens={exchange.completion_tokens}"
+            )
+        if exchange.first_token_seconds is not None:
+            line += f" first_token_ms={exchange.first_token_seconds * 1000:.1f}"
+        self._lines.append(f"{line} error={exchange.error}\n" if exchange.error else f"{line}\n")
+
+    def close(self) -> None:
+        self._closing.set()
+        self._writer.join(_CLOSING_SECONDS)
+
+    def _now(self) -> str:
+        if (second := int(time.time())) != self._second:
+            self._second, self._stamp = second, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(second))
+        return self._stamp
+
+    def _write(self) -> None:
+        last = False
+        while not last:
+            last = self._closing.wait(_INTERVAL_SECONDS)
+            data = "".join([self._lines.popleft() for _ in range(len(self._lines))]).encode()
+            with contextlib.suppress(OSError):  # a full disk or a closed pipe is no reason to stop serving
+                while data:
+                    data = data[os.write(self._descriptor, data) :]

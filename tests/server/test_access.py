@@ -1,0 +1,215 @@
+"""Keys, owners, and what pages of other sites may do."""
+
+import re
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+from scripted_engine import ScriptedEngine
+from server import serve_in_thread
+from typer.testing import CliRunner
+
+from rwkv7.chat.template import TEMPLATES
+from rwkv7.cli import app
+from rwkv7.server import run
+from rwkv7.server.keys import Keys, own_owner, read_owners
+from rwkv7.server.reference.operations import OPERATIONS
+from rwkv7.server.settings import Settings
+from rwkv7.sessions.service import Service
+
+CHAT = "/v1/chat/completions"
+HI = {"messages": [{"role": "user", "content": "Hi"}]}
+SITE = "https://chat.example"
+KEYS = Keys([("ada", "old-secret"), ("ada", "new-secret"), ("bob", "bob-secret")])
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+ADA, BOB = bearer("old-secret"), bearer("bob-secret")
+
+
+def running(engine, **settings):
+    with (
+        serve_in_thread(Service(engine, TEMPLATES["g1"]), **settings) as url,
+        httpx.Client(base_url=url, timeout=20, trust_env=False) as http,
+    ):
+        yield http
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return ScriptedEngine("Hello")
+
+
+@pytest.fixture(scope="module")
+def http(engine):
+    yield from running(engine, keys=KEYS, origins=(SITE,))
+
+
+@pytest.fixture(scope="module")
+def keyless():
+    yield from running(ScriptedEngine("Hello"))
+
+
+def test_only_routes_without_anyones_data_are_open(http):
+    routes = [operation.route for operation in OPERATIONS]
+    routes += ["GET /", "GET /web/main.js", "GET /docs", "GET /openapi.json", "GET /nowhere", "GET /health/"]
+    opened = set()
+    for route in routes:
+        method, path = re.sub(r"\{\w+\}", "x", route).split()
+        if http.request(method, path).status_code != 401:
+            opened.add(path)
+    assert opened == {"/", "/web/main.js", "/docs", "/openapi.json", "/health", "/metrics"}
+    assert http.get("/web/%2e%2e/v1/sessions").status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        (ADA, 200),
+        ({"authorization": "bearer  new-secret"}, 200),
+        ({"x-api-key": "bob-secret"}, 200),
+        ({"x-api-key": "bob-secret"} | bearer("a-proxy's-token"), 200),
+        ({}, 401),
+        (bearer("old-secre"), 401),
+        (bearer("old-secrets"), 401),
+        (bearer("ada"), 401),
+        ({"authorization": "Basic old-secret"}, 401),
+        ({"authorization": "Bearer", "x-api-key": ""}, 401),
+        ({"authorization": b"Bearer \xff"}, 401),
+    ],
+)
+def test_a_key_comes_in_either_header(http, headers, status):
+    response = http.post(CHAT, json=HI, headers=headers)
+    assert response.status_code == status and "secre" not in response.text
+    if status == 401:
+        assert (response.json()["error"]["code"], response.headers["www-authenticate"]) == ("invalid_api_key", "Bearer")
+
+
+@pytest.mark.clients
+def test_anthropics_client_sends_its_key_and_reads_the_refusal(http):
+    anthropic = pytest.importorskip("anthropic", reason="needs the `clients` extra")
+
+    def ask(key):
+        return anthropic.Anthropic(base_url=str(http.base_url), api_key=key).messages.create(
+            model="m", max_tokens=9, **HI
+        )
+
+    assert ask("bob-secret").content[0].text == "Hello"
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error") as caught:
+        ask("wrong")
+    assert caught.value.request_id
+
+
+def test_sessions_belong_to_their_owner_whichever_key_it_uses(http, engine):
+    http.post(CHAT, json={"messages": [{"role": "user", "content": "Mine"}], "session_id": "s"}, headers=ADA)
+    assert http.get("/v1/sessions", headers=BOB).json()["data"] == []
+    for method, path, body in [
+        ("GET", "", None),
+        ("GET", "/export", None),
+        ("POST", "/fork", {"id": "t"}),
+        ("POST", "/rewind", {"turn": 0}),
+        ("DELETE", "", None),
+    ]:
+        assert http.request(method, f"/v1/sessions/s{path}", json=body, headers=BOB).status_code == 404
+    http.post(CHAT, json=HI | {"session_id": "s"}, headers=BOB).raise_for_status()
+    assert "Mine" not in engine.last_prompt
+    mine = http.get("/v1/sessions/s", headers=bearer("new-secret")).json()
+    assert [message["content"] for message in mine["messages"]] == ["Mine", "Hello"]
+
+
+def test_stored_responses_belong_to_their_owner(http):
+    stored = http.post("/v1/responses", json={"input": "Mine"}, headers=ADA).json()["id"]
+    sequel = {"input": "And?", "previous_response_id": stored}
+    for headers, status in ((BOB, 404), (ADA, 200)):
+        assert http.get(f"/v1/responses/{stored}", headers=headers).status_code == status
+        assert http.post("/v1/responses", json=sequel, headers=headers).status_code == status
+        assert http.delete(f"/v1/responses/{stored}", headers=headers).status_code == status
+
+
+def test_a_cached_prefix_tells_no_other_owner_what_was_asked(http, engine):
+    for headers in (ADA, BOB, bearer("new-secret")):
+        http.post("/v1/completions", json={"prompt": "private " * 100}, headers=headers)
+    assert engine.resumed[-3:] == [0, 0, 512]
+
+
+def test_only_listed_origins_may_read_responses(http, keyless):
+    def allowed(server, origin):
+        asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        preflight = server.options(CHAT, headers={"origin": origin} | asking)
+        served = server.post(CHAT, json=HI | {"stream": True}, headers={"origin": origin} | ADA)
+        refused = server.get("/v1/models/unknown", headers={"origin": origin})
+        return [each.headers.get("access-control-allow-origin") for each in (preflight, served, refused)]
+
+    assert allowed(http, SITE) == [SITE] * 3
+    assert allowed(http, f"{SITE}.other.example") == allowed(keyless, SITE) == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("host", "headers", "status"),
+    [
+        ("site.example:{}", {"accept-language": "en"}, 403),
+        ("site.example:{}", {"origin": "http://site.example"}, 403),
+        ("127.0.0.1.site.example:{}", {"accept-language": ""}, 403),
+        ("site.example:{}", {}, 200),  # a program
+        ("site.example:{}", {"accept-language": "*", "sec-fetch-mode": "cors"}, 200),  # Node's fetch
+        ("site.example", {"accept-language": "en"}, 200),  # through a proxy
+        *[(f"{name}:{{}}", {"accept-language": "en"}, 200) for name in ("localhost", "[::1]", "10.0.0.1", "a.local")],
+    ],
+)
+def test_without_keys_a_browser_is_not_served_under_another_sites_name(keyless, http, host, headers, status):
+    for server, expected in ((keyless, status), (http, 200)):
+        named = {"host": host.format(urlsplit(str(server.base_url)).port)}
+        assert server.get("/v1/sessions", headers=headers | named | ADA).status_code == expected
+
+
+@pytest.mark.parametrize(
+    ("address", "settings", "warns"),
+    [
+        ("0.0.0.0", {}, True),
+        ("::", {}, True),
+        ("127.0.0.1", {"origins": ("*",)}, True),
+        ("0.0.0.0", {"keys": KEYS, "origins": ("*",)}, False),
+        ("127.0.0.1", {"origins": (SITE,)}, False),
+        ("::1", {}, False),
+    ],
+)
+def test_an_exposed_server_without_keys_warns(caplog, address, settings, warns):
+    run._warn_if_open(address, Settings(**settings))
+    assert ("--api-key" in caplog.text) == warns
+
+
+def test_the_owner_of_a_lone_key_never_changes():
+    """Sessions are stored under it. The digits are from `openssl kdf`."""
+    assert own_owner("secret") == ("key-4aab311c342d09d5dd5a9dd6", "secret")
+
+
+def test_a_file_of_keys_may_have_comments_and_any_line_ends(tmp_path):
+    (file := tmp_path / "keys").write_bytes(b"\xef\xbb\xbf# Who\r\n\r\nada@lab \t a#1\r\n  local b\n")
+    assert list(read_owners(file)) == [("ada@lab", "a#1"), ("local", "b")]
+
+
+@pytest.mark.parametrize(
+    ("options", "content", "cause"),
+    [
+        (["--api-key", ""], None, "visible ASCII"),
+        (["--api-key", "a secret"], None, "visible ASCII"),
+        (["--api-keys", "secret"], None, "cannot be read"),
+        ([], b"# none yet\n", "has no keys"),
+        ([], b"ada a\nsecret\n", "line 2"),
+        ([], b"a/b secret\n", "line 1"),
+        ([], b"ada secret\nbob secret\n", "the same key"),
+        (["--api-key", "secret"], b"ada secret\n", "the same key"),
+        ([], "ada secret".encode("utf-16"), "not UTF-8"),
+        (["--allow-origin", "chat.example"], None, "is not like"),
+        (["--port", "tcp://10.0.0.1:80"], None, "--port"),
+    ],
+)
+def test_bad_options_stop_the_server_and_show_no_key(tmp_path_factory, options, content, cause):
+    if content:
+        (file := tmp_path_factory.mktemp("keys") / "file").write_bytes(content)
+        options = [*options, "--api-keys", str(file)]
+    result = CliRunner().invoke(app, ["serve", "--model", "no-such-model.pth", "--port", "0", *options])
+    assert result.exit_code == 2 and cause in result.output and "secret" not in result.output
