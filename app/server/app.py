@@ -4,10 +4,11 @@ import asyncio
 import time
 from dataclasses import replace
 
-from fastapi import FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
 from rwkv7 import web
 from rwkv7.engine.errors import EngineError, RequestError
@@ -41,8 +42,8 @@ def create_app(
     settings: Settings = _DEFAULTS,
     gate: Gate | None = None,
     log: RequestLog | None = None,
-) -> FastAPI:
-    app = FastAPI(title="rwkv7", openapi_url=None)
+) -> Starlette:
+    app = Starlette()
     for kind in (RequestError, EngineError, Overloaded, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, handle_error)
 

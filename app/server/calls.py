@@ -3,9 +3,9 @@
 import json
 from collections.abc import Callable, Mapping
 
-from fastapi import Request, Response
-from fastapi.concurrency import run_in_threadpool
-from starlette.requests import ClientDisconnect
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
 from rwkv7.engine.errors import RequestError
 from rwkv7.server.errors import json_response

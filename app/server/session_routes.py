@@ -3,8 +3,10 @@
 import asyncio
 from typing import Any, ClassVar
 
-from fastapi import FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
 
 from rwkv7.engine.errors import RequestError
 from rwkv7.server.calls import answer, attempt_of, owner_of, read_body
@@ -43,7 +45,7 @@ class RewindBody(Fields):
     turn: int
 
 
-def add_session_routes(app: FastAPI, service: Service, waker: Waker, gate: Gate, limits: Limits) -> None:
+def add_session_routes(app: Starlette, service: Service, waker: Waker, gate: Gate, limits: Limits) -> None:
     routes, one = _Routes(service, waker, gate, limits), "/v1/sessions/{id}"
     app.add_route("/v1/sessions", routes.page, methods=["GET"])
     app.add_route(one, routes.session, methods=["GET", "PUT", "DELETE"])

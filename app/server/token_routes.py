@@ -1,6 +1,8 @@
 """The tokenizer's routes, as lm-eval expects them."""
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
 
 from rwkv7.engine.engine import Engine
 from rwkv7.engine.messages import END_OF_TEXT
@@ -21,7 +23,7 @@ class DetokenizeBody(Fields):
     tokens: list[int]
 
 
-def add_token_routes(app: FastAPI, engine: Engine, limits: Limits) -> None:
+def add_token_routes(app: Starlette, engine: Engine, limits: Limits) -> None:
     async def tokenize(request: Request) -> Response:
         data = await read_body(request, limits.max_body)
         return await answer(lambda: _tokenize(engine, TokenizeBody.parse(data, limits)))

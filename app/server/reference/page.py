@@ -1,4 +1,4 @@
-"""The OpenAPI document as one page. FastAPI's own viewers would load scripts from other hosts; this loads nothing."""
+"""The OpenAPI document as one page. The usual viewers would load scripts from other hosts; this loads nothing."""
 
 import html
 import json

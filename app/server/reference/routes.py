@@ -2,8 +2,9 @@
 
 import functools
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
 
 from rwkv7.server.errors import json_response
 from rwkv7.server.reference.document import openapi
@@ -12,7 +13,7 @@ from rwkv7.server.reference.page import render
 _POLICY = {"content-security-policy": "default-src 'none'; style-src 'unsafe-inline'"}
 
 
-def add_reference_routes(app: FastAPI) -> None:
+def add_reference_routes(app: Starlette) -> None:
     document = functools.cache(openapi)
 
     # Not coroutines, so they run on a thread: the document takes a while to build.
