@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 Deliver = Callable[[Update], None]
 _STALL_SECONDS = 300
 _CPU_PATIENCE = 30  # times as long, while a CPU is at work: one step of a large model can take it minutes
-_BUSY_SHARE = 0.05  # of a core
+_BUSY_SHARE = 0.02  # of a core
 _WATCH_SECONDS = 1
 _STALLED = "the engine has stalled"
 

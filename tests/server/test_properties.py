@@ -79,7 +79,8 @@ def mutated(rng, document, names=()):
         if not (spots := list(places(document))):
             break
         (holder, key), (other, other_key) = rng.choice(spots), rng.choice(spots)
-        value = copy.deepcopy(rng.choice(ODD) if rng.random() < 0.8 else other[other_key])
+        alike = [odd for odd in ODD if type(odd) is type(holder[key])]  # these get past the checks of types
+        value = copy.deepcopy(rng.choice(rng.choice((ODD, alike))) if rng.random() < 0.8 else other[other_key])
         if (chance := rng.random()) < 0.15:
             del holder[key]
         elif chance < 0.45 and names:
