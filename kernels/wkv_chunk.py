@@ -42,7 +42,7 @@ from rwkv7.kernels.wkv_step import load_weights, locate_head
 
 _CHUNK = tl.constexpr(CHUNK)
 _LEVELS = tl.constexpr(CHUNK.bit_length() - 1)
-_LIFT = tl.constexpr(2.0**14)  # keeps the slowest log-decays out of fp16's subnormal range
+LIFT = tl.constexpr(2.0**14)  # keeps the slowest log-decays out of fp16's subnormal range
 _PLAIN_CHUNK = 32  # a CPU pays for every operation, and those within a chunk grow with its length
 
 
@@ -63,7 +63,7 @@ def make_selectors(device: torch.device) -> torch.Tensor:
 
 
 @triton.jit
-def _half(x):
+def half(x):
     return x.to(tl.float16)
 
 
@@ -74,15 +74,15 @@ def _tf32(x):
 
 
 @triton.jit
-def _invert(lower):
+def invert(lower):
     """(I − lower)⁻¹ by substitution on doubling blocks. A power series would cancel on repeated tokens."""
     t = tl.arange(0, _CHUNK)
     apart = t[:, None] ^ t[None, :]  # its highest bit is the level at which two tokens' blocks join
-    inverse = _half(tl.where(apart == 0, 1.0, tl.where(apart == 1, lower, 0.0)))
-    lower = _half(lower)
+    inverse = half(tl.where(apart == 0, 1.0, tl.where(apart == 1, lower, 0.0)))
+    lower = half(lower)
     for level in tl.static_range(1, _LEVELS):
-        joined = tl.dot(_half(tl.dot(inverse, lower)), inverse)
-        inverse = inverse + _half(joined) * _half(apart >> level == 1)
+        joined = tl.dot(half(tl.dot(inverse, lower)), inverse)
+        inverse = inverse + half(joined) * half(apart >> level == 1)
     return inverse
 
 
@@ -112,9 +112,9 @@ def _prepare(inputs, weights, chunk_rows, chunk_sizes, scratch, WIDTH: tl.conste
     )
     residual_gate = tl.load(gates + 2 * WIDTH, live, 0.0)
     decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, _, _, _ = load_weights(weights, channel)
-    v = _half(to_value(v, first_v, residual_gate, residual_bias))
-    lifted = _half(to_log_decay(decay_gate, decay_bias) * tl.where(live, _LIFT, 0.0))
-    total_decay = tl.exp2(tl.sum(lifted.to(tl.float32), 0) * (LOG2_E / _LIFT))
+    v = half(to_value(v, first_v, residual_gate, residual_bias))
+    lifted = half(to_log_decay(decay_gate, decay_bias) * tl.where(live, LIFT, 0.0))
+    total_decay = tl.exp2(tl.sum(lifted.to(tl.float32), 0) * (LOG2_E / LIFT))
     tl.store(scratch.decays + chunk * WIDTH + channel, total_decay)
 
     # A product with the identity widens a tile into the tensor cores' layout. Left to convert it, the compiler works
@@ -123,22 +123,22 @@ def _prepare(inputs, weights, chunk_rows, chunk_sizes, scratch, WIDTH: tl.conste
     r, v = tl.dot(itself, r), tl.dot(itself, v)
     bonus = tl.sum(r * k * bonus.to(tl.float32), 1, keep_dims=True)
     tl.store(scratch.bonus + to, v * bonus, live)
-    v = _half(v)
-    g = tl.dot(up_to, lifted) * (LOG2_E / _LIFT)
+    v = half(v)
+    g = tl.dot(up_to, lifted) * (LOG2_E / LIFT)
     growth = tl.exp2(-g)
     r, b, k = r * tl.exp2(g), replacement * growth, k * growth
-    b_end, k_end = _half(b * total_decay), _half(k * total_decay)
+    b_end, k_end = half(b * total_decay), half(k * total_decay)
     b, k = _tf32(b).T, _tf32(k).T
-    rb = _half(tl.dot(_tf32(r), b) * causal)
-    rk = _half(tl.dot(_tf32(r), k) * causal)
-    r = _half(r)
-    a = -removal * tl.exp2(tl.dot(before, lifted) * (LOG2_E / _LIFT))
-    ak = _half(tl.dot(_tf32(a), k) * strict)
+    rb = half(tl.dot(_tf32(r), b) * causal)
+    rk = half(tl.dot(_tf32(r), k) * causal)
+    r = half(r)
+    a = -removal * tl.exp2(tl.dot(before, lifted) * (LOG2_E / LIFT))
+    ak = half(tl.dot(_tf32(a), k) * strict)
     ab = tl.dot(_tf32(a), b) * strict
-    a = _half(a)
-    inverse = _invert(ab)
-    w = _half(tl.dot(inverse, a))
-    u = _half(tl.dot(_half(tl.dot(inverse, ak)), v))
+    a = half(a)
+    inverse = invert(ab)
+    w = half(tl.dot(inverse, a))
+    u = half(tl.dot(half(tl.dot(inverse, ak)), v))
 
     tl.store(scratch.queries + to, tl.dot(rb, w, r.to(tl.float32)), live)
     tl.store(scratch.local + to, tl.dot(rb, u, tl.dot(rk, v)), live)
@@ -163,7 +163,7 @@ def _scan(state, batch, scratch, WIDTH: tl.constexpr):
         transition = tl.load(locate_head(scratch.transitions, chunk, channel, WIDTH))
         added = load_float(locate_head(scratch.states, chunk, channel, WIDTH))
         decay = tl.load(scratch.decays + chunk * WIDTH + channel)
-        before = _half(saturate(matrix))
+        before = half(saturate(matrix))
         matrix = tl.dot(before, transition, matrix * decay[None, :] + added)
         tl.store(locate_head(scratch.states, chunk, channel, WIDTH), before)
     store_state(pointer, matrix, position, channel, tl.arange(0, HEAD))
