@@ -1,11 +1,14 @@
 """Tuned states: the WKV matrices that a model starts from in place of zeros."""
 
 import hashlib
+import io
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import safetensors.torch
 import torch
 
 from rwkv7.weights.errors import LoadError, brief
@@ -13,6 +16,7 @@ from rwkv7.weights.formats import is_pickle, map_tensors
 from rwkv7.weights.shape import ModelShape
 
 _KEY = re.compile(r"(?:^|\.)blocks\.([0-9]+)\.att\.time_state$")
+_SAFETENSORS_SUFFIXES = (".st", ".safetensors")
 
 
 class TunedState(NamedTuple):
@@ -49,3 +53,46 @@ def _read(file: Path, shape: ModelShape) -> torch.Tensor:
         raise LoadError(f"{file} holds values that are not finite; its tuning diverged, so tune it again.")
     # The web-rwkv and Ai00 converters, which write the safetensors ones, swap the last two axes.
     return wkv if is_pickle(file) else wkv.mT.contiguous()
+
+
+def check_replaceable(file: Path) -> None:
+    """Refuse, before any work is done, a place where a state cannot be written or would destroy something else."""
+    try:
+        if file.exists() and not (file.is_file() and (file.stat().st_size == 0 or _holds_only_a_state(file))):
+            raise LoadError(f"{file} exists and is not a tuned state; choose another name, or delete it first.")
+        _partial(file).touch()
+        _partial(file).unlink()
+    except OSError as error:
+        raise LoadError(f"Cannot write {file} ({brief(error)}); check the path and its permissions.") from error
+
+
+def write_tuned_state(file: Path, wkv: torch.Tensor) -> None:
+    """Replace `file` wholly or not at all. wkv: fp32 (layers, heads, values, keys)."""
+    layers = {f"blocks.{layer}.att.time_state": state.to("cpu", copy=True) for layer, state in enumerate(wkv)}
+    if file.suffix.lower() in _SAFETENSORS_SUFFIXES:
+        data = safetensors.torch.save({name: state.mT.contiguous() for name, state in layers.items()})
+    else:
+        torch.save(layers, buffer := io.BytesIO())
+        data = buffer.getvalue()
+    partial = _partial(file)
+    try:
+        with partial.open("wb") as stream:
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file.resolve())
+    except OSError as error:
+        raise LoadError(f"Cannot write {file} ({brief(error)}).") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _partial(file: Path) -> Path:
+    return file.resolve().with_name(f".{file.name}.{os.getpid()}.partial")
+
+
+def _holds_only_a_state(file: Path) -> bool:
+    try:
+        return all(map(_KEY.search, map_tensors(file)))
+    except LoadError:
+        return False

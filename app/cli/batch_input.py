@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,14 +54,19 @@ class Task(NamedTuple):
     messages: object = None
 
 
-def read_tasks(path: Path, params: SamplingParams, *, chat: bool) -> list[Task]:
+def read_records(path: Path, plain_field: str, what: str) -> Iterator[tuple[Line, dict[str, Any]]]:
+    """Each line with its object. In a file of plain text, that has the line as its `plain_field`."""
     if path.suffix.lower() in _TABLE_SUFFIXES:
-        raise RequestError(f"{path} is a table. Save it as JSON Lines, or its prompts alone as a .txt file.")
+        raise RequestError(f"{path} is a table. Save it as JSON Lines, or its {what} alone as a .txt file.")
     lines = read_lines(path)
     if not lines:
-        raise RequestError(f"{path} holds no prompts.")
+        raise RequestError(f"{path} holds no {what}.")
     is_json = path.suffix.lower() in _JSON_SUFFIXES or _OBJECT_START.match(lines[0].text)
-    return [_task(line, line.json_object() if is_json else {"prompt": line.text}, params, chat) for line in lines]
+    return ((line, line.json_object() if is_json else {plain_field: line.text}) for line in lines)
+
+
+def read_tasks(path: Path, params: SamplingParams, *, chat: bool) -> list[Task]:
+    return [_task(line, fields, params, chat) for line, fields in read_records(path, "prompt", "prompts")]
 
 
 def _task(line: Line, fields: dict[str, Any], params: SamplingParams, chat: bool) -> Task:

@@ -44,16 +44,13 @@ def _draw_reading(progress: Callable[[], tuple[int, int]], ended: threading.Even
             bar.update(task, completed=read, total=total)
 
 
-class BatchProgress:
-    """Counts the finished prompts of a file, `done` of which an earlier run finished."""
+class _Counter:
+    """A bar while the block lasts, or else a line now and then."""
 
-    def __init__(self, done: int, total: int, *, draw: bool) -> None:
-        self._done = done
-        self._total = total
-        self._tokens = 0
-        self._started = self._logged = time.monotonic()
-        self._bar = _bar("prompts")
-        self._task = self._bar.add_task("Generating", completed=done, total=total, detail="")
+    def __init__(self, description: str, unit: str, done: int, total: int, *, draw: bool) -> None:
+        self._logged = time.monotonic()
+        self._bar = _bar(unit)
+        self._task = self._bar.add_task(description, completed=done, total=total, detail="")
         self._drawn = draw and self._bar.console.is_interactive
 
     def __enter__(self) -> Self:
@@ -64,6 +61,24 @@ class BatchProgress:
     def __exit__(self, *exception: object) -> None:
         if self._drawn:
             self._bar.stop()
+
+    def _show(self, done: int, detail: str, line: str) -> None:
+        if self._drawn:
+            self._bar.update(self._task, completed=done, detail=detail)
+        elif time.monotonic() - self._logged > _LOG_SECONDS:
+            self._logged = time.monotonic()
+            print(f"[{line}]", file=sys.stderr, flush=True)
+
+
+class BatchProgress(_Counter):
+    """Counts the finished prompts of a file, `done` of which an earlier run finished."""
+
+    def __init__(self, done: int, total: int, *, draw: bool) -> None:
+        super().__init__("Generating", "prompts", done, total, draw=draw)
+        self._done = done
+        self._total = total
+        self._tokens = 0
+        self._started = time.monotonic()
 
     @property
     def summary(self) -> str:
@@ -77,11 +92,17 @@ class BatchProgress:
     def add(self, tokens: int) -> None:
         self._done += 1
         self._tokens += tokens
-        if self._drawn:
-            self._bar.update(self._task, completed=self._done, detail=self._speed)
-        elif time.monotonic() - self._logged > _LOG_SECONDS:
-            self._logged = time.monotonic()
-            print(f"[{self.summary}]", file=sys.stderr, flush=True)
+        self._show(self._done, self._speed, self.summary)
+
+
+class TuneProgress(_Counter):
+    def __init__(self, steps: int) -> None:
+        super().__init__("Tuning", "steps", 0, steps, draw=True)
+        self._steps = steps
+
+    def update(self, step: int, loss: float, held_out: float | None) -> None:
+        detail = f"loss {loss:.3f}" + ("" if held_out is None else f", held out {held_out:.3f}")
+        self._show(step, detail, f"{step:,} of {self._steps:,} steps, {detail}")
 
 
 def _bar(unit: str) -> "Progress":

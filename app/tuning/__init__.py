@@ -1,0 +1,1 @@
+"""Training a starting state: examples, their tokens, the loop and its plot."""

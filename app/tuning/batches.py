@@ -1,0 +1,43 @@
+"""Which samples are held out, and which share a step."""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+
+from rwkv7.engine.errors import RequestError
+from rwkv7.model.objective import Sample
+
+_MOST_HELD_OUT = 100  # by default; they are read again at every check
+_LEAST_ROOM = 32  # a sample's own state and its padding take as much memory as about this many tokens
+
+
+def hold_out(groups: Sequence[list[Sample]], count: int | None, random: Random) -> tuple[list[Sample], list[Sample]]:
+    """Return the samples to train on, and those of `count` examples. Copies of an example stay on one side."""
+    copies: dict[tuple[tuple[int, ...], ...], list[Sample]] = {}
+    for group in groups:
+        copies.setdefault(tuple(tuple(sample.tokens) for sample in group), []).extend(group)
+    distinct = random.sample(list(copies.values()), len(copies))
+    if count is None:
+        count = min(len(distinct) // 10, _MOST_HELD_OUT)
+    if count >= len(distinct):
+        raise RequestError(f"--held-out {count} leaves none of the {len(distinct):,} different examples to learn from.")
+    return [s for group in distinct[count:] for s in group], [s for group in distinct[:count] for s in group]
+
+
+def pack(samples: Sequence[Sample], tokens: int) -> list[list[Sample]]:
+    """Batches of up to `tokens`, in order. A longer sample is a batch by itself."""
+    batches: list[list[Sample]] = []
+    room = 0
+    for sample in samples:
+        size = max(len(sample.tokens) - 1, _LEAST_ROOM)
+        if size > room:
+            batches.append([])
+            room = tokens
+        batches[-1].append(sample)
+        room -= size
+    return batches
+
+
+def endless(samples: Sequence[Sample], tokens: int, random: Random) -> Iterator[list[Sample]]:
+    """Pass after pass over the samples, each in a new order."""
+    while True:
+        yield from pack(random.sample(samples, len(samples)), tokens)

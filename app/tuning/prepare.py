@@ -1,0 +1,92 @@
+"""From examples and options to a trainer with its model loaded."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from random import Random
+
+import torch
+
+from rwkv7.chat.template import TEMPLATES, template_for
+from rwkv7.engine.options import EngineOptions
+from rwkv7.model.loader import load_network
+from rwkv7.model.memory import free_memory
+from rwkv7.model.objective import Objective
+from rwkv7.model.placement import Placement, choose_device, choose_dtype, place
+from rwkv7.tuning.batches import endless, hold_out, pack
+from rwkv7.tuning.examples import Example
+from rwkv7.tuning.samples import to_samples
+from rwkv7.tuning.trainer import Trainer
+from rwkv7.weights.errors import LoadError
+from rwkv7.weights.shape import ModelShape
+from rwkv7.weights.source import open_model
+from rwkv7.weights.tuned import check_replaceable, write_tuned_state
+
+log = logging.getLogger(__name__)
+
+_GPU_TOKENS, _CPU_TOKENS = 4096, 512
+_PASSES, _FEWEST_STEPS = 3, 40
+_CHECKED_BATCHES = 4  # of the training samples, if none are held out
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneOptions:
+    """None leaves the choice to the data and the device."""
+
+    template: str | None
+    steps: int | None
+    learning_rate: float
+    batch_tokens: int | None
+    held_out: int | None
+    seed: int
+
+
+@contextmanager
+def open_trainer(
+    examples: Sequence[Example], output: Path, model: EngineOptions, options: TuneOptions
+) -> Iterator[tuple[Trainer, bool]]:
+    """Yields a trainer that writes its best state to `output`, and whether it checks on held-out samples."""
+    if options.template is not None and options.template not in TEMPLATES:
+        raise LoadError(f"Unknown template {options.template!r}: use {' or '.join(TEMPLATES)}.")
+    check_replaceable(output)
+    device, dtype = choose_device(model.device), choose_dtype(model.dtype)
+    source = open_model(model.model, model.tokenizer, str(device))
+    template = TEMPLATES[options.template] if options.template else template_for(source.origin)
+
+    tokens, random = (
+        options.batch_tokens or (_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS),
+        Random(options.seed),
+    )
+    groups = to_samples(examples, template, source.tokenizer, max(tokens, _GPU_TOKENS))
+    training, held_out = hold_out(groups, options.held_out, random)
+    one_pass = pack(training, tokens)
+    checked = pack(held_out, tokens) or one_pass[:_CHECKED_BATCHES]
+    steps = options.steps or max(_PASSES * len(one_pass), _FEWEST_STEPS)
+
+    shape = source.checkpoint.shape
+    log.info("Loading %s: %d layers of width %d", source.name, shape.layers, shape.width)
+    placement = _place(shape, device, dtype)
+    log.info("Chat template: %s", template.name)
+    log.info("Samples: %d to learn from, %d held out. Steps to a pass: %d", len(training), len(held_out), len(one_pass))
+    try:
+        with placement.current():
+            objective, keep = Objective(load_network(source.checkpoint, placement)), partial(write_tuned_state, output)
+            batches = endless(training, tokens, random)
+            yield Trainer(objective, batches, checked, steps, options.learning_rate, keep), bool(held_out)
+    except torch.OutOfMemoryError:
+        raise LoadError(f"{device} ran out of memory: lower --batch-tokens, or choose a smaller model.") from None
+
+
+def _place(shape: ModelShape, device: torch.device, dtype: torch.dtype | None) -> Placement:
+    # A CPU has no quick way to multiply by fp16 weights from the other side, as a backward pass does.
+    placement = place(shape, device, torch.float32 if device.type == "cpu" else dtype, torch.float32)
+    weights, free = shape.parameters * placement.weight_dtype.itemsize, free_memory(device)
+    if weights > free:
+        raise LoadError(
+            f"Not enough memory on {device}: the weights take {weights / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. "
+            "Choose a smaller model, or free some memory."
+        )
+    return placement
