@@ -1,10 +1,12 @@
 import os
 import signal
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
+from backends import S3, Valkey
 
 # Without a GPU the kernels run in Triton's interpreter, which has to be chosen before they are imported.
 if not torch.cuda.is_available():
@@ -16,15 +18,17 @@ torch.set_num_threads(1)
 # A shell's background jobs ignore Ctrl-C, which some tests press.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+_EXTRAS = ("clients", "browser", "replicas")
+
 
 def pytest_addoption(parser):
-    parser.addoption("--require-extras", action="store_true", help="fail where a client or Chromium is missing")
+    parser.addoption("--require-extras", action="store_true", help="fail where a client, server or tool is missing")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    return _required(report, item) if any(map(item.get_closest_marker, ("clients", "browser"))) else report
+    return _required(report, item) if any(map(item.get_closest_marker, _EXTRAS)) else report
 
 
 @pytest.hookimpl(wrapper=True)
@@ -57,6 +61,39 @@ def scratch_data_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         yield
+
+
+@pytest.fixture(scope="session")
+def valkey_server(tmp_path_factory):
+    with closing(Valkey(tmp_path_factory.mktemp("valkey"))) as server:
+        yield server
+
+
+@pytest.fixture
+def valkey(valkey_server):
+    """Running, empty, and with the settings of deploy/valkey.conf."""
+    yield valkey_server
+    valkey_server.reset()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with closing(S3(tmp_path_factory.mktemp("s3"))) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The environment leads S3 clients to it, and nowhere else."""
+    import s3fs
+
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        monkeypatch.delenv(name)
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()  # a client keeps the environment that it was made in
+    yield s3_server
+    s3_server.resume()
 
 
 @pytest.fixture(autouse=True)

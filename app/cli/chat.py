@@ -26,6 +26,8 @@ def chat(
     ] = None,
     system: Annotated[str | None, Option("--system", metavar="TEXT", help="The system message.")] = None,
     data_dir: options.DataDirOption = None,
+    session_store: options.SessionStoreOption = None,
+    state_store: options.StateStoreOption = None,
     disk_cache: options.DiskCacheOption = None,
     max_tokens: options.MaxTokensOption = None,
     temperature: options.TemperatureOption = None,
@@ -56,7 +58,7 @@ def chat(
     )
     if sys.stdin is None:
         raise RequestError("Standard input is closed, so there is nothing to answer.")
-    sessions = SessionOptions(data_dir=data_folder(data_dir))
+    sessions = SessionOptions(data_dir=data_folder(data_dir), session_store=session_store, state_store=state_store)
     if session is not None:
         _check_session(sessions, session)
     with closing(Service.load(engine_options, template, sessions)) as service:
@@ -72,11 +74,13 @@ def chat(
 
 def _check_session(sessions: "SessionOptions", name: str) -> None:
     """Before a model takes its time to load."""
-    from rwkv7.sessions.catalog import Catalog
     from rwkv7.sessions.log import LOCAL, make_key
+    from rwkv7.sessions.stores import check_store, open_store
 
-    with closing(Catalog.without_model(sessions)) as catalog:
-        session = catalog.store.load(make_key(LOCAL, name, "--session"))
+    key = make_key(LOCAL, name, "--session")
+    with closing(open_store(sessions)) as store:
+        session = store.load(key)
+    check_store(sessions)
     if session and session.setup.kind != "chat":
         raise RequestError(f"Session {name} holds raw text, so it cannot be continued as a chat.")
 

@@ -1,6 +1,7 @@
 """`rwkv7 sessions`. None of these loads a model."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -8,9 +9,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, BadParameter, Option, Typer
 
-from rwkv7.cli.options import DataDirOption
+from rwkv7.cli.options import DataDirOption, SessionStoreOption, StateStoreOption
 from rwkv7.cli.terminal import notice, printable
 from rwkv7.cli.transcript import count, transcript
 from rwkv7.engine.errors import RequestError
@@ -23,17 +24,41 @@ sessions = Typer(help="List, show, export, import and delete saved sessions.", n
 
 _STREAM = Path("-")
 
+
+def _owner(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._:@-]{1,128}", name):
+        raise BadParameter("it must be 1 to 128 letters, digits and ._:@-")
+    return name
+
+
+OwnerOption = Annotated[
+    str,
+    Option(
+        "--owner",
+        metavar="NAME",
+        parser=_owner,
+        help="Whose sessions: a name from the server's --api-keys file, or the key-… that its log shows for a key.",
+    ),
+]
 IdArgument = Annotated[str, Argument(metavar="ID", help="The session's id.")]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON, with the fields of the HTTP API.")]
 
 
 @sessions.command("list")
-def list_(as_json: JsonOption = False, data_dir: DataDirOption = None) -> None:
+def list_(
+    as_json: JsonOption = False,
+    owner: OwnerOption = LOCAL,
+    data_dir: DataDirOption = None,
+    session_store: SessionStoreOption = None,
+    state_store: StateStoreOption = None,
+) -> None:
     """List the sessions, the latest first."""
-    with _catalog(data_dir) as catalog:
-        found = sorted(_every_session(catalog), key=lambda session: session.updated, reverse=True)
+    with _catalog(data_dir, session_store, state_store) as catalog:
+        found = sorted(_every_session(catalog, owner), key=lambda session: session.updated, reverse=True)
     if as_json:
         print(json.dumps([session.describe() for session in found], indent=2))
+    elif not found and owner != LOCAL:
+        notice(f"{owner} has no sessions.")
     elif not found:
         notice("There are no sessions. `rwkv7 chat --session NAME` starts one.")
     else:
@@ -44,10 +69,17 @@ def list_(as_json: JsonOption = False, data_dir: DataDirOption = None) -> None:
 
 
 @sessions.command()
-def show(session_id: IdArgument, as_json: JsonOption = False, data_dir: DataDirOption = None) -> None:
+def show(
+    session_id: IdArgument,
+    as_json: JsonOption = False,
+    owner: OwnerOption = LOCAL,
+    data_dir: DataDirOption = None,
+    session_store: SessionStoreOption = None,
+    state_store: StateStoreOption = None,
+) -> None:
     """Print a session's transcript."""
-    with _catalog(data_dir) as catalog:
-        described = catalog.read(make_key(LOCAL, session_id, "the id")).describe()
+    with _catalog(data_dir, session_store, state_store) as catalog:
+        described = catalog.read(make_key(owner, session_id, "the id")).describe()
     if as_json:
         print(json.dumps(described, indent=2))
     else:
@@ -60,13 +92,16 @@ def export(
     file: Annotated[
         Path | None, Argument(metavar="[FILE]", help="A new file, or - for standard output. By default ID.safetensors.")
     ] = None,
+    owner: OwnerOption = LOCAL,
     data_dir: DataDirOption = None,
+    session_store: SessionStoreOption = None,
+    state_store: StateStoreOption = None,
 ) -> None:
     """Write a session's log and state to one file."""
     if file == _STREAM and sys.stdout.isatty():
         raise RequestError("An export is not text: name a file, or redirect standard output.")
-    with _catalog(data_dir) as catalog:
-        data = catalog.export(make_key(LOCAL, session_id, "the id"))
+    with _catalog(data_dir, session_store, state_store) as catalog:
+        data = catalog.export(make_key(owner, session_id, "the id"))
     if file == _STREAM:
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
@@ -81,7 +116,10 @@ def import_(
     session_id: Annotated[
         str | None, Argument(metavar="[ID]", help="A new id. By default the file's name, less its suffix.")
     ] = None,
+    owner: OwnerOption = LOCAL,
     data_dir: DataDirOption = None,
+    session_store: SessionStoreOption = None,
+    state_store: StateStoreOption = None,
 ) -> None:
     """Make a new session from an export."""
     if file == _STREAM and session_id is None:
@@ -91,10 +129,10 @@ def import_(
     except OSError as error:
         raise RequestError(f"Cannot read {file}: {error.strerror}.") from None
     if session_id is None:
-        key = make_key(LOCAL, file.stem, "Give an id after the file's name. An id")
+        key = make_key(owner, file.stem, "Give an id after the file's name. An id")
     else:
-        key = make_key(LOCAL, session_id, "the id")
-    with _catalog(data_dir) as catalog:
+        key = make_key(owner, session_id, "the id")
+    with _catalog(data_dir, session_store, state_store) as catalog:
         session = catalog.restore(key, data)
     notice(f"Imported {key.id}, with {count(session.turns, 'turn')}.")
 
@@ -102,11 +140,14 @@ def import_(
 @sessions.command()
 def delete(
     session_ids: Annotated[list[str], Argument(metavar="ID...", help="The sessions to erase.")],
+    owner: OwnerOption = LOCAL,
     data_dir: DataDirOption = None,
+    session_store: SessionStoreOption = None,
+    state_store: StateStoreOption = None,
 ) -> None:
     """Erase sessions: their logs and their states."""
-    keys = [make_key(LOCAL, session_id, "the id") for session_id in dict.fromkeys(session_ids)]
-    with _catalog(data_dir) as catalog:
+    keys = [make_key(owner, session_id, "the id") for session_id in dict.fromkeys(session_ids)]
+    with _catalog(data_dir, session_store, state_store) as catalog:
         for key in keys:
             catalog.load(key)  # so that one mistyped id erases nothing
         for key in keys:
@@ -114,18 +155,19 @@ def delete(
     notice(f"Erased {count(len(keys), 'session')}.")
 
 
-def _catalog(data_dir: str | None) -> "closing[Catalog]":
+def _catalog(data_dir: str | None, session_store: str | None, state_store: str | None) -> "closing[Catalog]":
     from rwkv7.sessions.catalog import Catalog
     from rwkv7.sessions.options import SessionOptions, data_folder
 
-    return closing(Catalog.without_model(SessionOptions(data_dir=data_folder(data_dir))))
+    options = SessionOptions(data_dir=data_folder(data_dir), session_store=session_store, state_store=state_store)
+    return closing(Catalog.without_model(options))
 
 
-def _every_session(catalog: "Catalog") -> Iterator[Session]:
+def _every_session(catalog: "Catalog", owner: str) -> Iterator[Session]:
     """By id, since a server's turns would change any other order between pages."""
     after, more = None, True
     while more:
-        page, more = catalog.page(LOCAL, after)
+        page, more = catalog.page(owner, after)
         yield from page
         after = page[-1].key if page else None
 

@@ -1,6 +1,7 @@
 """Moving states between host slots and files, on side threads."""
 
 import logging
+import threading
 from collections.abc import Callable
 from functools import partial
 
@@ -16,6 +17,8 @@ from rwkv7.engine.step import Search, Step
 
 log = logging.getLogger(__name__)
 
+_TRANSFERS = 16  # to a remote store at once, and as many from it
+
 
 class Archive:
     """A file that cannot be written or read costs only the time to read its history again."""
@@ -26,8 +29,11 @@ class Archive:
         self._folder = folder
         self._host, self._info = executor.host, executor.info
         self._scheduler = scheduler
-        self._readers = SideThreads("reader", 2, post)
+        self._readers = SideThreads("reader", _TRANSFERS if folder.remote else 2, post)
         self._writer = SideThreads("writer", 1, post)  # one, so that a group's newest file is written last
+        # For the same reason, a group's uploads all take one lane.
+        self._lanes = [SideThreads("uploader", 1, post) for _ in range(2 * _TRANSFERS if folder.remote else 0)]
+        self._uploads = threading.Semaphore(_TRANSFERS)
         self._failing = False
 
     def start(self, step: Step) -> None:
@@ -35,14 +41,15 @@ class Archive:
         for search in step.searches:
             self._readers.run(partial(self._load, search), partial(self._scheduler.finish_search, search))
         for snapshot, slot in step.writes:
-            self._writer.run(partial(self._write, snapshot, slot), self._scheduler.cache.finish_write)
+            self._writer.run(partial(self._save, snapshot, slot), self._scheduler.cache.finish_write)
 
     def measure(self, then: Callable[[Room], None]) -> None:
         self._readers.run(self._folder.room, then)
 
     def close(self) -> None:
-        self._readers.close()
-        self._writer.close()
+        for threads in (self._readers, self._writer, *self._lanes):
+            threads.close()
+        self._folder.close()
 
     def _load(self, search: Search) -> Snapshot | None:
         for snapshot in reversed(self._folder.present(search.snapshots)):
@@ -52,11 +59,28 @@ class Archive:
                 return snapshot
         return None
 
-    def _write(self, snapshot: Snapshot, slot: int) -> int:
+    def _save(self, snapshot: Snapshot, slot: int) -> int:
         state = StoredState(self._info.fingerprint, snapshot.position, *self._host.read(slot))
+        if not np.isfinite(state.shifts).all():  # whatever is not finite in a layer reaches its channel mix's shift
+            return slot
+        if self._lanes:  # an upload works on a copy, so that the next can start
+            self._uploads.acquire()
+            copy = state._replace(shifts=state.shifts.copy(), wkv=state.wkv.copy())
+            lane = self._lanes[hash(snapshot.group) % len(self._lanes)]
+            lane.run(partial(self._upload, snapshot, copy), lambda _: None)
+        else:
+            self._write(snapshot, state)
+        return slot
+
+    def _upload(self, snapshot: Snapshot, state: StoredState) -> None:
         try:
-            if np.isfinite(state.shifts).all():  # whatever is not finite in a layer reaches its channel mix's shift
-                self._folder.write(snapshot, state)
+            self._write(snapshot, state)
+        finally:
+            self._uploads.release()
+
+    def _write(self, snapshot: Snapshot, state: StoredState) -> None:
+        try:
+            self._folder.write(snapshot, state)
             self._failing = False
         except FileNotFoundError:
             pass  # its group has been erased
@@ -64,4 +88,3 @@ class Archive:
             if not self._failing:
                 log.warning("Cannot write state files (%s): their histories will be read again when needed", error)
             self._failing = True
-        return slot

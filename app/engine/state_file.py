@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rwkv7.weights.shape import ModelShape
 
 FORMAT, VERSION = "rwkv7-state", 1
+SUFFIX = ".safetensors"
 _DTYPES = {"float16": "F16", "float32": "F32", "uint8": "U8"}
 
 

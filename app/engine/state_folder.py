@@ -1,139 +1,134 @@
 """State files, in a folder for each group. Processes may share them: a file never changes once it is there."""
 
-import contextlib
 import logging
 import os
 import re
-import secrets
-import shutil
-import threading
-import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from rwkv7.engine import state_file
+from rwkv7.engine.errors import EngineError
+from rwkv7.engine.local_files import LocalFiles
 from rwkv7.engine.messages import Room, Snapshot
-from rwkv7.engine.state_file import StateFileError, StoredState
+from rwkv7.engine.state_file import SUFFIX, StateFileError, StoredState
 
 log = logging.getLogger(__name__)
 
 DEFAULT_BUDGET = 32 * 2**30
-_SUFFIX = ".safetensors"
-_SLACK = 16  # the folder is measured again whenever this fraction of the budget has been added, and trimmed by as much
-_ABANDONED_SECONDS = 3600  # an unfinished file of this age belongs to a process that was killed
+
+
+class Files(Protocol):
+    """A place with folders that each hold one file. Whatever goes wrong is an OSError."""
+
+    remote: bool  # its calls mostly wait, so it takes many at once to keep it busy
+
+    def check(self) -> None:
+        """ConnectionError if it may only be down for now."""
+
+    def open(self, folder: str) -> None: ...
+
+    def names(self, folder: str) -> Collection[str]: ...
+
+    def read(self, folder: str, name: str) -> bytes: ...
+
+    def replace(self, folder: str, name: str, pieces: Sequence[bytes | memoryview]) -> None:
+        """Make this the folder's only file, wholly or not at all. FileNotFoundError if the folder is not open."""
+
+    def erase(self, folder: str) -> None:
+        """Remove its files, and close it."""
+
+    def room(self) -> Room: ...
+
+    def close(self) -> None: ...
 
 
 class StateFolder:
-    def __init__(self, path: str | os.PathLike[str], budget: int | None = None) -> None:
-        self._path = Path(path)
-        self._budget = DEFAULT_BUDGET if budget is None else budget
-        self._measured: int | None = None
-        self._added = 0
-        self._accounting = threading.Lock()
+    """`location` is a path, or s3://BUCKET/PREFIX."""
+
+    def __init__(self, location: str | os.PathLike[str], budget: int | None = None) -> None:
+        self._files: Files
+        if isinstance(location, str) and is_url(location):
+            self._files = _bucket(location)
+        else:
+            self._files = LocalFiles(Path(location), DEFAULT_BUDGET if budget is None else budget)
+        self.remote = self._files.remote
+
+    def check(self) -> None:
+        self._files.check()
 
     def open_group(self, group: str) -> None:
         """Files go only into a group that is open, so that no late write, by any process, can undo `erase`."""
-        self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._folder(group).mkdir(parents=True, exist_ok=True)
+        self._files.open(_folder(group))
 
     def read(self, snapshot: Snapshot) -> StoredState | None:
-        """None if the file is missing or damaged."""
-        file = self._file(snapshot)
+        """None if the file is missing, damaged or out of reach."""
+        folder, name = _folder(snapshot.group), _name(snapshot)
         try:
-            state, _ = state_file.parse(file.read_bytes())
-        except FileNotFoundError:
+            state, _ = state_file.parse(self._files.read(folder, name))
+        except (FileNotFoundError, ConnectionError):  # an outage is logged once, where it is noticed
             return None
         except (OSError, StateFileError) as error:
-            log.warning("Ignoring the state file %s, and reading its history again: %s", file, error)
+            log.warning("Ignoring the state file %s/%s, and reading its history again: %s", folder, name, error)
             return None
-        with contextlib.suppress(OSError):
-            os.utime(file)
         return state if state and state.position == snapshot.position else None
 
     def present(self, snapshots: Iterable[Snapshot]) -> list[Snapshot]:
-        """Those that have a file, at the cost of one listing a group."""
+        """Those that have a file within reach, at the cost of one listing a group."""
         snapshots = list(snapshots)
-        names = {file.name for group in {s.group for s in snapshots} for file in self._files(group)}
-        return [snapshot for snapshot in snapshots if snapshot.name + _SUFFIX in names]
+        try:
+            names = {group: self._files.names(_folder(group)) for group in {s.group for s in snapshots}}
+        except OSError:
+            return []
+        return [snapshot for snapshot in snapshots if snapshot.name + SUFFIX in names[snapshot.group]]
 
     def write(self, snapshot: Snapshot, state: StoredState) -> None:
         """Replace the group's files with this one, wholly or not at all. FileNotFoundError if the group is not open."""
-        file = self._file(snapshot)
-        unfinished = file.with_suffix(f".{secrets.token_hex(4)}.tmp")
-        before = self.size(snapshot.group)
-        try:
-            with unfinished.open("xb") as stream:
-                stream.writelines(state_file.pieces(state))
-                stream.flush()
-                os.fsync(stream.fileno())
-            unfinished.replace(file)
-        finally:
-            unfinished.unlink(missing_ok=True)
-        for other in self._files(snapshot.group):
-            if other != file:
-                other.unlink(missing_ok=True)
-        self._account(self.size(snapshot.group) - before)
+        self._files.replace(_folder(snapshot.group), _name(snapshot), state_file.pieces(state))
 
     def erase(self, group: str) -> None:
-        size, folder = self.size(group), self._folder(group)
-        for _ in range(3):  # a writer may add a file while the others are being removed
-            shutil.rmtree(folder, ignore_errors=True)
-        if folder.exists():
-            shutil.rmtree(folder)  # to raise the reason
-        with self._accounting:
-            self._added -= size
-
-    def size(self, group: str) -> int:
-        return sum(status.st_size for _, status in _with_status(self._files(group)))
+        self._files.erase(_folder(group))
 
     def room(self) -> Room:
-        """What other processes have added since the last measurement is not counted."""
-        self._account(0)
-        return Room(max((self._measured or 0) + self._added, 0), self._budget)
+        return self._files.room()
 
-    def _account(self, added: int) -> None:
-        with self._accounting:
-            self._added += added
-            if self._measured is None or self._added > min(self._budget // _SLACK, self._budget - self._measured):
-                self._measured, self._added = self._trim(), 0
+    def close(self) -> None:
+        self._files.close()
 
-    def _trim(self) -> int:
-        """Remove the files that were used longest ago until the rest fit, and return their size."""
-        files = []
-        for file, status in _with_status(self._path.glob("??/*/*")):
-            if file.suffix == _SUFFIX:
-                files.append((status.st_mtime, status.st_size, file))
-            elif file.suffix == ".tmp" and time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                file.unlink(missing_ok=True)
-        total = sum(size for _, size, _ in files)
-        goal = total if total <= self._budget else self._budget - self._budget // _SLACK
-        for _, size, file in sorted(files):
-            if total <= goal:
-                break
-            file.unlink(missing_ok=True)
-            total -= size
-        return total
 
-    def _files(self, group: str) -> list[Path]:
-        try:
-            return [file for file in self._folder(group).iterdir() if file.suffix == _SUFFIX]
-        except OSError:
-            return []
+def is_url(location: str) -> bool:
+    return "://" in location
 
-    def _folder(self, group: str) -> Path:
-        return self._path / _hex(group)[:2] / group
 
-    def _file(self, snapshot: Snapshot) -> Path:
-        return self._folder(snapshot.group) / (_hex(snapshot.name) + _SUFFIX)
+def _bucket(url: str) -> Files:
+    # The message does not repeat the URL, which may hold a secret.
+    if not (found := re.fullmatch(r"s3://([\w.-]+(?:/[\w.=-]+)*)/?", url, re.ASCII)):
+        raise EngineError(
+            "--state-store must be a folder, or s3://BUCKET/PREFIX of letters, digits and ._=- only. The endpoint and "
+            "the credentials go in AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    try:
+        from rwkv7.engine.bucket_files import BucketFiles
+    except ModuleNotFoundError as error:
+        raise missing_extra("--state-store s3://", error) from None
+    return BucketFiles(found[1])
+
+
+def missing_extra(feature: str, error: ModuleNotFoundError) -> EngineError:
+    return EngineError(
+        f"{feature} needs the package {error.name}. Install rwkv7 with its `replicas` extra: pip install '.[replicas]'"
+    )
+
+
+def _folder(group: str) -> str:
+    return f"{_hex(group)[:2]}/{group}"
+
+
+def _name(snapshot: Snapshot) -> str:
+    return _hex(snapshot.name) + SUFFIX
 
 
 def _hex(name: str) -> str:
     if not re.fullmatch(r"[0-9a-f]{2,128}", name):
         raise ValueError(f"{name!r:.40} cannot name a state")
     return name
-
-
-def _with_status(files: Iterable[Path]) -> Iterable[tuple[Path, os.stat_result]]:
-    for file in files:
-        with contextlib.suppress(FileNotFoundError):  # another process has removed it
-            yield file, file.stat()

@@ -7,29 +7,37 @@ from typing import Self
 
 from rwkv7.engine.errors import RequestError
 from rwkv7.sessions import export
-from rwkv7.sessions.errors import SessionConflict, SessionExists, StoreError, UnknownSession
-from rwkv7.sessions.log import LOCAL, Key, Log, Session, Turn, check_turn, title_of
+from rwkv7.sessions.errors import SessionConflict, SessionExists, StoreError, TooManySessions, UnknownSession
+from rwkv7.sessions.log import Key, Log, Session, Turn, check_turn, title_of
 from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.prefixes import prefix_group
-from rwkv7.sessions.sqlite_store import SQLiteStore
 from rwkv7.sessions.states import FiledStates
 from rwkv7.sessions.store import Store
+from rwkv7.sessions.stores import check_store as check_store  # noqa: PLC0414
+from rwkv7.sessions.stores import open_store
 
 PAGE, LARGEST_PAGE = 100, 1000
 
 
 class Catalog:
-    def __init__(self, store: Store, states: FiledStates) -> None:
+    def __init__(self, store: Store, states: FiledStates, max_sessions: int | None = None) -> None:
         self.store = store
         self._states = states
+        self._max_sessions = max_sessions
         self._writers: dict[Key, object] = {}
 
     @classmethod
     def without_model(cls, options: SessionOptions) -> Self:
-        return cls(SQLiteStore(options.log_file), FiledStates(options.state_folder))
+        return cls(open_store(options), FiledStates(options.state_folder), options.max_sessions)
 
     def close(self) -> None:
         self.store.close()
+        self._states.close()
+
+    def check_room(self, owner: str, kind: str = "sessions", remedy: str = "delete some") -> None:
+        """Call this before making a session. Requests that are under way together may each take the last place."""
+        if self._max_sessions and self.store.has_at_least(owner, self._max_sessions):
+            raise TooManySessions(f"the limit of {self._max_sessions} {kind} (--max-sessions) is reached: {remedy}")
 
     def page(
         self, owner: str, after: Key | None = None, limit: int = PAGE, order: str = "id"
@@ -66,6 +74,7 @@ class Catalog:
         """A new session with the first `turn` turns of another, or all."""
         source, turns = self.read(key)
         kept = turns if turn is None else turns[: check_turn(source.turns, turn)]
+        self.check_room(new.owner)
         log = _new_log(Session(new, source.setup), [dataclasses.replace(each, receipt=None) for each in kept])
         self._create(log)
         self._states.copy(source, log.session)
@@ -96,6 +105,7 @@ class Catalog:
         exported, state = export.parse(data)
         if self.store.load(key):
             raise SessionExists(key.id)
+        self.check_room(key.owner)
         log = _new_log(Session(key, exported.setup, created=exported.created), exported.turns)
         self._states.open(log.session.group)
         try:
@@ -107,16 +117,30 @@ class Catalog:
         return log.session
 
     def delete(self, key: Key) -> None:
-        while not self._erase(self.load(key)):
+        while not self.erase(self.load(key)):
             pass  # a turn has just been committed
+        self.scrub(key.owner)
+
+    def erase(self, session: Session) -> bool:
+        """Remove a session with its states, unless it has changed."""
+        self.erase_states(session)  # first, since after a crash nothing would lead to them
+        if deleted := self.store.delete(session):
+            self.erase_states(session)
+        return deleted
+
+    def erase_states(self, session: Session) -> None:
+        self._states.erase(session.group)
+
+    def scrub(self, owner: str) -> None:
+        """Remove the copies that may be left of what the owner has erased."""
         # The owner may have sent the same conversation without a session, and those states have no other name.
-        self._states.erase(prefix_group(key.owner))
+        self._states.erase(prefix_group(owner))
         self.store.scrub()
 
     def expire(self, before: float) -> int:
         """Erase up to a page of the sessions that were last changed before that time, and return how many."""
         idle = self.store.idle(before, LARGEST_PAGE)
-        if count := sum(self._erase(session) for session in idle if session.key not in self._writers):
+        if count := sum(self.erase(session) for session in idle if session.key not in self._writers):
             self.store.scrub()
         return count
 
@@ -131,8 +155,8 @@ class Catalog:
             del self._writers[key]
 
     def commit(self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False) -> None:
+        self._states.open(session.group)
         try:
-            self._states.open(session.group)
             if not self.store.commit(session, turns, shortens=shortens):
                 raise SessionConflict(session.key.id)
         except (SessionConflict, StoreError):
@@ -151,18 +175,6 @@ class Catalog:
             self.commit(*log)
         except SessionConflict:
             raise SessionExists(log.session.key.id) from None
-
-    def _erase(self, session: Session) -> bool:
-        self._states.erase(session.group)  # first, since after a crash nothing would lead to them
-        if deleted := self.store.delete(session):
-            self._states.erase(session.group)
-        return deleted
-
-
-def check_store(options: SessionOptions) -> None:
-    """Refuse a damaged or newer log before a model is loaded."""
-    with contextlib.closing(Catalog.without_model(options)) as catalog:
-        catalog.page(LOCAL, limit=1)
 
 
 def _new_log(session: Session, turns: Sequence[Turn]) -> Log:

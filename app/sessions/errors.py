@@ -32,5 +32,9 @@ class StoreError(EngineError):
     """The turn log cannot be read or written. What it held before is unchanged."""
 
 
+class StoreDown(StoreError):
+    """A store on another machine does not answer. The message says so if the change may have been made even so."""
+
+
 class StoreFull(StoreError):
     """There is no room for what was to be written."""

@@ -1,15 +1,17 @@
 """Where sessions are kept, and for how long."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import platformdirs
+
+from rwkv7.engine.state_folder import is_url
 
 
 @dataclass(frozen=True, kw_only=True)
 class SessionOptions:
     data_dir: Path | None = None  # None keeps sessions in memory, and writes nothing
-    session_store: str | None = None  # a URL, in place of the data folder's log
+    session_store: str | None = field(default=None, repr=False)  # a URL, perhaps with a password, in place of the log
     state_store: str | None = None  # a folder or URL, in place of the data folder's states
     max_sessions: int | None = None  # of one owner
     prefix_cache: bool = True  # resume requests that name no session
@@ -20,8 +22,10 @@ class SessionOptions:
         return self.data_dir and self.data_dir / "sessions.sqlite3"
 
     @property
-    def state_folder(self) -> Path | None:
-        return self.data_dir and self.data_dir / "states"
+    def state_folder(self) -> str | None:
+        if self.state_store:
+            return self.state_store if is_url(self.state_store) else str(data_folder(self.state_store))
+        return str(self.data_dir / "states") if self.data_dir else None
 
 
 def data_folder(given: str | None) -> Path:

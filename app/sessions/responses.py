@@ -2,9 +2,10 @@
 
 A chain of responses is a session that no list shows, and a response is a turn of it with a note. The first to continue
 a chain's last response extends the chain, at a cost that does not depend on its length. Any other starts a new chain
-with a copy of the turns before it, less their notes.
+with a copy of the turns before it, less their notes. A response's id names its chain, and is sent before it is stored.
+So one that finds its place taken by another process starts a chain that is named by a hash of that id.
 
-These are stored formats: the owner of a chain, the form of an id, and the `id` in a note.
+These are stored formats: the owner of a chain, its two kinds of name, the form of an id, and the `id` in a note.
 """
 
 import contextlib
@@ -16,13 +17,13 @@ from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
 from rwkv7.chat.reply import Reply
-from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.engine.errors import RequestError
 from rwkv7.sessions.catalog import Catalog
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.drafts import Draft, first_setup
 from rwkv7.sessions.errors import SessionConflict
 from rwkv7.sessions.log import Json, Key, Log, Session, Turn
-from rwkv7.sessions.prefixes import prefix_group
+from rwkv7.sessions.names import digest
 from rwkv7.sessions.writer import Desk, Writer
 
 # The chain; a random part, as a turn's number is used again after a delete or a disconnect; and that number.
@@ -55,7 +56,6 @@ class Responses:
     """Its methods use the store, and so block, except for `place` without a previous response."""
 
     def __init__(self, desk: Desk) -> None:
-        self._engine = desk.engine
         self._catalog = desk.catalog
         self._lock = threading.Lock()
         self._claims: WeakValueDictionary[tuple[str, str], _Claim] = WeakValueDictionary()
@@ -81,9 +81,7 @@ class Responses:
             with contextlib.suppress(SessionConflict):  # the chain has just changed
                 self._drop(session, number)
                 break
-        with contextlib.suppress(EngineError):  # an engine that has stopped holds nothing
-            self._engine.forget(prefix_group(owner))
-        self._catalog.store.scrub()
+        self._catalog.scrub(owner)
 
     def _drop(self, session: Session, number: int) -> None:
         catalog = self._catalog
@@ -92,14 +90,14 @@ class Responses:
         while turns and turns[-1].note is None:
             turns.pop()
         if not turns:
-            if not catalog.store.delete(session):
+            if not catalog.erase(session):
                 raise SessionConflict(session.key.id)
-            catalog.sweep_if_erased(session)
             return
+        if shorter := len(turns) < session.turns:
+            catalog.erase_states(session)  # first too, so that the response is still there to delete if this fails
         catalog.commit(session.next(turns=len(turns), mark=turns[-1].mark), turns[number:], shortens=True)
-        if len(turns) < session.turns:
-            with contextlib.suppress(EngineError):
-                self._engine.forget(session.group)
+        if shorter:
+            catalog.erase_states(session)
 
 
 class ResponseWriter(Writer):
@@ -119,13 +117,26 @@ class ResponseWriter(Writer):
             super().commit(reply)
 
     def _store(self, turn: Turn, reply: Reply) -> Session:
-        place, session = self._place, self._session
+        place = self._place
         assert place.note
-        turns = [replace(turn, note={**place.note(reply), "id": place.id})]
-        if place.chain != session.key:
-            session = Session(place.chain, self._setup)
-            turns[:0] = (replace(earlier, note=None) for earlier in self._turns(0))
-        session = session.next(setup=self._setup, turns=place.turns + 1, mark=turn.mark)
+        turn = replace(turn, note={**place.note(reply), "id": place.id})
+        if not place.source or place.chain != place.source.key:
+            return self._start(place.chain, turn)
+        try:
+            return self._extend(place.source, [turn])
+        except SessionConflict:
+            return self._start(_spare_chain(self._owner, place.id), turn)
+
+    def _start(self, chain: Key, turn: Turn) -> Session:
+        # No sooner, since a first response is prepared in the server's event loop, which must not wait for a store.
+        self._desk.catalog.check_room(chain.owner, "chains of stored responses", "delete some, or set store to false")
+        if not self._place.source:
+            return self._extend(self._session, [turn])
+        earlier = [replace(each, note=None) for each in self._turns(0)]
+        return self._extend(Session(chain, self._setup), [*earlier, turn])
+
+    def _extend(self, session: Session, turns: Sequence[Turn]) -> Session:
+        session = session.next(setup=self._setup, turns=self._place.turns + 1, mark=turns[-1].mark)
         self._desk.catalog.commit(session, turns)
         return session
 
@@ -141,6 +152,10 @@ def _chain(owner: str, name: str) -> Key:
     return Key(f"responses of {owner}", name)  # an owner's own name has no spaces
 
 
+def _spare_chain(owner: str, response_id: str) -> Key:
+    return _chain(owner, digest(response_id)[:24])
+
+
 def _new_id(chain: Key, number: int) -> str:
     return f"resp_{chain.id}{secrets.token_hex(4)}{number:x}"
 
@@ -151,7 +166,8 @@ def _find(
     """The number of a response's turn, and its chain with that turn, or with those from `start` to it."""
     if found := _ID.fullmatch(response_id):
         number = int(found[2], 16)
-        log = catalog.store.read(_chain(owner, found[1]), number if start is None else start, number + 1)
-        if log and log.turns and (log.turns[-1].note or {}).get("id") == response_id:
-            return number, log
+        for chain in (_chain(owner, found[1]), _spare_chain(owner, response_id)):
+            log = catalog.store.read(chain, number if start is None else start, number + 1)
+            if log and log.turns and (log.turns[-1].note or {}).get("id") == response_id:
+                return number, log
     raise UnknownResponse(response_id, param)

@@ -28,8 +28,8 @@ from rwkv7.sessions.prefixes import Prefixes
 from rwkv7.sessions.reader import Reader
 from rwkv7.sessions.responses import Place, Responses, ResponseWriter
 from rwkv7.sessions.retries import Retries
-from rwkv7.sessions.sqlite_store import SQLiteStore
 from rwkv7.sessions.states import READ_ONLY, LiveStates
+from rwkv7.sessions.stores import open_store
 from rwkv7.sessions.writer import Desk, Writer
 from rwkv7.weights.errors import LoadError
 
@@ -50,7 +50,8 @@ class Service:
         self.engine = engine
         self.template = template
         self._reader = reader = Reader(engine, template)
-        self.catalog = Catalog(SQLiteStore(options.log_file), LiveStates(options.state_folder, engine, reader))
+        states = LiveStates(options.state_folder, engine, reader)
+        self.catalog = Catalog(open_store(options), states, options.max_sessions)
         self._desk = Desk(engine, reader, self.catalog, Retries(self.catalog.store))
         self.responses = Responses(self._desk)
         self._prefix_cache = options.prefix_cache
@@ -68,7 +69,7 @@ class Service:
         if template is not None and template not in TEMPLATES:
             raise LoadError(f"Unknown template {template!r}: use {' or '.join(TEMPLATES)}.")
         if sessions.state_folder:
-            options = dataclasses.replace(options, state_folder=str(sessions.state_folder))
+            options = dataclasses.replace(options, state_folder=sessions.state_folder)
         engine = Engine(options, isolated=isolated)
         chosen = TEMPLATES[template] if template else template_for(engine.origin)
         logger.info("Chat template: %s", chosen.name)
@@ -191,6 +192,8 @@ class Service:
         session = self.catalog.store.load(key)
         if session and attempt and (reply := retries.earlier_reply(session, attempt)):
             return Answered(self.engine, reply)
+        if not session:
+            self.catalog.check_room(key.owner)
         draft = draft_for(session.setup.tools if session else ())
         writer = Writer(self._desk, session or Session(key, first_setup(draft, context)), draft, context)
         request = writer.request()

@@ -41,6 +41,10 @@ _READ = """
     UNION ALL
     SELECT number, turns.record FROM sessions JOIN turns USING (grp)
     WHERE owner = ?1 AND id = ?2 AND number >= ?3 AND number < ?4"""
+# To count takes a pass over the owner's ids. So first see whether the rows of all owners could be that many.
+_NTH_SESSION = """
+    SELECT CASE WHEN (SELECT max(rowid) FROM sessions) - (SELECT min(rowid) FROM sessions) >= ?2
+    THEN (SELECT 1 FROM sessions WHERE owner = ?1 LIMIT 1 OFFSET ?2) END"""
 
 
 class _Commit(NamedTuple):
@@ -56,6 +60,9 @@ class SQLiteStore:
     def __init__(self, path: Path | None = None) -> None:
         self._database = Database(path, _SCHEMA, FORMAT)
 
+    def check(self) -> None:
+        self.load(Key("", ""))
+
     def load(self, key: Key) -> Session | None:
         return next(iter(self._sessions("owner = ? AND id = ?", *key)), None)
 
@@ -67,6 +74,9 @@ class SQLiteStore:
         statement = "SELECT record FROM turns INDEXED BY turns_by_key WHERE grp = ? AND idempotency_key = ?"
         rows = self._database.query(statement, session.group, idempotency_key)
         return decode_turn(rows[0][0]).receipt if rows else None
+
+    def has_at_least(self, owner: str, count: int) -> bool:
+        return self._database.query(_NTH_SESSION, owner, min(count - 1, 2**62)) == [(1,)]
 
     def page(self, owner: str, after: str, limit: int) -> list[Session]:
         return self._sessions("owner = ? AND id > ? ORDER BY id LIMIT ?", owner, after, limit)

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
+import logging
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from rwkv7.engine.engine import Engine
 from rwkv7.engine.errors import EngineError
@@ -13,10 +13,11 @@ from rwkv7.engine.messages import Request, Snapshot
 from rwkv7.engine.params import Sampling
 from rwkv7.engine.state_file import StoredState
 from rwkv7.engine.state_folder import StateFolder
-from rwkv7.sessions.database import storage_error
-from rwkv7.sessions.errors import UnknownState
+from rwkv7.sessions.errors import StoreError, UnknownState
 from rwkv7.sessions.log import Log, Mark, Session
 from rwkv7.sessions.reader import Reader
+
+logger = logging.getLogger(__name__)
 
 READ_ONLY = Sampling(max_tokens=0)
 
@@ -32,12 +33,18 @@ def turn_ends(session: Session, marks: Sequence[Mark]) -> tuple[Snapshot, ...]:
 class FiledStates:
     """What can be done without a model."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._folder = StateFolder(path, sys.maxsize) if path else None  # only an engine knows the budget, and trims
+    def __init__(self, location: str | None) -> None:
+        # Only an engine knows the budget, and trims.
+        self._folder = StateFolder(location, sys.maxsize) if location else None
+        self._failing = False
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.close()
 
     def open(self, group: str) -> None:
         if self._folder:
-            with _explained():
+            with self._optional():
                 self._folder.open_group(group)
 
     def erase(self, group: str) -> None:
@@ -57,15 +64,26 @@ class FiledStates:
         """Keep an imported state where it can be of use, and return the log to commit."""
         session = log.session
         if self._folder and session.mark and state:  # an engine checks its weights and sizes when it reads the file
-            with _explained():
+            with self._optional():
                 self._folder.write(session.snapshot(session.mark), state)
         # Void marks make the next turn work out the state's name from the text, so a false state is never found.
         return _with_marks(log, [turn.mark and dataclasses.replace(turn.mark, reading="") for turn in log.turns])
 
+    @contextlib.contextmanager
+    def _optional(self) -> Iterator[None]:
+        """The log is the truth, so a turn does not fail for want of a file."""
+        try:
+            yield
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                logger.warning("Cannot write state files (%s): their histories will be read again when needed", error)
+            self._failing = True
+
 
 class LiveStates(FiledStates):
-    def __init__(self, path: Path | None, engine: Engine, reader: Reader) -> None:
-        super().__init__(path)
+    def __init__(self, location: str | None, engine: Engine, reader: Reader) -> None:
+        super().__init__(location)
         self._engine = engine
         self._reader = reader
 
@@ -130,7 +148,8 @@ def _with_marks(log: Log, marks: Sequence[Mark | None]) -> Log:
 
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
+    """The message names no path, since a server's clients read it."""
     try:
         yield
     except OSError as error:
-        raise storage_error(error) from error
+        raise StoreError(f"The state files cannot be erased ({error.strerror}). Try again.") from error

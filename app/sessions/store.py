@@ -9,6 +9,9 @@ from rwkv7.sessions.log import Key, Log, Receipt, Session, Turn
 class Store(Protocol):
     """Each call is atomic, also between processes. It may block, and raises `StoreError` if it cannot be done."""
 
+    def check(self) -> None:
+        """Raise if it cannot be used, and warn if it may lose what it has acknowledged."""
+
     def load(self, key: Key) -> Session | None: ...
 
     def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log | None:
@@ -16,6 +19,9 @@ class Store(Protocol):
 
     def receipt(self, session: Session, idempotency_key: str) -> Receipt | None:
         """That of the turn which was committed with this key."""
+
+    def has_at_least(self, owner: str, count: int) -> bool:
+        """Whether the owner has that many sessions."""
 
     def page(self, owner: str, after: str, limit: int) -> list[Session]:
         """The owner's sessions whose ids follow `after`, in the order of their ids."""
@@ -39,6 +45,6 @@ class Store(Protocol):
         """Remove a session, unless it has changed."""
 
     def scrub(self) -> None:
-        """Leave no copy of what has been deleted."""
+        """Leave no copy of what has been deleted, as far as the store can."""
 
     def close(self) -> None: ...

@@ -169,6 +169,45 @@ def test_an_export_moves_a_session_with_its_state_to_another_folder(run, chat, l
     assert stored(llm)["piped"] == replayed(llm, "One")
 
 
+def test_each_owner_has_sessions_of_its_own(run, chat):
+    chat("One")
+    assert run("sessions", "export", "ada")[0] == run("sessions", "import", "ada.safetensors", "--owner", "bob")[0] == 0
+    assert run("sessions", "delete", "ada")[0] == 0 and run("sessions", "show", "ada")[0] == 1
+    assert "One" in run("sessions", "list", "--owner", "bob")[1] and "One" not in run("sessions", "list")[1]
+    assert "One" in run("sessions", "show", "ada", "--owner", "bob")[1]
+    assert run("sessions", "list", "--owner", "responses of bob")[0] == 2
+    assert run("sessions", "delete", "ada", "--owner", "bob")[0] == 0
+    assert "bob has no sessions" in run("sessions", "list", "--owner", "bob")[2]
+
+
+@pytest.mark.replicas
+def test_a_session_moves_to_shared_stores_and_goes_on_there(run, chat, llm, data, valkey, s3):
+    stores = ["--session-store", valkey.url, "--state-store", states := s3.new_url()]
+    chat("One")
+    run("sessions", "export", "ada")
+    assert run("sessions", "import", "ada.safetensors", *stores)[0] == 0
+    assert f"({llm.sessions.get('ada')['tokens']} cached)" in chat("Two", options=["--session", "ada", *stores])
+    shown = json.loads(run("sessions", "show", "ada", "--json", *stores)[1])
+    assert shown["messages"] == replayed(llm, "One", "Two") and llm.sessions.get("ada")["turns"] == 1
+    assert f"({shown['tokens']} cached)" in chat("Three", options=["--session", "ada", *stores])
+    assert run("sessions", "delete", "ada", *stores)[0] == 0
+    assert not s3.names(states) and valkey.client.keys() == ["rwkv7:format"]
+
+
+@pytest.mark.replicas
+def test_a_state_store_that_refuses_is_reported_before_the_model_loads(run, data, s3, monkeypatch):
+    def error(state_store):
+        status, _, errors = run("chat", "--model", "missing", "--session", "ada", "--state-store", state_store)
+        assert status == 1 and "hunter2" not in errors
+        return errors
+
+    assert "--state-store cannot be used: Not a directory" in error(f"{__file__}/states")
+    assert "bucket does not exist" in error("s3://missing/states")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
+    type(s3.client).clear_instance_cache()
+    assert "--state-store cannot be used: The request signature" in error(s3.new_url())
+
+
 def test_delete_leaves_neither_text_nor_state(run, chat, data):
     chat("A secret", "/fork copy", "/new kept", "Public")
     assert len(list(data.rglob("*.safetensors"))) == 3

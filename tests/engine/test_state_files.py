@@ -1,11 +1,15 @@
+import contextlib
+import itertools
 import os
 import random
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from backends import eventually
 
 from rwkv7.engine import state_file
+from rwkv7.engine.errors import EngineError
 from rwkv7.engine.messages import Snapshot
 from rwkv7.engine.state_file import StateFileError, StoredState
 from rwkv7.engine.state_folder import StateFolder
@@ -57,12 +61,93 @@ def test_an_interrupted_write_keeps_the_old_state_and_a_finished_one_replaces_it
     assert [file.name for file in tmp_path.rglob("*.*")] == ["02.safetensors"]
 
 
-def test_a_late_write_cannot_undo_an_erase(tmp_path):
-    folder = StateFolder(tmp_path)
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.replicas)])
+def place(request, tmp_path):
+    """A location, and a function that gives the names of all its files."""
+    if request.param == "folder":
+        return tmp_path, lambda: [file.name for file in tmp_path.rglob("*") if file.is_file()]
+    s3 = request.getfixturevalue("s3")
+    url = s3.new_url()
+    return url, lambda: s3.names(url)
+
+
+def test_what_one_process_writes_another_reads_and_replaces(place):
+    location, files = place
+    ours, theirs = StateFolder(location), StateFolder(location)
+    old, new, neighbour = Snapshot(9, "aa", "01"), Snapshot(9, "aa", "02"), Snapshot(9, "aab", "01")
+    ours.check()
+    assert not files()
+    for snapshot in (old, neighbour):
+        ours.open_group(snapshot.group)
+        ours.write(snapshot, STATE)
+    assert np.array_equal(theirs.read(old).wkv, STATE.wkv)
+    theirs.write(new, STATE)
+    assert ours.present([old, new, neighbour]) == [new, neighbour] and ours.read(old) is None
+    theirs.erase("aa")
+    assert ours.present([old, new, neighbour]) == [neighbour]
+
+
+def test_a_late_write_cannot_undo_an_erase(place):
+    location, files = place
+    folder = StateFolder(location)
     folder.open_group("aa")
-    folder.erase("aa")
+    folder.write(Snapshot(9, "aa", "01"), STATE)
+    StateFolder(location).erase("aa")
     with pytest.raises(FileNotFoundError):
-        folder.write(Snapshot(9, "aa", "01"), STATE)
+        folder.write(Snapshot(9, "aa", "02"), STATE)
+    assert not files()
+
+
+@pytest.mark.replicas
+@pytest.mark.parametrize(("outer", "inner"), [("write", "erase"), ("erase", "write")])
+def test_in_a_bucket_an_erase_wins_wherever_it_meets_a_write(s3, outer, inner):
+    def write(folder):
+        with contextlib.suppress(FileNotFoundError):
+            folder.write(Snapshot(9, "aa", "02"), STATE)
+
+    actions = {"write": write, "erase": lambda folder: folder.erase("aa")}
+    for interrupted in range(4):  # each of the two makes four requests
+        url, calls = s3.new_url(), itertools.count()
+        ours, theirs = StateFolder(url), StateFolder(url)
+        ours.open_group("aa")
+        ours.write(Snapshot(9, "aa", "01"), STATE)
+
+        def call(*arguments, real=ours._files._call, calls=calls, at=interrupted, theirs=theirs, **named):
+            if next(calls) == at:
+                actions[inner](theirs)
+            return real(*arguments, **named)
+
+        ours._files._call = call
+        actions[outer](ours)
+        assert next(calls) > interrupted and not s3.names(url)
+
+
+@pytest.mark.replicas
+def test_a_hung_bucket_is_a_miss_and_refuses_to_erase_until_it_is_back(s3):
+    folder, snapshot = StateFolder(s3.new_url()), Snapshot(9, "aa", "01")
+    folder.open_group("aa")
+    folder.write(snapshot, STATE)
+    s3.hang()
+    for _ in range(1000):  # which would take hours if each waited
+        assert (folder.present([snapshot]), folder.read(snapshot)) == ([], None)
+    for call in (lambda: folder.erase("aa"), lambda: folder.write(snapshot, STATE)):
+        with pytest.raises(ConnectionError):
+            call()
+    s3.resume()
+    assert eventually(lambda: folder.read(snapshot)).fingerprint == "f0"
+
+
+@pytest.mark.parametrize("url", ["s3://key:hunter2@states", "s3://states?key=hunter2", "s3://", "ftp://hunter2"])
+def test_a_wrong_url_is_refused_without_being_repeated(url):
+    with pytest.raises(EngineError, match="must be a folder, or s3://") as caught:
+        StateFolder(url)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_trimming_leaves_the_other_files_of_a_folder(tmp_path):
+    (theirs := tmp_path / "hf/model/weights.safetensors").parent.mkdir(parents=True)
+    theirs.write_bytes(b"weights")
+    assert StateFolder(tmp_path, budget=0).room().used == 0 and theirs.exists()
 
 
 def test_the_files_used_longest_ago_make_room(tmp_path):

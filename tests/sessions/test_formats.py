@@ -1,6 +1,7 @@
 """What earlier releases stored has to open. Each folder of samples was written by a real server, and never changes.
 
 A new format adds a folder: a tiny model, a data folder with a log and state files, an export, and what they hold.
+`valkey/` is the same log, as the append-only file of a Valkey that the store of that format wrote it to.
 """
 
 import json
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from backends import Valkey
 from server import serve_in_thread
 
 from rwkv7.engine.options import EngineOptions
@@ -19,6 +21,16 @@ from rwkv7.sessions.service import Service
 SAMPLES = Path(__file__).parents[1] / "data/formats"
 GREEDY = {"max_tokens": 8, "temperature": 0}
 NEXT = {"role": "user", "content": "Next"}
+
+
+@pytest.fixture(params=["sqlite", pytest.param("valkey", marks=pytest.mark.replicas)])
+def session_store(request, sample, tmp_path):
+    if request.param == "sqlite":
+        yield None
+        return
+    shutil.copytree(sample / "valkey", tmp_path / "valkey/appendonlydir")
+    with closing(Valkey(tmp_path / "valkey")) as valkey:
+        yield valkey.url
 
 
 @pytest.fixture(params=["1"])
@@ -32,9 +44,10 @@ def expected(sample):
 
 
 @pytest.fixture
-def http(sample, tmp_path):
+def http(sample, session_store, tmp_path):
     engine = EngineOptions(model=str(sample / "model.safetensors"), device="cpu", dtype="float32")
-    sessions = SessionOptions(data_dir=shutil.copytree(sample / "data", tmp_path / "data"), prefix_cache=False)
+    data = shutil.copytree(sample / "data", tmp_path / "data")
+    sessions = SessionOptions(data_dir=data, session_store=session_store, prefix_cache=False)
     with (
         closing(Service.load(engine, None, sessions)) as service,
         serve_in_thread(service) as url,
@@ -64,6 +77,8 @@ def test_a_log_and_its_state_files(http, expected):
     assert repeated["choices"][0]["message"].items() >= keyed["message"].items()
     for name, session in sessions.items():
         assert http.get(f"/sessions/{name}").json().items() >= session.items()
+    listed = [[each["id"] for each in http.get(f"/sessions?order={by}").json()["data"]] for by in ("id", "recent")]
+    assert listed[0] == sorted(listed[1]) == sorted(sessions)
     assert_resumes(http, "chat", sessions["chat"])
     usage = post(http, "/completions", GREEDY | {"prompt": "", "session_id": "raw"})["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] == sessions["raw"]["tokens"] - 1

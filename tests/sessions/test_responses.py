@@ -1,5 +1,6 @@
 """How stored responses are chained, branched and erased."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -10,19 +11,26 @@ from rwkv7.chat.messages import Message
 from rwkv7.chat.options import ChatOptions
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.sessions.context import Context
+from rwkv7.sessions.errors import TooManySessions
 from rwkv7.sessions.log import LOCAL
 from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.responses import UnknownResponse
 from rwkv7.sessions.service import Service
 
 
-def open_service(folder):
-    return Service(ScriptedEngine(">\nFine."), TEMPLATES["g1"], SessionOptions(data_dir=folder))
+def open_service(options):
+    return Service(ScriptedEngine(">\nFine."), TEMPLATES["g1"], options)
+
+
+@pytest.fixture(params=["sqlite", pytest.param("valkey", marks=pytest.mark.replicas)])
+def options(request, tmp_path):
+    url = request.getfixturevalue("valkey").url if request.param == "valkey" else None
+    return SessionOptions(data_dir=tmp_path, session_store=url)
 
 
 @pytest.fixture
-def service(tmp_path):
-    yield (service := open_service(tmp_path))
+def service(options):
+    yield (service := open_service(options))
     service.close()
 
 
@@ -56,18 +64,47 @@ def test_a_chain_grows_by_one_turn_and_reads_only_the_last(service, monkeypatch)
     assert all(request.offset for request in service.engine.generating[1:])
 
 
-def test_siblings_that_overlap_both_commit_and_outlast_a_restart(service, tmp_path):
+def test_siblings_that_overlap_both_commit_and_outlast_a_restart(service, options):
     root = respond(service, "b", respond(service, "a"))
     children = [prepare(service, text, root) for text in "xyz"]
     service.engine.cache.clear()  # so that the later ones load a history that has grown
     for _, job in children:
         job.wait()
-    restarted = open_service(tmp_path)
+    restarted = open_service(options)
     for text, (child, _) in zip("xyz", children, strict=True):
         assert restarted.responses.note(LOCAL, child)["asked"] == text
         respond(restarted, "next", child)
         assert asked(restarted) == ["a", "b", text, "next"]
     restarted.close()
+
+
+def test_siblings_in_two_processes_both_commit(service, options):
+    with closing(open_service(options)) as other:
+        root = respond(service, "a")
+        children = [prepare(service, "x", root), prepare(other, "y", root)]
+        for _, job in children:
+            job.wait()
+    for text, (child, _) in zip("xy", children, strict=True):
+        respond(service, "last", grandchild := respond(service, "next", child))
+        assert asked(service) == ["a", text, "next", "last"]
+        service.responses.delete(LOCAL, child)
+        with pytest.raises(UnknownResponse):
+            service.responses.note(LOCAL, child)
+        assert service.responses.note(LOCAL, grandchild)["asked"] == "next"
+
+
+def test_chains_have_a_limit_of_their_own(options):
+    with closing(open_service(replace(options, max_sessions=1))) as service:
+        service.append(Context(session_id="s"), text="A session").wait()
+        last = respond(service, "b", first := respond(service, "a"))
+        for previous in (None, first):
+            with pytest.raises(TooManySessions, match="1 chains of stored responses"):
+                respond(service, "c", previous)
+        respond(service, "c", first, stored=False)
+        respond(service, "c", owner="bob")
+        for response_id in (first, last):
+            service.responses.delete(LOCAL, response_id)
+        respond(service, "c")
 
 
 def test_the_id_of_an_abandoned_response_names_no_later_one(service):
@@ -86,9 +123,12 @@ def test_another_owner_finds_nothing(service):
     assert service.catalog.page("ada") == ([], False)
 
 
-def test_text_is_erased_once_no_response_builds_on_it(service, tmp_path):
+def test_text_is_erased_once_no_response_builds_on_it(service, options, tmp_path, request):
     def kept():
         data = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+        if options.session_store:
+            client = request.getfixturevalue("valkey").client
+            data += str([client.hgetall(key) for key in client.keys("rwkv7:session:*")]).encode()
         data += b"".join(map(bytes, service.engine.cache.values()))
         return [word for word in ("heron", "otter", "badger", "marten") if word.encode() in data]
 

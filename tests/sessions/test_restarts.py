@@ -1,7 +1,6 @@
 """Sessions of a real server that is stopped, and killed at random moments. RWKV7_CRASH_KILLS sets how often."""
 
 import contextlib
-import json
 import os
 import random
 import sqlite3
@@ -14,12 +13,11 @@ import psutil
 import pytest
 from random_model import write_random_model
 from server import RWKV7, environment, serve
+from talker import SAMPLING, Talker, user
 
 from rwkv7 import LLM, SamplingParams
 
 KILLS = int(os.environ.get("RWKV7_CRASH_KILLS", "3"))
-TURNS_IN_A_SESSION = 8
-SAMPLING = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
 # Room for two states in each tier, so that files are being written and read all the time.
 OPTIONS = ["--device", "cpu", "--dtype", "float32", "--device-cache", "140kB", "--host-cache", "140kB"]
 
@@ -45,58 +43,8 @@ def running(model, folder, *options):
     assert "Traceback" not in server.log_text and "Ignoring the state file" not in server.log_text
 
 
-def user(text):
-    return {"role": "user", "content": text}
-
-
-class Client:
-    """Takes one turn after another, each with a key of its own, and repeats one that was not acknowledged."""
-
-    def __init__(self, name):
-        self.name = name
-        self.replies = []  # to the turns that were acknowledged
-        self.committed_unheard = 0
-
-    def session_id(self, number):
-        return f"{self.name}-{number // TURNS_IN_A_SESSION}"
-
-    def ask(self, http, number):
-        body = SAMPLING | {"messages": [user(f"{self.name} {number}")], "session_id": self.session_id(number)}
-        request = {"json": body | {"stream": bool(number % 2)}, "headers": {"Idempotency-Key": str(number)}}
-        with http.stream("POST", "/chat/completions", **request) as response:
-            assert response.status_code == 200, response.read()
-            if not number % 2:
-                return json.loads(response.read())["choices"][0]["message"]["content"]
-            text = ""
-            for line in filter(None, response.iter_lines()):
-                (choice,) = json.loads(line.removeprefix("data: "))["choices"]
-                text += choice["delta"].get("content") or ""
-                if choice["finish_reason"]:
-                    return text
-        raise httpx.ReadError("the stream ended early")
-
-    def talk(self, http, turns=10**9):
-        with contextlib.suppress(httpx.TransportError):
-            for _ in range(turns):
-                self.replies.append(self.ask(http, len(self.replies)))
-
-    def transcripts(self, http):
-        firsts = range(0, len(self.replies) + 1, TURNS_IN_A_SESSION)
-        return [http.get(f"/sessions/{self.session_id(first)}").json().get("messages", []) for first in firsts]
-
-    def check(self, http):
-        """The log has every acknowledged turn once, and perhaps the whole of the one that was under way."""
-        if self.replies:
-            assert self.ask(http, len(self.replies) - 1) == self.replies[-1]
-        logged = [message["content"] for transcript in self.transcripts(http) for message in transcript]
-        questions, replies = logged[::2], logged[1::2]
-        assert questions == [f"{self.name} {number}" for number in range(len(replies))]
-        assert replies[: len(self.replies)] == self.replies and len(replies) <= len(self.replies) + 1
-        self.committed_unheard += len(replies) - len(self.replies)
-
-
 def test_a_kill_loses_and_doubles_no_acknowledged_turn(model, cold, tmp_path):
-    rng, clients = random.Random(0), [Client(name) for name in "abcdef"]
+    rng, clients = random.Random(0), [Talker(name) for name in "abcdef"]
     for _ in range(KILLS):
         with running(model, tmp_path) as (server, http), ThreadPoolExecutor(len(clients)) as pool:
             for client in clients:

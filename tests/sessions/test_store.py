@@ -13,15 +13,28 @@ import pytest
 
 from rwkv7.sessions.errors import StoreError
 from rwkv7.sessions.log import Key, Mark, Receipt, Session, Setup, Turn
+from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.sqlite_store import SQLiteStore
+from rwkv7.sessions.stores import open_store
 
 KEY, RAW = Key("ada", "s"), Setup("raw")
+VALKEY = pytest.param("valkey", marks=pytest.mark.replicas)
 
 
-@pytest.fixture(params=["memory", "file"])
+def options_for(request, folder):
+    url = request.getfixturevalue("valkey").url if request.param == "valkey" else None
+    return SessionOptions(data_dir=folder if request.param == "file" else None, session_store=url)
+
+
+@pytest.fixture(params=["memory", "file", VALKEY])
 def store(request, tmp_path):
-    with closing(SQLiteStore(tmp_path / "log" if request.param == "file" else None)) as store:
+    with closing(open_store(options_for(request, tmp_path))) as store:
         yield store
+
+
+@pytest.fixture(params=["file", VALKEY])
+def shared(request, tmp_path):
+    return options_for(request, tmp_path)
 
 
 def add(store, text, key=KEY):
@@ -79,20 +92,73 @@ def test_lists(store):
     assert ["".join(session.key.id for session in sessions) for sessions in lists] == ["b", "acb", "b", "ba"]
 
 
+def test_sessions_of_one_moment_are_each_listed_once(store):
+    for name, updated in zip("aBc_de", (1, 2.5, 2.5, 2.5, 2.5, 3), strict=True):
+        assert store.commit(Session(Key("ada", name), RAW, version=1, updated=updated))
+    listed = []
+    while page := store.recent("ada", listed[-1] if listed else None, 2):
+        listed += page
+    assert "".join(session.key.id for session in listed) == "edc_Ba"
+    assert "".join(session.key.id for session in store.page("ada", "", 9)) == "B_acde"
+
+
+def test_a_key_goes_with_its_turn_and_its_group(store):
+    def keyed(key):
+        return Turn(text=key, receipt=Receipt("request", {"text": key}, key))
+
+    assert store.commit(Session(KEY, RAW).next(turns=3), [keyed("aa"), keyed("bb"), keyed("cc")])
+    assert store.commit(store.load(KEY).next(turns=2), [keyed("dd")], shortens=True)
+    assert store.commit(store.load(KEY).next(turns=3), [keyed("ee")])
+    third, anew = store.load(KEY), Session(KEY, RAW).next(turns=1)
+    found = [store.receipt(third, key) for key in ("aa", "bb", "cc", "dd", "ee")]
+    assert [receipt.reply["text"] for receipt in found if receipt] == ["aa", "dd", "ee"]
+    assert store.delete(third) and store.commit(anew, [keyed("dd")])
+    assert store.receipt(anew, "aa") is store.receipt(third, "dd") is None and texts(store) == ["dd"]
+
+
+def test_a_receipt_is_not_dropped_from_a_later_version(store):
+    first = Session(KEY, RAW).next(receipt=Receipt("a", {}))
+    second = first.next(receipt=Receipt("b", {}))
+    assert store.commit(first) and store.commit(second)
+    store.drop_receipt(first)
+    assert store.load(KEY) == second
+
+
+def test_a_long_log_commits_at_once(store):
+    turns = [Turn(text=str(number)) for number in range(10_000)]
+    assert store.commit(Session(KEY, RAW).next(turns=len(turns)), turns)
+    assert store.read(KEY).turns == turns
+
+
+def test_each_owner_is_counted_alone(store):
+    def counts():
+        return [sum(store.has_at_least(owner, n) for n in (1, 2, 3, 10**30)) for owner in ("ada", "ada:b", "eve")]
+
+    assert counts() == [0, 0, 0]
+    for key in (Key("ada", "b:c"), KEY, KEY):
+        add(store, "", key)
+    assert counts() == [2, 0, 0]
+    add(store, "", Key("ada:b", "c"))
+    store.delete(store.load(KEY))
+    assert counts() == [1, 1, 0]
+    assert [session.key for session in store.idle(2e10, 9)] == [("ada", "b:c"), ("ada:b", "c")]
+
+
 def test_of_racing_threads_each_commits_or_is_refused(store):
     with ThreadPoolExecutor(8) as pool:
         won = list(pool.map(lambda number: add(store, str(number)), range(200)))
     assert sorted(map(int, texts(store))) == [number for number in range(200) if won[number]]
 
 
-def test_two_processes_write_one_session_of_a_new_file(tmp_path):
+def test_two_processes_write_one_session_of_a_new_store(shared, tmp_path):
     program = """
 import sys
 from pathlib import Path
 from rwkv7.sessions.log import Key, Session, Setup, Turn
-from rwkv7.sessions.sqlite_store import SQLiteStore
+from rwkv7.sessions.options import SessionOptions
+from rwkv7.sessions.stores import open_store
 
-store, key = SQLiteStore(Path(sys.argv[1])), Key("ada", "s")
+store, key = open_store(SessionOptions(data_dir=Path(sys.argv[1]), session_store=sys.argv[3])), Key("ada", "s")
 print(flush=True), input()
 for number in range(60):
     session = store.load(key) or Session(key, Setup("raw"))
@@ -100,16 +166,15 @@ for number in range(60):
         print(f"{sys.argv[2]}{number}")
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    writers = [
-        subprocess.Popen([sys.executable, "-P", "-c", program, tmp_path / "log", name], **pipes) for name in "ab"
-    ]
+    command = [sys.executable, "-P", "-c", program, tmp_path]
+    writers = [subprocess.Popen([*command, name, shared.session_store or ""], **pipes) for name in "ab"]
     for writer in writers:
         writer.stdout.readline()
     for writer in writers:
         writer.stdin.write("\n")
     acknowledged = [text for writer in writers for text in writer.communicate(timeout=60)[0].split()]
     assert [writer.returncode for writer in writers] == [0, 0] and len(acknowledged) >= 60
-    assert sorted(texts(SQLiteStore(tmp_path / "log"))) == sorted(acknowledged)
+    assert sorted(texts(open_store(shared))) == sorted(acknowledged)
 
 
 def test_deleted_text_is_nowhere_in_the_files(tmp_path):

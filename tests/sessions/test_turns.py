@@ -7,7 +7,7 @@ from rwkv7 import EngineError, RequestError, SamplingParams
 from rwkv7.chat.options import ChatOptions
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.sessions.context import Context
-from rwkv7.sessions.errors import SessionConflict, UnknownSession
+from rwkv7.sessions.errors import SessionConflict, TooManySessions, UnknownSession
 from rwkv7.sessions.job import INLINE_TOKENS
 from rwkv7.sessions.log import LOCAL, Key
 from rwkv7.sessions.options import SessionOptions
@@ -269,6 +269,35 @@ def test_a_resent_history_resumes_though_it_lacks_the_thought_and_its_suffix(ser
         history += [user(text), reply.message().to_json()]
     unread = engine.tokenizer.decode(engine.prompts[-1][engine.resumed[-1] :])
     assert unread.startswith("User: The second long question\n\nAssistant: Fine.\n\n")
+
+
+def test_an_owner_at_the_limit_can_only_continue(engine):
+    service = Service(engine, TEMPLATES["g1"], SessionOptions(max_sessions=2))
+    catalog, new = service.catalog, Key(LOCAL, "new")
+    say(service, user("One"))
+    catalog.fork(KEY, Key(LOCAL, "fork"))
+    exported, asked = catalog.export(KEY), len(engine.requests)
+    for create in (
+        lambda: say(service, user("One"), session_id="new"),
+        lambda: service.append(Context(session_id="new"), text="One"),
+        lambda: catalog.fork(KEY, new),
+        lambda: catalog.restore(new, exported),
+    ):
+        with pytest.raises(TooManySessions, match="limit of 2 sessions"):
+            create()
+    assert len(engine.requests) == asked
+    say(service, user("Two"))
+    say(service, user("One"), owner="bob")
+    catalog.delete(KEY)
+    assert catalog.restore(new, exported).turns == 1
+
+
+def test_a_state_folder_that_fails_costs_no_turn(engine, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    service = Service(engine, TEMPLATES["g1"], SessionOptions(state_store=str(tmp_path / "file/states")))
+    for text in ("One", "Two"):
+        say(service, user(text))
+    assert service.catalog.load(KEY).turns == 2 and caplog.text.count("Cannot write state files") == 1
 
 
 def test_what_a_session_cannot_take(service):

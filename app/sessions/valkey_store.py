@@ -1,0 +1,107 @@
+"""Turn logs in Valkey, for the replicas of many machines."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from rwkv7.sessions import valkey_scripts as scripts
+from rwkv7.sessions.errors import StoreDown, StoreError
+from rwkv7.sessions.log import Key, Log, Receipt, Session, Turn
+from rwkv7.sessions.records import decode_session, decode_turn, encode
+from rwkv7.sessions.valkey_link import Link
+
+_UNKNOWN = (
+    "The session store stopped answering, and this change may or may not have been recorded. Read the session, or "
+    "repeat the request with the same Idempotency-Key."
+)
+
+
+class ValkeyStore:
+    """A `Store` on one primary server. It connects when it is used, and again after any failure."""
+
+    def __init__(self, url: str) -> None:
+        self._link = Link(url)
+
+    def check(self) -> None:
+        self.load(Key("", ""))
+        self._link.warn_unless_durable()
+
+    def load(self, key: Key) -> Session | None:
+        return next(iter(self._sessions(scripts.READ, *key, 0, 0)), None)
+
+    def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log | None:
+        record, *turns = self._link.run(scripts.READ, *key, start, 2**53 if stop is None else stop)
+        return Log(decode_session(record), list(map(_decode, turns))) if record else None
+
+    def receipt(self, session: Session, idempotency_key: str) -> Receipt | None:
+        turn = self._link.run(scripts.KEYED_TURN, *session.key, session.group, idempotency_key)
+        return _decode(turn).receipt if turn else None
+
+    def has_at_least(self, owner: str, count: int) -> bool:
+        return bool(self._link.run(scripts.COUNT, owner, "") >= count)
+
+    def page(self, owner: str, after: str, limit: int) -> list[Session]:
+        return self._sessions(scripts.PAGE, owner, after, limit)
+
+    def recent(self, owner: str, after: Session | None, limit: int) -> list[Session]:
+        bound = (after.updated, after.key.id) if after else (math.inf, "")
+        sessions = self._sessions(scripts.RECENT, owner, "", limit, bound[0])
+        return [session for session in sessions if (session.updated, session.key.id) < bound][:limit]
+
+    def idle(self, since: float, limit: int) -> list[Session]:
+        return self._sessions(scripts.IDLE, "", "", limit, since)
+
+    def commit(self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False) -> bool:
+        before = f"{session.group} {session.version - 1}" if session.version > 1 else ""
+        record, first, added = encode(session), session.turns - len(turns), list(map(_encode, turns))
+        # A hung server runs what it was sent once it wakes. By then the client has heard that the turn failed, and may
+        # send it again. So a commit lapses before we stop waiting for it.
+        deadline = self._link.time() + self._link.timeout
+        arguments: list[str | float] = [*session.key, deadline, before, _at(session), record, session.updated, first]
+        arguments += added
+        try:
+            outcome = self._link.run(scripts.COMMIT, *arguments, insist=True)
+        except StoreDown:
+            outcome = self._settle(arguments)
+        if outcome == scripts.LATE:
+            raise StoreDown("The session store was too slow, so nothing was recorded. Try again shortly.")
+        return bool(outcome == scripts.WRITTEN)
+
+    def drop_receipt(self, session: Session) -> None:
+        self._link.run(scripts.AMEND, *session.key, _at(session), encode(dataclasses.replace(session, receipt=None)))
+
+    def delete(self, session: Session) -> bool:
+        try:
+            return bool(self._link.run(scripts.DELETE, *session.key, _at(session)) == scripts.WRITTEN)
+        except StoreDown:
+            raise StoreDown("The session store stopped answering, so the session may still exist.") from None
+
+    def scrub(self) -> None:
+        """Valkey's files keep deleted text until it rewrites them, which is too much work to ask for each time."""
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _settle(self, arguments: Sequence[str | float]) -> int:
+        """Find out what became of a commit whose answer was lost, by sending it again. It applies at most once."""
+        with contextlib.suppress(StoreError):
+            outcome: int = self._link.run(scripts.COMMIT, *arguments, insist=True)
+            if outcome != scripts.CHANGED:  # which another writer could have done before this commit, or after it
+                return scripts.WRITTEN if outcome == scripts.WRITTEN_BEFORE else outcome
+        raise StoreDown(_UNKNOWN) from None
+
+    def _sessions(self, script: str, *arguments: str | float) -> list[Session]:
+        return [decode_session(record) for record in self._link.run(script, *arguments) if record]
+
+
+def _at(session: Session) -> str:
+    return f"{session.group} {session.version}"
+
+
+def _encode(turn: Turn) -> str:
+    return f"{(turn.receipt and turn.receipt.key) or ''} {encode(turn)}"
+
+
+def _decode(stored: str) -> Turn:
+    return decode_turn(stored.partition(" ")[2])
