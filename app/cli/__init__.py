@@ -11,6 +11,7 @@ from rwkv7.cli.generate import generate
 from rwkv7.cli.serve import serve
 from rwkv7.cli.sessions import sessions
 from rwkv7.cli.terminal import notice, set_up_terminal
+from rwkv7.cli.tune import tune
 from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.server.address import AddressError
 from rwkv7.weights.errors import LoadError
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (generate, chat, serve, bench):
+for command in (generate, chat, serve, bench, tune):
     app.command()(command)
 app.add_typer(sessions, name="sessions")
 
