@@ -6,6 +6,8 @@ the gradient of Z, and E, the gradient of the state after the chunk. With the sc
     dR̃ = dY S + tril(dY Zᵀ) B̃ + tril(dY Vᵀ) K̃            dB̃ = Z E·e^(last g) + tril(dY Zᵀ)ᵀ R̃ + strict(P Zᵀ)ᵀ Ã
     dÃ = P S + strict(P Zᵀ) B̃ + strict(P Vᵀ) K̃           dK̃ = V E·e^(last g) + tril(dY Vᵀ)ᵀ R̃ + strict(P Vᵀ)ᵀ Ã
 
+The right column is the left one as the backward sweep sees things, so one kernel runs twice.
+
 A token's w scales R̃, B̃ and K̃ from that token on, Ã from the next, and all of the state after the chunk. So
 
     dw[t] = Σ(s ≥ t) (R̃·dR̃ − B̃·dB̃ − K̃·dK̃)[s] + Σ(s > t) (Ã·dÃ)[s] + Σ(values) E·(state after the chunk)
@@ -36,8 +38,6 @@ from rwkv7.kernels.wkv_tiles import (
     to_tiles_plain,
 )
 
-DIFFERENTIATE = {"num_warps": 4}
-
 
 @triton.jit
 def _gather(left, right, mask, rows, total):
@@ -58,7 +58,7 @@ def _differentiate(tokens, dy, chunks, own, other, out, share, WIDTH: tl.constex
     decay, r, k, a, b = orient(tokens, at, live, BACKWARD)
     rb_mask, rk_mask, ab_mask, ak_mask = make_masks(BACKWARD)
     k, b = split(load_rows(k, at, live)), split(load_rows(b, at, live))
-    if BACKWARD:
+    if BACKWARD:  # dw's last sum, built from the very terms that it has to cancel
         last = tl.sum(state.to(tl.float32) * tl.load(other.states + tile).to(tl.float32), 0) * decay
 
     dr, rows = tl.dot(dy, state), load_rows(r, at, live)
@@ -91,10 +91,9 @@ def gradients(
     out = Tokens(*(dv if name == "v" else torch.empty_like(x) for name, x in tokens._asdict().items()))
     count, heads = forward.states.shape[:2]
     share, width = torch.empty_like(forward.states, dtype=torch.float32), heads * HEAD_SIZE
-    _differentiate[(count * heads,)](tokens, dy, chunks, forward, backward, out, share, width, False, **DIFFERENTIATE)
-    _differentiate[(count * heads,)](
-        tokens._replace(v=dy), tokens.v, chunks, backward, forward, out, share, width, True, **DIFFERENTIATE
-    )
+    grid, swapped = (count * heads,), tokens._replace(v=dy)
+    _differentiate[grid](tokens, dy, chunks, forward, backward, out, share, width, False)
+    _differentiate[grid](swapped, tokens.v, chunks, backward, forward, out, share, width, True)
     return out
 
 

@@ -41,9 +41,8 @@ from rwkv7.kernels.wkv_tiles import (
     to_tiles_plain,
 )
 
-FACTORISE = {"num_warps": 4}
-CARRY = {"VALUES": 32, "STAGES": 3, "num_warps": 4}
-EMIT = {"num_warps": 4}
+_SCAN_ROWS = 16  # of a state, to a program: they do not mix, and the scan is bound by latency
+_VALUES = tl.constexpr(_SCAN_ROWS)
 
 
 class Trace(NamedTuple):
@@ -113,20 +112,16 @@ def _factorise(tokens, chunks, factors, trace, WIDTH: tl.constexpr, BACKWARD: tl
 
 
 @triton.jit
-def _carry(
-    first_states, last_states, chunks, factors, trace,
-    WIDTH: tl.constexpr, BACKWARD: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+def _carry(first_states, last_states, chunks, factors, trace, WIDTH: tl.constexpr, BACKWARD: tl.constexpr):
     index = tl.program_id(0)
     sequence, head = index // (WIDTH // HEAD), index % (WIDTH // HEAD)
     first, end = tl.load(chunks.first_chunks + sequence), tl.load(chunks.first_chunks + sequence + 1)
     unit = load_unit(trace.peaks, index, WIDTH)
-    # The rows of a state do not mix, so several programs share them.
-    rows = (tl.program_id(1) * VALUES + tl.arange(0, VALUES))[:, None] * HEAD + tl.arange(0, HEAD)[None, :]
+    rows = (tl.program_id(1) * _VALUES + tl.arange(0, _VALUES))[:, None] * HEAD + tl.arange(0, HEAD)[None, :]
     own = index.to(tl.int64) * (HEAD * HEAD) + rows
     state = tl.load(first_states + own).to(tl.float32) / unit
 
-    for step in tl.range(end - first, num_stages=STAGES):
+    for step in tl.range(end - first, num_stages=4):
         chunk = end - 1 - step if BACKWARD else first + step
         at = chunk.to(tl.int64) * (WIDTH // HEAD) + head
         tile, part = locate_tile(at), at * (HEAD * HEAD) + rows
@@ -160,21 +155,17 @@ def sweep(
     v, count, (sequences, heads) = tokens.v, len(chunks.first_rows) - 1, states.shape[:2]
     width = heads * HEAD_SIZE
 
-    def tiles(number: int, dtype: torch.dtype) -> list[torch.Tensor]:
-        return [v.new_empty((count, heads, HEAD_SIZE, HEAD_SIZE), dtype=dtype) for _ in range(number)]
+    def tiles(dtype: torch.dtype = torch.float16) -> torch.Tensor:
+        return v.new_empty((count, heads, HEAD_SIZE, HEAD_SIZE), dtype=dtype)
 
     largest = torch.linalg.vector_norm
-    peaks = largest(v, torch.inf, (0, 2)).maximum(largest(states, torch.inf, (0, 2, 3)))
-    trace = Trace(*tiles(2, torch.float16), peaks)
-    factors = _Factors(
-        *tiles(5, torch.float16), *tiles(1, torch.float32), v.new_empty((count, width), dtype=torch.float32)
-    )
+    trace = Trace(tiles(), tiles(), largest(v, torch.inf, (0, 2)).maximum(largest(states, torch.inf, (0, 2, 3))))
+    decays = v.new_empty((count, width), dtype=torch.float32)
+    factors = _Factors(tiles(), tiles(), tiles(), tiles(), tiles(), tiles(torch.float32), decays)
     out, last_states = torch.empty_like(v), torch.empty_like(states)
-    _factorise[(count * heads,)](tokens, chunks, factors, trace, width, backward, **FACTORISE)
-    _carry[(sequences * heads, HEAD_SIZE // CARRY["VALUES"])](
-        states, last_states, chunks, factors, trace, width, backward, **CARRY
-    )
-    _emit[(count * heads,)](chunks, factors, trace, out, width, **EMIT)
+    _factorise[(count * heads,)](tokens, chunks, factors, trace, width, backward)
+    _carry[(sequences * heads, HEAD_SIZE // _SCAN_ROWS)](states, last_states, chunks, factors, trace, width, backward)
+    _emit[(count * heads,)](chunks, factors, trace, out, width)
     return out, last_states, trace
 
 

@@ -1,7 +1,6 @@
 """`Block.forward` in operations that autograd can follow, over packed sequences that all start from one state."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -47,15 +46,15 @@ def run_block(block: Block, packing: Packing, stream: Stream, state: torch.Tenso
     tokens = Tokens(heads.r, heads.log_decay, heads.k, heads.v, -heads.removal, heads.replacement)
     states = state.expand(len(packing.lengths), -1, -1, -1)
     y, last_states = recur(tokens, states, packing.lengths, fused=packing.fused)
-    x = x + _multiply(read_out_plain(y, heads, gates[:, 3], block.wkv), block.output)
+    x = x + _multiply(read_out_plain(y, heads, gates[:, 3], block.wkv), _plain(block.output))
 
-    x = x + _multiply(project(_shift(x, block.channel_shift, packing), block.key), block.value)
+    x = x + _multiply(project(_shift(x, block.channel_shift, packing), block.key), _plain(block.value))
     return Stream(x, first_projected), last_states
 
 
 def project(inputs: Sequence[torch.Tensor], projection: Projection) -> torch.Tensor:
     parts = [
-        _ACTIVATIONS[part.activation](_multiply(inputs[part.source], projection.weight[span].T))
+        _ACTIVATIONS[part.activation](_multiply(inputs[part.source], _plain(projection.weight)[span].T))
         for part, span in projection.spans()
     ]
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
@@ -68,9 +67,14 @@ def _shift(x: torch.Tensor, shift: Shift, packing: Packing) -> list[torch.Tensor
 
 
 def _expand(inner: torch.Tensor, expansion: Expansion) -> torch.Tensor:
-    spans = [slice(*bounds) for bounds in pairwise(expansion.bounds())]
-    return torch.stack([inner[:, span] @ expansion.weight[:, span].T for span in spans], 1)
+    pairs = zip(inner.split(expansion.ranks, 1), _plain(expansion.weight).split(expansion.ranks, 1), strict=True)
+    return torch.stack([part @ weight.T for part, weight in pairs], 1)
 
 
 def _multiply(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     return x.to(matrix.dtype) @ matrix
+
+
+def _plain(matrix: object) -> torch.Tensor:
+    assert isinstance(matrix, torch.Tensor), "tuning loads neither quantized nor tiled matrices"
+    return matrix

@@ -106,9 +106,9 @@ class Trainer:
             raise self._diverged() from None
         # The loss is a sum, so that a token in a pass's small last batch weighs no more than any other.
         self._relative -= rate * self._adam.direction(gradient * self._units)
-        self.history.losses.append(loss / _predicted(batch))
         self.history.tokens += sum(len(sample.tokens) - 1 for sample in batch)
         self.history.seconds += time.perf_counter() - started
+        self.history.losses.append(loss / _predicted(batch))
 
     def _diverged(self) -> EngineError:
         return EngineError(

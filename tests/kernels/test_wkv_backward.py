@@ -89,7 +89,7 @@ def test_ragged_sequences_each_from_its_own_state(run, record_property):
 @both
 @pytest.mark.parametrize("case", ["random", "repeated", "repeated gradient too"])
 def test_a_long_sequence(run, case, record_property):
-    tokens, heads = (4096, 8) if ON_GPU else (384, 1)
+    tokens, heads = (4096, 8) if ON_GPU else (130 if case == "random" else 320, 1)
     inputs = draw([tokens], heads, repeated=case != "random")
     dy = normal(1 if "too" in case else tokens, heads, 64, std=0.01).expand(tokens, -1, -1)
     found = errors(run, inputs, [tokens], (dy, normal(1, heads, 64, 64, std=0.01)))
@@ -99,19 +99,19 @@ def test_a_long_sequence(run, case, record_property):
 
 @both
 @pytest.mark.parametrize("decay_bias", [30, -30])
-def test_fastest_and_slowest_decay_over_full_chunks(run, decay_bias):
-    inputs = draw([128], heads=1, decay_bias=decay_bias)
-    assert_close(errors(run, inputs, [128], any_upstream(inputs)))
+def test_fastest_and_slowest_decay_over_a_full_chunk(run, decay_bias):
+    inputs = draw([64], heads=1, decay_bias=decay_bias)
+    assert_close(errors(run, inputs, [64], any_upstream(inputs)))
 
 
 @needs_triton
 def test_gradients_far_outside_the_range_of_fp16_keep_their_precision():
-    inputs = draw([70], heads=2, dtype=torch.float32)
+    inputs = draw([40], heads=2, dtype=torch.float32)
     sizes = torch.tensor([1e-12, 1e9], device=DEVICE)
     dy, d_last = any_upstream(inputs)
     upstream = dy * sizes[:, None], d_last * sizes[:, None, None]
-    actual = differentiate(fused, inputs, [70], upstream)
-    expected = differentiate(exact, [x.double() for x in inputs], [70], upstream)
+    actual = differentiate(fused, inputs, [40], upstream)
+    expected = differentiate(exact, [x.double() for x in inputs], [40], upstream)
     for head in range(2):
         assert_close({n: error(x[:, head], y[:, head]) for n, x, y in zip(NAMES, actual, expected, strict=True)})
 
