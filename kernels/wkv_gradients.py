@@ -38,6 +38,8 @@ from rwkv7.kernels.wkv_tiles import (
     to_tiles_plain,
 )
 
+_REGISTERS = 255  # all there are: unless it is told so, the assembler may give a kernel that spills only 32
+
 
 @triton.jit
 def _gather(left, right, mask, rows, total):
@@ -57,31 +59,26 @@ def _differentiate(tokens, dy, chunks, own, other, out, share, WIDTH: tl.constex
     state, z, p = tl.load(own.states + tile), tl.load(own.removed + tile).T, tl.load(other.removed + tile).T
     decay, r, k, a, b = orient(tokens, at, live, BACKWARD)
     rb_mask, rk_mask, ab_mask, ak_mask = make_masks(BACKWARD)
-    k, b = split(load_rows(k, at, live)), split(load_rows(b, at, live))
-    if BACKWARD:  # dw's last sum, built from the very terms that it has to cancel
-        last = tl.sum(state.to(tl.float32) * tl.load(other.states + tile).to(tl.float32), 0) * decay
 
-    dr, rows = tl.dot(dy, state), load_rows(r, at, live)
-    if BACKWARD:
-        last += tl.sum(rows * dr, 0)
-    dr = _gather(dy, z, rb_mask, b, _gather(dy, v, rk_mask, k, dr))
+    k = split(load_rows(k, at, live))
+    dr, da = _gather(dy, v, rk_mask, k, tl.dot(dy, state)), _gather(p, v, ak_mask, k, tl.dot(p, state))
+    b = split(load_rows(b, at, live))
+    dr, da = _gather(dy, z, rb_mask, b, dr), _gather(p, z, ab_mask, b, da)
     tl.store((out.k if BACKWARD else out.r) + at, dr * tl.exp2(r[1]) * unit, live)
-    from_r = rows * dr
-
-    da, rows = tl.dot(p, state), load_rows(a, at, live)
-    if BACKWARD:
-        last += tl.sum(rows * da, 0)
-    da = _gather(p, z, ab_mask, b, _gather(p, v, ak_mask, k, da))
     tl.store((out.b if BACKWARD else out.a) + at, da * tl.exp2(a[1]) * unit, live)
-    from_a = rows * da
 
-    high, low = split(from_r + from_a)
+    r, a = load_rows(r, at, live), load_rows(a, at, live)
+    high, low = split(r * dr + a * da)
     from_here = (t[:, None] <= t[None, :]).to(tl.float32).to(high.dtype)
     summed = tl.dot(from_here, high, tl.dot(from_here, low))
     if BACKWARD:
+        # dw's last sum is built from the very terms that it has to cancel. No registers were free to keep them.
+        state = tl.load(own.states + tile)
+        kept = tl.sum(state.to(tl.float32) * tl.load(other.states + tile).to(tl.float32), 0) * decay
+        last = kept + tl.sum(r * tl.dot(dy, state) + a * tl.dot(p, state), 0)
         tl.store(out.w + at, (tl.load(share + tile) - summed + last) * unit, live)
     else:
-        tl.store(share + tile, summed - from_a)
+        tl.store(share + tile, summed - a * da)
 
 
 def gradients(
@@ -92,8 +89,8 @@ def gradients(
     count, heads = forward.states.shape[:2]
     share, width = torch.empty_like(forward.states, dtype=torch.float32), heads * HEAD_SIZE
     grid, swapped = (count * heads,), tokens._replace(v=dy)
-    _differentiate[grid](tokens, dy, chunks, forward, backward, out, share, width, False)
-    _differentiate[grid](swapped, tokens.v, chunks, backward, forward, out, share, width, True)
+    _differentiate[grid](tokens, dy, chunks, forward, backward, out, share, width, False, maxnreg=_REGISTERS)
+    _differentiate[grid](swapped, tokens.v, chunks, backward, forward, out, share, width, True, maxnreg=_REGISTERS)
     return out
 
 
