@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from rwkv7.engine.courier import Courier
 from rwkv7.engine.executor import Executor
 from rwkv7.engine.messages import Room, Snapshot
 from rwkv7.engine.scheduler import Scheduler
@@ -26,13 +27,14 @@ class Archive:
     def __init__(
         self, folder: StateFolder, executor: Executor, scheduler: Scheduler, post: Callable[[Callback], None]
     ) -> None:
-        self._folder = folder
+        self._room = folder.room
+        self._folder = Courier(folder.url, 2 * _TRANSFERS) if folder.url else folder
         self._host, self._info = executor.host, executor.info
         self._scheduler = scheduler
-        self._readers = SideThreads("reader", _TRANSFERS if folder.remote else 2, post)
+        self._readers = SideThreads("reader", _TRANSFERS if folder.url else 2, post)
         self._writer = SideThreads("writer", 1, post)  # one, so that a group's newest file is written last
         # For the same reason, a group's uploads all take one lane.
-        self._lanes = [SideThreads("uploader", 1, post) for _ in range(2 * _TRANSFERS if folder.remote else 0)]
+        self._lanes = [SideThreads("uploader", 1, post) for _ in range(2 * _TRANSFERS if folder.url else 0)]
         self._uploads = threading.Semaphore(_TRANSFERS)
         self._failing = False
 
@@ -41,10 +43,12 @@ class Archive:
         for search in step.searches:
             self._readers.run(partial(self._load, search), partial(self._scheduler.finish_search, search))
         for snapshot, slot in step.writes:
-            self._writer.run(partial(self._save, snapshot, slot), self._scheduler.cache.finish_write)
+            # A request that has read all of its prompt is only still reading if it waits for a state to be evicted.
+            pressed = any(not job.unread for job in self._scheduler.reading.values())
+            self._writer.run(partial(self._save, snapshot, slot, pressed), self._scheduler.cache.finish_write)
 
     def measure(self, then: Callable[[Room], None]) -> None:
-        self._readers.run(self._folder.room, then)
+        self._readers.run(self._room, then)
 
     def close(self) -> None:
         for threads in (self._readers, self._writer, *self._lanes):
@@ -59,17 +63,17 @@ class Archive:
                 return snapshot
         return None
 
-    def _save(self, snapshot: Snapshot, slot: int) -> int:
+    def _save(self, snapshot: Snapshot, slot: int, pressed: bool) -> int:
         state = StoredState(self._info.fingerprint, snapshot.position, *self._host.read(slot))
         if not np.isfinite(state.shifts).all():  # whatever is not finite in a layer reaches its channel mix's shift
             return slot
-        if self._lanes:  # an upload works on a copy, so that the next can start
-            self._uploads.acquire()
-            copy = state._replace(shifts=state.shifts.copy(), wkv=state.wkv.copy())
+        if not self._lanes:
+            self._write(snapshot, state)
+        # A GPU can make states faster than a network takes them, and reads a few turns again in no time.
+        elif self._uploads.acquire(blocking=not pressed):
+            copy = state._replace(shifts=state.shifts.copy(), wkv=state.wkv.copy())  # so that the next can start
             lane = self._lanes[hash(snapshot.group) % len(self._lanes)]
             lane.run(partial(self._upload, snapshot, copy), lambda _: None)
-        else:
-            self._write(snapshot, state)
         return slot
 
     def _upload(self, snapshot: Snapshot, state: StoredState) -> None:

@@ -30,8 +30,6 @@ _CLIENT = {"max_pool_connections": 64, "retries": {"mode": "standard", "total_ma
 class BucketFiles:
     """`Files` without a budget: to list a large bucket takes minutes, and a lifecycle rule does the job for free."""
 
-    remote = True
-
     def __init__(self, root: str) -> None:
         self._root = root
         # With more concurrency, it would ask for a file's size before each read.
@@ -40,7 +38,6 @@ class BucketFiles:
         self._breaker = Breaker("state store", self._probe, _PROBE_PAUSE)
         self._opened: OrderedDict[str, float] = OrderedDict()  # oldest first
         self._lock = threading.Lock()
-        self._s3.connect()  # which takes the interpreter for a while, so not in the middle of a turn
 
     def check(self) -> None:
         self.names(_NO_SESSION)
@@ -102,9 +99,9 @@ class BucketFiles:
         if not self._breaker.down:
             try:
                 return method(*arguments, timeout=seconds, **named)
-            except (FileNotFoundError, PermissionError) as error:
-                raise type(error)(0, str(error)) from None  # s3fs gives them no `strerror`
-            except (NoCredentialsError, PartialCredentialsError) as error:
+            except FileNotFoundError as error:
+                raise FileNotFoundError(errno.ENOENT, str(error)) from None  # s3fs gives it no `strerror`
+            except (PermissionError, NoCredentialsError, PartialCredentialsError) as error:
                 raise PermissionError(errno.EACCES, str(error)) from None
             except Exception as error:  # noqa: BLE001  (s3fs, botocore and aiohttp each have their own)
                 self._breaker.trip(str(error) or f"no answer in {seconds} s")

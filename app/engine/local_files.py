@@ -22,8 +22,6 @@ _OURS = re.compile(r"([0-9a-f]{2})/\1[0-9a-f]*/[0-9a-f]+\..*")  # a folder that 
 class LocalFiles:
     """`Files` in which a folder is open if it exists."""
 
-    remote = False
-
     def __init__(self, path: Path, budget: int) -> None:
         self._path = path
         self._budget = budget

@@ -21,8 +21,6 @@ DEFAULT_BUDGET = 32 * 2**30
 class Files(Protocol):
     """A place with folders that each hold one file. Whatever goes wrong is an OSError."""
 
-    remote: bool  # its calls mostly wait, so it takes many at once to keep it busy
-
     def check(self) -> None:
         """ConnectionError if it may only be down for now."""
 
@@ -48,11 +46,11 @@ class StateFolder:
 
     def __init__(self, location: str | os.PathLike[str], budget: int | None = None) -> None:
         self._files: Files
-        if isinstance(location, str) and is_url(location):
-            self._files = _bucket(location)
+        self.url = location if isinstance(location, str) and is_url(location) else None
+        if self.url:
+            self._files = _bucket(self.url)
         else:
             self._files = LocalFiles(Path(location), DEFAULT_BUDGET if budget is None else budget)
-        self.remote = self._files.remote
 
     def check(self) -> None:
         self._files.check()

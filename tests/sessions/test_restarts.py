@@ -77,14 +77,14 @@ def test_after_sigterm_in_mid_stream_states_are_loaded_and_idle_sessions_expire(
         return http.post("/chat/completions", json=SAMPLING | {"messages": [user(text)], "session_id": session_id})
 
     endless = {"messages": [user("Lost")], "session_id": "a", "stream": True, "max_tokens": 10**9, "ignore_eos": True}
-    with running(model, tmp_path) as (server, http):
+    with running(model, tmp_path, "--shutdown-grace", "1s") as (server, http):
         say("One", "a")
         with http.stream("POST", "/chat/completions", json=endless) as stream:
             next(lines := stream.iter_lines())
             for name in "bcde":
                 say(f"I am {name}", name)
             server.process.terminate()
-            assert "engine is closed" in "".join(lines)
+            assert "shutting_down" in "".join(lines)
         assert server.process.wait(60) == 0
 
     with contextlib.closing(sqlite3.connect(tmp_path / "sessions.sqlite3")) as log, log:

@@ -187,7 +187,19 @@ def test_a_user_needs_only_our_keys_and_no_dangerous_command(valkey, caplog):
     with opened(f"redis://app:a%2Fb%40c@127.0.0.1:{valkey.port}/3") as store:
         store.check()
         assert add(store, "first") and store.delete(store.load(KEY))
-    assert "does not show its settings" in caplog.text
+        valkey.client.execute_command("ACL", "SETUSER", "app", "+config|get")
+        store.check()
+    assert len(caplog.records) == 1 and "does not show its settings" in caplog.text
+
+
+def test_other_forms_of_url_reach_the_same_log(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("v")  # a socket's path has to be short
+    with closing(Valkey(folder, "--unixsocket", folder / "s")) as valkey:
+        for url in (valkey.url.replace("redis:", "valkey:"), f"unix://:{PASSWORD}@{folder}/s"):
+            with opened(url) as store:
+                assert add(store, url[:4])
+        with opened(valkey.url) as store:
+            assert texts(store) == ["valk", "unix"]
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ class Valkey(Daemon):
 
 
 class S3(Daemon):
-    """SeaweedFS, with a bucket named states."""
+    """SeaweedFS, with a bucket named states. It holds uploads back until 15 seconds after its start."""
 
     def __init__(self, folder):
         s3fs = pytest.importorskip("s3fs")
@@ -123,9 +123,7 @@ class S3(Daemon):
         command += ["-dir=.", "-volume.max=100", "-master.volumeSizeLimitMB=1024", "-volume.minFreeSpace=0"]
         command += ["-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"]
         command += ["-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"]
-        # It waits 15 seconds before it makes a second volume.
-        environment = {"HOME": str(folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-        super().__init__(folder, [*command, *map("{}={}".format, services, ports)], environment)
+        super().__init__(folder, [*command, *map("{}={}".format, services, ports)], {"HOME": str(folder)})
 
     def close(self):
         super().close()

@@ -1,0 +1,63 @@
+"""An engine whose state files are in S3."""
+
+import multiprocessing
+import time
+
+import pytest
+from calls import Call, exact, named
+from random_model import write_random_model
+
+from rwkv7.engine.courier import Courier
+from rwkv7.engine.engine import Engine
+from rwkv7.engine.messages import STATE_MISSING
+from rwkv7.engine.state_folder import StateFolder
+
+pytestmark = pytest.mark.replicas
+HISTORIES = [[seed, 1, 2] for seed in range(60)]
+STATES = [named(history, f"{index:02x}", durable=True) for index, history in enumerate(HISTORIES)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_random_model(tmp_path_factory.mktemp("remote") / "model.pth")
+
+
+@pytest.fixture
+def folder(s3):
+    folder = StateFolder(s3.new_url())
+    for state in STATES:
+        folder.open_group(state.group)
+    return folder
+
+
+def save_all(engine):
+    fields = [{"save": (state,)} for state in STATES]
+    calls = [Call(engine, history, fields=each, max_tokens=0) for history, each in zip(HISTORIES, fields, strict=True)]
+    assert not any(call.end().error for call in calls)
+
+
+def resume(engine, index):
+    return Call(engine, [5, 6], fields={"offset": 3, "resume": (STATES[index],)}, seed=index)
+
+
+def test_closing_uploads_every_state_and_a_lost_courier_is_only_a_miss(model, folder):
+    with Engine(exact(model, state_folder=folder.url)) as engine:
+        save_all(engine)
+        expected = [resume(engine, index).tokens() for index in range(3)]
+    assert folder.present(STATES) == STATES
+    with Engine(exact(model, state_folder=folder.url)) as engine:
+        assert [resume(engine, index).tokens() for index in range(3)] == expected
+        (courier,) = (child for child in multiprocessing.active_children() if child.name == "rwkv7-courier")
+        courier.kill()
+        courier.join()
+        assert resume(engine, 3).end().error == STATE_MISSING
+        save_all(engine)
+        assert engine.healthy
+
+
+def test_a_slow_store_gets_fewer_states_instead_of_holding_requests_up(model, folder, monkeypatch):
+    written = []
+    monkeypatch.setattr(Courier, "write", lambda self, snapshot, state: time.sleep(2) or written.append(snapshot))
+    with Engine(exact(model, state_folder=folder.url, device_cache=0, host_cache=0)) as engine:
+        save_all(engine)
+    assert 0 < len(written) < len(STATES)
