@@ -160,6 +160,10 @@ def _serve(options: EngineOptions, commands: socket.socket, reports: Connection,
     # Signals reach a whole process group, and the parent may have streams to finish first.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # On a CPU, oneDNN and PyTorch's wrapper of it keep half a megabyte for each size of product, by default 1,024 of
+    # them. As batches of every size come by, that looks like a leak for as long as it takes to fill.
+    for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(capacity, "128")
     sending = threading.Lock()
 
     def send(message: object) -> None:
