@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import socket
 import sys
@@ -16,6 +17,7 @@ from scripted_engine import ScriptedEngine
 from server import open_request, read_metrics, serve, serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
+from rwkv7.server.request_log import RequestLog
 from rwkv7.server.settings import Limits
 from rwkv7.sessions.errors import StoreError, TooManySessions
 from rwkv7.sessions.service import Service
@@ -216,6 +218,20 @@ def test_a_stopping_server_ends_streams_after_the_grace_time_and_waits_for_no_st
     with reading, stalled:
         assert {engine.cancelled.get_nowait(), engine.cancelled.get_nowait()} == {first, second}
         assert b"shutting_down" in read_to_the_end(reading) and b"[DONE]" not in read_to_the_end(stalled)
+
+
+def test_a_log_that_nobody_reads_delays_nobody(engine):
+    reading, writing = os.pipe()
+    log, count = RequestLog(writing), 300  # whose lines are more than a pipe holds
+    with (
+        serve_in_thread(Service(engine, TEMPLATES["g1"]), log=log) as url,
+        httpx.Client(base_url=url, timeout=20, trust_env=False) as http,
+    ):
+        ids = [http.get("/" + "é" * 200).headers["x-request-id"] for _ in range(count)]
+    with open(reading) as lines:
+        assert [re.search(r" id=(\S+)", lines.readline())[1] for _ in range(count)] == ids
+    log.close()
+    os.close(writing)
 
 
 def test_endless_headers_are_refused(http):

@@ -17,6 +17,7 @@ from random_model import random_weights
 from server import open_request, read_metrics, serve, wait_until
 
 from rwkv7.cli.serve_options import _parse_port
+from rwkv7.engine import state_file
 
 pytestmark = [
     pytest.mark.skipif(sys.platform == "win32", reason="sends signals"),
@@ -143,6 +144,14 @@ def test_logits_that_are_not_finite_fail_one_request_and_leave_nothing(server, h
     assert [read_metrics(server.url)[f"rwkv7_state_cache_used_bytes {tier}"] for tier in ("device", "host")] == cached
     assert http.get("/v1/sessions/s").status_code == 404
     assert http.get("/health").status_code == 200 and http.post(TEXT, json=SAFE).json()["choices"] == expected
+
+
+def test_a_state_that_is_not_finite_is_never_exported_and_rewinding_cures_it(http):
+    for text in ("a", bytes([POISON, 128]).decode()):  # which is only read, so there are no logits
+        http.post("/v1/sessions/read/append", json={"text": text}).raise_for_status()
+    assert state_file.parse(http.get("/v1/sessions/read/export").content)[0] is None
+    assert http.post(TEXT, json=SAFE | {"session_id": "read"}).status_code == 503
+    assert http.post(TEXT, json=SAFE | {"session_id": "read", "session_turn": 1}).status_code == 200
 
 
 def test_a_frozen_engine_fails_health_and_all_that_waits_until_it_thaws(server, http):
