@@ -46,6 +46,7 @@ class LLM:
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         dtype: "float16" or "float32", for the weights.
         state_dtype: The same for the recurrent state.
+        quantize: "int8", "w8a8" or "fp8", for eight-bit weights.
         max_batch: The most sequences that run at once; others wait their turn.
         data_dir: Where sessions are kept. By default the platform's folder for user data.
         states: Tuned starting states: a name for each file.
@@ -67,6 +68,7 @@ class LLM:
         device: str | None = None,
         dtype: str | None = None,
         state_dtype: str | None = None,
+        quantize: str | None = None,
         max_batch: int | None = None,
         data_dir: str | os.PathLike[str] | None = None,
         states: Mapping[str, str | os.PathLike[str]] | None = None,
@@ -81,6 +83,7 @@ class LLM:
             device=device,
             dtype=dtype,
             state_dtype=state_dtype,
+            quantize=quantize,
             max_batch=max_batch,
             states=tuple((name, os.fspath(file)) for name, file in (states or {}).items()),
             device_cache=device_cache,

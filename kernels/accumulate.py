@@ -7,7 +7,10 @@ import torch
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.multiply import multiply
+from rwkv7.kernels.quantized import Quantized, stored
+from rwkv7.kernels.quantized_product import accumulate_quantized
 from rwkv7.kernels.split_sum import SplitScratch, add_shares
+from rwkv7.kernels.tiled import Tiled, Weight
 
 _MOST_ROWS = 16  # with more, cuBLAS is as fast
 
@@ -20,7 +23,7 @@ def _accumulate(
     tile, split = tl.program_id(0), tl.program_id(1)
     row, column = tl.arange(0, ROWS)[:, None], tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     k = split * span + tl.arange(0, DEPTH)
-    inputs += tl.minimum(row, rows - 1) * (SPLITS * span) + k[None, :]
+    inputs += row % rows * (SPLITS * span) + k[None, :]
     weight += k[:, None] * input_stride + column * column_stride
     wait_for_inputs(OVERLAP)
 
@@ -32,8 +35,14 @@ def _accumulate(
     add_shares(x, row < rows, share, row * COLUMNS + tl.arange(0, COLUMNS)[None, :], scratch, tile, split, SPLITS)
 
 
-def accumulate(card: Card, scratch: SplitScratch, inputs: torch.Tensor, weight: torch.Tensor, x: torch.Tensor) -> None:
+def accumulate(
+    card: Card, scratch: SplitScratch, inputs: torch.Tensor | Quantized, weight: Weight, x: torch.Tensor
+) -> None:
     """inputs: (rows, inputs); weight: (inputs, width), in either memory order; x: (rows, width)."""
+    if isinstance(weight, Quantized):
+        accumulate_quantized(card, scratch, inputs, weight, x)
+        return
+    inputs, weight = stored(inputs)[0], stored(weight)[0]
     (rows, width), count = x.shape, len(weight)
     if rows > _MOST_ROWS:
         x.addmm_(inputs, weight)
@@ -47,5 +56,5 @@ def accumulate(card: Card, scratch: SplitScratch, inputs: torch.Tensor, weight: 
     )  # fmt: skip
 
 
-def accumulate_plain(inputs: torch.Tensor, weight: torch.Tensor, x: torch.Tensor) -> None:
-    x += multiply(inputs, weight.T)
+def accumulate_plain(inputs: torch.Tensor | Quantized, weight: Weight, x: torch.Tensor) -> None:
+    x += weight.multiply(inputs.float()) if isinstance(weight, Tiled) else multiply(inputs, weight.T)

@@ -10,13 +10,14 @@ import torch
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.multiply import multiply
+from rwkv7.kernels.tiled import Tiled
 from rwkv7.kernels.tiling import Tiling
 
 RANK_MULTIPLE = 32
 
 
 class Expansion(NamedTuple):
-    weight: torch.Tensor  # (width, sum of ranks)
+    weight: torch.Tensor | Tiled  # (width, sum of ranks)
     ranks: tuple[int, ...]  # multiples of RANK_MULTIPLE
 
     def bounds(self) -> tuple[int, ...]:
@@ -38,7 +39,7 @@ def _expand(
         begin = tl.where(part == i, BOUNDS[i], begin)
         end = tl.where(part == i, BOUNDS[i + 1], end)
     k = tl.arange(0, DEPTH)
-    inner += tl.minimum(row, rows - 1)[:, None] * inner_stride + k[None, :]
+    inner += (row % rows)[:, None] * inner_stride + k[None, :]
     weight += k[:, None] + column[None, :] * BOUNDS[len(BOUNDS) - 1]
     wait_for_inputs(OVERLAP)
 
@@ -68,5 +69,8 @@ def expand(card: Card, inner: torch.Tensor, expansion: Expansion, out: torch.Ten
 
 
 def expand_plain(inner: torch.Tensor, expansion: Expansion, out: torch.Tensor) -> None:
+    if isinstance(expansion.weight, Tiled):
+        out.copy_(expansion.weight.multiply(inner).view_as(out))
+        return
     for part, (begin, end) in enumerate(pairwise(expansion.bounds())):
         out[:, part] = multiply(inner[:, begin:end], expansion.weight[:, begin:end])

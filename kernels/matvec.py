@@ -14,8 +14,12 @@ from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.norm import layer_norm
 from rwkv7.kernels.norm_shift import Shift
 from rwkv7.kernels.projection import Projection, activate, find_tile
+from rwkv7.kernels.quantized import stored
+from rwkv7.kernels.tiled import Weight
+from rwkv7.kernels.widen import RAISED_BY, to_float
 
 _OUTPUTS = 8  # a program: enough to spread the cost of its layer norm
+_NARROW_ROUNDS = 2  # eight-bit rows are half as long, so a program takes that many twice
 
 
 class PendingShift(NamedTuple):
@@ -33,19 +37,32 @@ def finish_shift(pending, row, slot, column, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _shift_matvec(
-    x, shift, pending, weight, out,
-    PARTS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
+def _load_rows(weight, rows, k, COUNT: tl.constexpr):
+    """Eight weights a load, like the fp16 vector. With sixteen, they would all change threads in shared memory."""
+    at = tl.max_contiguous(rows[:, None] * COUNT + k, (1, 8))
+    return tl.load(weight + at, k < COUNT, 0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _excess(matrix, vector):
+    """What `to_float` adds to each row's product."""
+    return RAISED_BY * tl.sum(vector) if matrix.dtype == tl.int8 else 0.0
+
+
+@triton.jit
+def _shift_tile(
+    tile, x, shift, pending, weight, scales, out,
+    PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, ROUNDS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    start_next_kernel(OVERLAP)
     row = tl.program_id(0)
-    first, _, source, activation = find_tile(tl.program_id(1), PARTS, OUTPUTS)
+    first, _, source, activation = find_tile(tile, PARTS, OUTPUTS * ROUNDS)
     output = first + tl.arange(0, OUTPUTS)
     k = tl.arange(0, BLOCK)[None, :]
     inside = k < WIDTH
     slot = tl.load(pending.slots + row)
-    matrix = tl.load(weight + output[:, None] * WIDTH + k, inside, 0.0, eviction_policy="evict_first")
+    matrix = _load_rows(weight, output, k, WIDTH)
+    row_scales = 1.0 if scales is None else tl.load(scales + output)
     scale, bias = tl.load(shift.norm.weight + k, inside, 0.0), tl.load(shift.norm.bias + k, inside, 0.0)
     mix = tl.load(shift.mixes + source * WIDTH + k, inside, 0.0)
     previous = tl.load(pending.state + slot.to(tl.int64) * WIDTH + k, k < tl.where(slot >= 0, WIDTH, 0), 0.0)
@@ -55,45 +72,91 @@ def _shift_matvec(
     if tl.program_id(1) == 0:
         tl.store(pending.normed + row * WIDTH + k, u, inside)
     mixed = u + (previous.to(tl.float32) - u) * mix.to(tl.float32)
-    tl.store(out + row * STRIDE + output, activate(tl.sum(matrix.to(tl.float32) * mixed, 1), activation))
+    excess = _excess(matrix, mixed)
+    for _ in tl.static_range(ROUNDS - 1):  # each loads the next rows while it multiplies
+        following, following_scales = _load_rows(weight, output + OUTPUTS, k, WIDTH), tl.load(scales + output + OUTPUTS)
+        tl.store(out + output, activate((tl.sum(to_float(matrix) * mixed, 1) - excess) * row_scales, activation))
+        matrix, row_scales, output = following, following_scales, output + OUTPUTS
+    tl.store(out + output, activate((tl.sum(to_float(matrix) * mixed, 1) - excess) * row_scales, activation))
+
+
+@triton.jit
+def _shift_matvec(
+    x, shift, pending, weight, scales, low_rank, out,
+    PARTS: tl.constexpr, LOW_RANK_PARTS: tl.constexpr, LOW_RANK_TILES: tl.constexpr, WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, ROUNDS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    start_next_kernel(OVERLAP)
+    tile = tl.program_id(1)
+    out += tl.program_id(0) * STRIDE
+    if low_rank is None:
+        _shift_tile(tile, x, shift, pending, weight, scales, out, PARTS, WIDTH, BLOCK, OUTPUTS, ROUNDS, OVERLAP)
+    elif tile < LOW_RANK_TILES:
+        _shift_tile(
+            tile, x, shift, pending, low_rank, None, out + 3 * WIDTH, LOW_RANK_PARTS, WIDTH, BLOCK, OUTPUTS, 1, OVERLAP
+        )
+    else:
+        _shift_tile(
+            tile - LOW_RANK_TILES, x, shift, pending, weight, scales, out, PARTS, WIDTH, BLOCK, OUTPUTS, ROUNDS, OVERLAP
+        )
 
 
 @triton.jit
 def _add_matvec(
-    inputs, weight, x, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, OVERLAP: tl.constexpr
-):
+    inputs, weight, scales, x, pending,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     start_next_kernel(OVERLAP)
     row = tl.program_id(0)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     k = tl.arange(0, BLOCK)[None, :]
-    inside = k < WIDTH
-    matrix = tl.load(weight + output[:, None] * WIDTH + k, inside, 0.0, eviction_policy="evict_first")
+    inside = k < COUNT
+    matrix = _load_rows(weight, output, k, COUNT)
+    row_scales = 1.0 if scales is None else tl.load(scales + output)
     wait_for_inputs(OVERLAP)
 
     x += row * WIDTH + output
-    vector, before = tl.load(inputs + row * WIDTH + k, inside, 0.0), tl.load(x)
-    tl.store(x, before.to(tl.float32) + tl.sum(matrix.to(tl.float32) * vector.to(tl.float32), 1))
+    vector, before = tl.load(inputs + row * COUNT + k, inside, 0.0), tl.load(x)
+    if pending is not None:
+        finish_shift(pending, row, tl.load(pending.slots + row), output, WIDTH)
+    vector = vector.to(tl.float32)
+    tl.store(x, before.to(tl.float32) + (tl.sum(to_float(matrix) * vector, 1) - _excess(matrix, vector)) * row_scales)
 
 
 def shift_matvec(
-    card: Card, x: torch.Tensor, shift: Shift, pending: PendingShift, projection: Projection, out: torch.Tensor
+    card: Card,
+    x: torch.Tensor,
+    shift: Shift,
+    pending: PendingShift,
+    projection: Projection,
+    out: torch.Tensor,
+    low_rank: Projection | None = None,
 ) -> None:
-    """`norm_shift` and `project` in one launch, for a batch of steps, leaving the state's update `pending`."""
-    rows, width = x.shape
-    block = triton.next_power_of_2(width)
-    _shift_matvec[(rows, projection.tiles(_OUTPUTS))](
-        x, shift, pending, projection.weight, out,
-        projection.table(), width, out.stride(0), block, _OUTPUTS, num_warps=_warps(block), **card.overlap(rows),
+    """`norm_shift` and `project` in one launch, for a batch of steps, leaving the state's update `pending`.
+
+    The outputs of `low_rank` follow r, k and v.
+    """
+    (rows, width), (matrix, scales) = x.shape, stored(projection.weight)
+    block, rounds = triton.next_power_of_2(width), 1 if scales is None else _NARROW_ROUNDS
+    table, tiles = (low_rank.table(), low_rank.tiles(_OUTPUTS)) if low_rank else (None, 0)
+    _shift_matvec[(rows, tiles + projection.tiles(_OUTPUTS * rounds))](
+        x, shift, pending, matrix, scales, low_rank and low_rank.weight, out,
+        projection.table(), table, tiles, width, out.stride(0), block, _OUTPUTS, rounds,
+        num_warps=_warps(block), **card.overlap(rows),
     )  # fmt: skip
 
 
-def add_matvec(card: Card, inputs: torch.Tensor, weight: torch.Tensor, x: torch.Tensor) -> None:
-    """`accumulate` for a square weight whose columns are contiguous."""
-    rows, width = x.shape
-    block = triton.next_power_of_2(width)
-    _add_matvec[(rows, width // _OUTPUTS)](
-        inputs, weight, x, width, block, _OUTPUTS, num_warps=_warps(block), **card.overlap(rows)
-    )
+def add_matvec(
+    card: Card, inputs: torch.Tensor, weight: Weight, x: torch.Tensor, pending: PendingShift | None = None
+) -> None:
+    """`accumulate` for a weight whose columns are contiguous."""
+    (rows, width), (matrix, scales) = x.shape, stored(weight)
+    block = triton.next_power_of_2(len(matrix))
+    outputs = _OUTPUTS if len(matrix) == width else _OUTPUTS // 2
+    _add_matvec[(rows, width // outputs)](
+        inputs, matrix, scales, x, pending,
+        len(matrix), width, block, outputs, num_warps=min(_warps(block), 8), **card.overlap(rows),
+    )  # fmt: skip
 
 
 def _warps(block: int) -> int:

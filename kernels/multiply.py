@@ -1,22 +1,34 @@
-"""The twins' matrix product, which is also where a CPU spends its time."""
+"""The twins' matrix product."""
 
 import torch
 
+from rwkv7.kernels.quantized import Quantized
+
 _MOST_HALF_ROWS = 3  # up to here, a pass over fp16 weights for each row beats widening them once
-_BLOCK = 2**22  # weights widened at a time, which bounds the memory and lets the allocator reuse it
+BLOCK = 2**22  # weights widened at a time, which bounds the memory and lets the allocator reuse it
 
 
-def multiply(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """x @ weightᵀ as fp32, summed in fp32. x: (rows, inputs); weight: fp16 or fp32 (outputs, inputs)."""
+def multiply(x: torch.Tensor | Quantized, weight: torch.Tensor | Quantized) -> torch.Tensor:
+    """x @ weightᵀ as fp32, summed in fp32. x: (rows, inputs); weight: (outputs, inputs)."""
+    if isinstance(x, Quantized):
+        x = x.float()
+    if isinstance(weight, Quantized):
+        return multiply(x, weight.codes).mul_(weight.scales.T)
     if weight.dtype == torch.float32:
         return _multiply_wide(x.float(), weight)
     if x.is_cuda and x.dtype == torch.float16:
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
-    if x.is_cpu and len(x) <= _MOST_HALF_ROWS:
+        if weight.dtype == torch.float16:
+            return torch.mm(x, weight.T, out_dtype=torch.float32)
+        return torch.cat([multiply(x, block.half()) for block in _blocks(weight)], 1)
+    if x.is_cpu and weight.dtype == torch.float16 and len(x) <= _MOST_HALF_ROWS:
         return torch.stack([weight.mv(row) for row in x.half()]).float()
     x = x.float()
-    blocks = [_multiply_wide(x, block.float()) for block in weight.split(max(_BLOCK // weight.shape[1], 1))]
-    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
+    products = [_multiply_wide(x, block.float()) for block in _blocks(weight)]
+    return products[0] if len(products) == 1 else torch.cat(products, 1)
+
+
+def _blocks(weight: torch.Tensor) -> list[torch.Tensor]:
+    return list(weight.split(max(BLOCK // weight.shape[1], 1)))
 
 
 def _multiply_wide(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,8 @@
 
     u = LN(x)        out[i] = u + (previous u − u) · mixes[i]
 
-Before a sequence's first row, the previous u is `state[slot]`; its last row's u is left there.
+Before a sequence's first row, the previous u is `state[slot]`; its last row's u is left there. If `narrow` is given, it
+gets the first three mixes in eight bits. `out` then gets only those from the third on, which low-rank products read.
 """
 
 from __future__ import annotations
@@ -15,6 +16,10 @@ from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.norm import Norm, layer_norm, layer_norm_plain
+from rwkv7.kernels.quantized import Quantized, quantize_plain, store_row
+
+NARROW_MIXES = 3  # those of r, k and v
+_NARROW_MIXES = tl.constexpr(NARROW_MIXES)
 
 
 class Shift(NamedTuple):
@@ -24,7 +29,7 @@ class Shift(NamedTuple):
 
 @triton.jit
 def _norm_shift(
-    x, shift, state, slots, last_rows, out, out_stride,
+    x, shift, state, slots, last_rows, out, out_stride, narrow,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, MIXES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
@@ -54,20 +59,35 @@ def _norm_shift(
     else:
         previous = other_u
     for i in tl.static_range(MIXES):
-        tl.store(out + i * out_stride + row * WIDTH + columns, u + (previous - u) * mixes[i].to(tl.float32), inside)
+        mixed, at = u + (previous - u) * mixes[i].to(tl.float32), i * out_stride + row * WIDTH + columns
+        if narrow is None or i >= _NARROW_MIXES - 1:
+            tl.store(out + at, mixed, inside)
+        if narrow is not None and i < _NARROW_MIXES:
+            scale = narrow.scales + i * (out_stride // WIDTH) + row
+            store_row(narrow.codes + at, scale, tl.where(inside, mixed, 0.0), inside)
 
 
-def norm_shift(card: Card, x: torch.Tensor, shift: Shift, state: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
-    """x: (rows, width); state: (slots, width); out: (mixes, rows, width)."""
+def norm_shift(
+    card: Card,
+    x: torch.Tensor,
+    shift: Shift,
+    state: torch.Tensor,
+    batch: Batch,
+    out: torch.Tensor,
+    narrow: Quantized | None = None,
+) -> None:
+    """x: (rows, width); state: (slots, width); out: (mixes, rows, width); narrow: with the strides of `out`."""
     rows, width = x.shape
     block = triton.next_power_of_2(width)
     _norm_shift[(rows,)](
-        x, shift, state, batch.slots, batch.last_rows, out, out.stride(0),
+        x, shift, state, batch.slots, batch.last_rows, out, out.stride(0), narrow,
         width, block, len(shift.mixes), num_warps=min(max(block // 256, 1), 16), **card.overlap(rows),
     )  # fmt: skip
 
 
-def norm_shift_plain(x: torch.Tensor, shift: Shift, state: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
+def norm_shift_plain(
+    x: torch.Tensor, shift: Shift, state: torch.Tensor, batch: Batch, out: torch.Tensor, narrow: Quantized | None = None
+) -> None:
     u = layer_norm_plain(x, shift.norm)
     if len(batch.prompt_slots):
         firsts = (batch.last_rows >= 0).nonzero()[:, 0]
@@ -78,3 +98,6 @@ def norm_shift_plain(x: torch.Tensor, shift: Shift, state: torch.Tensor, batch: 
         previous = state.index_select(0, slots).float()
     state.index_copy_(0, slots, last_u.to(state.dtype))
     torch.addcmul(u, previous.sub_(u), shift.mixes[:, None], out=out[: len(shift.mixes)])
+    if narrow is not None:
+        first = slice(min(len(shift.mixes), NARROW_MIXES))
+        quantize_plain(out[first], narrow.at(first))

@@ -9,6 +9,9 @@ from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.multiply import multiply
 from rwkv7.kernels.project_wide import SHARED_MEMORY, TILING, project_wide
 from rwkv7.kernels.projection import LINEAR, Projection, activate, activate_plain, find_tile
+from rwkv7.kernels.quantized import Quantized, stored
+from rwkv7.kernels.quantized_product import project_quantized
+from rwkv7.kernels.tiled import Tiled
 from rwkv7.kernels.tiling import Tiling
 
 _MANY_ROWS = 320  # from here on arithmetic is all that counts, and cuBLAS does it best
@@ -25,8 +28,8 @@ def _project(
     first, end, source, activation = find_tile(tl.program_id(1), PARTS, COLUMNS)
     column = first + tl.arange(0, COLUMNS)
     k = tl.arange(0, DEPTH)
-    # Rows and columns past the end repeat the last one, which keeps masks out of the loop.
-    inputs += source * input_stride + tl.minimum(row, rows - 1)[:, None] * width + k[None, :]
+    # Rows past the end wrap around, which keeps masks out of the loop. If all read one row, they would queue for it.
+    inputs += source * input_stride + (row % rows)[:, None] * width + k[None, :]
     weight += tl.minimum(column, end - 1)[None, :] * width + k[:, None]
     wait_for_inputs(OVERLAP)
 
@@ -38,9 +41,13 @@ def _project(
     tl.store(out + row[:, None] * out_stride + column[None, :], activate(total, activation), inside)
 
 
-def project(card: Card, inputs: torch.Tensor, projection: Projection, out: torch.Tensor) -> None:
-    """inputs: (sources, rows, width); out: (rows, outputs)."""
-    (_, rows, width), (weight, parts) = inputs.shape, projection
+def project(card: Card, inputs: torch.Tensor | Quantized, projection: Projection, out: torch.Tensor) -> None:
+    """inputs: (sources, rows, width), in eight bits only if the weight is; out: (rows, outputs)."""
+    if isinstance(projection.weight, Quantized):
+        project_quantized(card, inputs, projection.weight, projection.parts, out)
+        return
+    inputs, weight, parts = stored(inputs)[0], stored(projection.weight)[0], projection.parts
+    _, rows, width = inputs.shape
     plain = sum(part == (width, source, LINEAR) for source, part in enumerate(parts[:3]))
     if rows >= _MANY_ROWS and plain == 3:
         # r, k and v are one batched product, which leaves only the low-rank parts.
@@ -49,7 +56,8 @@ def project(card: Card, inputs: torch.Tensor, projection: Projection, out: torch
             weight[: 3 * width].view(3, width, width).mT,
             out=out[:, : 3 * width].view(rows, 3, width).transpose(0, 1),
         )
-        _launch(card, inputs, Projection(weight[3 * width :], parts[3:]), out[:, 3 * width :])
+        if parts[3:]:
+            _launch(card, inputs, Projection(weight[3 * width :], parts[3:]), out[:, 3 * width :])
     elif _suits_wide(card, rows, projection) and out.dtype == torch.float16:
         project_wide(card, inputs[parts[0].source], weight, parts[0].activation, out)
     else:
@@ -65,6 +73,8 @@ def _suits_wide(card: Card, rows: int, projection: Projection) -> bool:
 def _tiling(card: Card, rows: int, projection: Projection) -> Tiling:
     """The largest tile that leaves few processors idle. A program that is alone on one needs a deep pipeline."""
     if rows <= 64:
+        if 4 * projection.tiles(64) < card.processors:
+            return Tiling(max(16, triton.next_power_of_2(rows)), 16, 256, warps=4, stages=4)
         return Tiling(max(16, triton.next_power_of_2(rows)), 64, 128, warps=4, stages=4 if rows <= 16 else 6)
     for tiling in (Tiling(128, 128, 64, warps=8, stages=6), Tiling(128, 64, 64, 4, 6), Tiling(64, 64, 64, 4, 6)):
         programs = triton.cdiv(rows, tiling.rows) * projection.tiles(tiling.columns)
@@ -85,8 +95,17 @@ def _launch(card: Card, inputs: torch.Tensor, projection: Projection, out: torch
     )  # fmt: skip
 
 
-def project_plain(inputs: torch.Tensor, projection: Projection, out: torch.Tensor) -> None:
+def project_plain(inputs: torch.Tensor | Quantized, projection: Projection, out: torch.Tensor) -> None:
+    weight = projection.weight
+    if isinstance(inputs, Quantized):
+        inputs = inputs.float()
+    if isinstance(weight, Tiled):
+        out.copy_(weight.multiply(inputs))
+    else:
+        for part, span in projection.spans():
+            out[:, span] = multiply(
+                inputs[part.source], weight.at(span) if isinstance(weight, Quantized) else weight[span]
+            )
     for part, span in projection.spans():
-        product = multiply(inputs[part.source], projection.weight[span])
-        activate_plain(product, part.activation)
-        out[:, span] = product
+        if part.activation != LINEAR:
+            activate_plain(out[:, span], part.activation)

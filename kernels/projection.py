@@ -9,6 +9,7 @@ import torch
 
 from rwkv7.kernels.functions import sigmoid
 from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.tiled import Weight
 
 LINEAR, TANH, SIGMOID, RELU_SQUARED = range(4)
 _TANH, _SIGMOID, _RELU_SQUARED = tl.constexpr(TANH), tl.constexpr(SIGMOID), tl.constexpr(RELU_SQUARED)
@@ -21,7 +22,7 @@ class Part(NamedTuple):
 
 
 class Projection(NamedTuple):
-    weight: torch.Tensor  # (outputs of all parts, inputs)
+    weight: Weight  # (outputs of all parts, inputs)
     parts: tuple[Part, ...]
 
     def spans(self) -> Iterator[tuple[Part, slice]]:

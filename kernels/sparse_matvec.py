@@ -11,14 +11,18 @@ import torch.nn.functional as F
 from rwkv7.kernels.accumulate import accumulate, accumulate_plain
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
-from rwkv7.kernels.matvec import PendingShift, finish_shift
+from rwkv7.kernels.matvec import PendingShift, add_matvec, finish_shift
+from rwkv7.kernels.quantized import Quantized, stored
 from rwkv7.kernels.split_sum import SplitScratch, add_shares
+from rwkv7.kernels.tiled import Tiled, Weight
+from rwkv7.kernels.widen import RAISED_BY, to_float
 
-SIDE, MASKS = 64, 16  # a program sums over MASKS × SIDE activations, for SIDE columns
+SIDE, MASKS = 64, 16  # a program sums over MASKS × SIDE activations, for SIDE columns or twice as many
 _SIDE, _MASKS = tl.constexpr(SIDE), tl.constexpr(MASKS)
 _AT_ONCE = tl.constexpr(16)  # twice a mask's usual count, so one round nearly always does
 _MOST_ROWS, _MOST_PLAIN_ROWS = 4, 48
 _REGISTERS = 144  # left to itself, the assembler saves registers by waiting for each load before the next
+_RESIDENT, _INT8_REGISTERS = 4, 128  # programs that a processor holds at once, with eight-bit rows
 
 
 @triton.jit
@@ -29,25 +33,30 @@ def _add_lowest(mask, hidden, weight, share, WIDTH: tl.constexpr):
         rows += (tl.load(weight + bit * WIDTH, mask != 0, 0.0),)
         values += (tl.load(hidden + bit, mask != 0, 0.0),)
         mask &= mask - 1
+    total = tl.zeros((_MASKS, 1), tl.float32)
     for i in tl.static_range(_AT_ONCE):
-        share += rows[i].to(tl.float32) * values[i].to(tl.float32)
+        share += to_float(rows[i]) * values[i].to(tl.float32)
+        total += values[i].to(tl.float32)
+    if weight.dtype.element_ty == tl.int8:
+        share -= RAISED_BY * total
     return mask, share
 
 
 @triton.jit
 def _sparse_matvec(
-    hidden, weight, x, pending, scratch, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    hidden, weight, scales, x, pending, scratch, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
     split, row = tl.program_id(1), tl.program_id(2)
-    lane = tl.arange(0, _SIDE)
-    column = tl.program_id(0) * _SIDE + lane
+    lane, place = tl.arange(0, _SIDE), tl.arange(0, COLUMNS)
+    column = tl.program_id(0) * COLUMNS + place
     first = (split * _MASKS + tl.arange(0, _MASKS)[:, None]) * _SIDE
     hidden += row * HIDDEN + first
     weight += first * WIDTH + column[None, :]
     if pending is not None:
         slot = tl.load(pending.slots + row)
+    scale = 1.0 if scales is None else tl.load(scales + column)
     wait_for_inputs(OVERLAP)
 
     active = tl.load(hidden + lane[None, :], first < HIDDEN, 0.0) != 0
@@ -55,40 +64,49 @@ def _sparse_matvec(
     if pending is not None:  # noqa: SIM102  (decided when compiling, unlike the next)
         if split == 0:
             finish_shift(pending, row, slot, column, WIDTH)
-    mask, share = _add_lowest(mask, hidden, weight, tl.zeros((_MASKS, _SIDE), tl.float32), WIDTH)
+    mask, share = _add_lowest(mask, hidden, weight, tl.zeros((_MASKS, COLUMNS), tl.float32), WIDTH)
     while tl.max((mask != 0).to(tl.int32)) != 0:
         mask, share = _add_lowest(mask, hidden, weight, share, WIDTH)
     tile = row * tl.num_programs(0) + tl.program_id(0)
-    add_shares(x + row * WIDTH + column, column < WIDTH, tl.sum(share, 0), lane, scratch, tile, split, SPLITS)
+    add_shares(x + row * WIDTH + column, column < WIDTH, tl.sum(share, 0) * scale, place, scratch, tile, split, SPLITS)
 
 
 def sparse_matvec(
     card: Card,
     scratch: SplitScratch,
     hidden: torch.Tensor,
-    weight: torch.Tensor,
+    weight: Weight,
     x: torch.Tensor,
     pending: PendingShift | None = None,
 ) -> None:
-    """hidden: (rows, inputs); weight: contiguous (inputs, width). Each row reads the weights for itself."""
-    (rows, width), count = x.shape, len(weight)
-    splits = triton.cdiv(count, MASKS * SIDE)
-    _sparse_matvec[(width // SIDE, splits, rows)](
-        hidden, weight, x, pending, scratch, count, width, splits, maxnreg=_REGISTERS, **card.overlap(rows)
-    )
-
-
-def accumulate_sparse(
-    card: Card, scratch: SplitScratch, hidden: torch.Tensor, weight: torch.Tensor, x: torch.Tensor
-) -> None:
-    """Each row has zeros of its own, so a few rows together already need most of the matrix."""
-    (sparse_matvec if len(x) <= _MOST_ROWS else accumulate)(card, scratch, hidden, weight, x)
-
-
-def accumulate_sparse_plain(hidden: torch.Tensor, weight: torch.Tensor, x: torch.Tensor) -> None:
-    if len(x) > _MOST_PLAIN_ROWS:
-        accumulate_plain(hidden, weight, x)
+    """hidden: (rows, inputs); weight: (inputs, width). Each row reads the weights for itself."""
+    matrix, scales = stored(weight)
+    if not matrix.is_contiguous():  # FP8 tensor cores need contiguous columns, and then no row can be skipped
+        add_matvec(card, hidden, weight, x, pending)
         return
-    rows, active = hidden.nonzero(as_tuple=True)
-    starts = torch.searchsorted(rows.contiguous(), torch.arange(len(x), device=x.device))
-    x += F.embedding_bag(active, weight, starts, mode="sum", per_sample_weights=hidden[rows, active].to(weight.dtype))
+    (rows, width), count = x.shape, len(matrix)
+    splits = triton.cdiv(count, MASKS * SIDE)
+    crowded = width // SIDE * splits > _RESIDENT * card.processors
+    columns = 2 * SIDE if scales is not None and crowded and width % (2 * SIDE) == 0 else SIDE
+    _sparse_matvec[(width // columns, splits, rows)](
+        hidden, matrix, scales, x, pending, scratch,
+        count, width, columns, splits, maxnreg=_REGISTERS if scales is None else _INT8_REGISTERS, **card.overlap(rows),
+    )  # fmt: skip
+
+
+def accumulate_sparse(card: Card, scratch: SplitScratch, hidden: torch.Tensor, weight: Weight, x: torch.Tensor) -> None:
+    """Each row has zeros of its own, so a few rows together already need most of the matrix."""
+    skips = len(x) <= _MOST_ROWS and stored(weight)[0].is_contiguous()
+    (sparse_matvec if skips else accumulate)(card, scratch, hidden, weight, x)
+
+
+def accumulate_sparse_plain(hidden: torch.Tensor, weight: Weight, x: torch.Tensor) -> None:
+    if isinstance(weight, Tiled):
+        x += weight.multiply_sparse(hidden)
+    elif isinstance(weight, Quantized) or len(x) > _MOST_PLAIN_ROWS:
+        accumulate_plain(hidden, weight, x)
+    else:
+        rows, active = hidden.nonzero(as_tuple=True)
+        starts = torch.searchsorted(rows.contiguous(), torch.arange(len(x), device=x.device))
+        values = hidden[rows, active].to(weight.dtype)
+        x += F.embedding_bag(active, weight, starts, mode="sum", per_sample_weights=values)

@@ -12,6 +12,8 @@ import torch
 
 from rwkv7.kernels.language import tl, triton
 
+SHARE_ROWS = 1024  # rows × splits that the scratch holds
+
 
 class SplitScratch(NamedTuple):
     shares: torch.Tensor  # fp32
@@ -19,8 +21,8 @@ class SplitScratch(NamedTuple):
 
     @classmethod
     def allocate(cls, width: int, hidden: int, device: torch.device) -> SplitScratch:
-        """Enough for 16 rows in tiles of 64 columns, split four ways or once for every 1,024 hidden values."""
-        shares = torch.empty(16 * width * max(4, -(-hidden // 1024)), device=device)
+        """Enough for SHARE_ROWS, and for 16 rows that are split once for every 1,024 hidden values."""
+        shares = torch.empty(width * max(SHARE_ROWS, 16 * -(-hidden // 1024)), device=device)
         return cls(shares, torch.zeros(16 * width // 64, dtype=torch.int32, device=device))
 
 

@@ -97,15 +97,15 @@ def to_heads_plain(inputs: WkvInputs, weights: WkvWeights, rows: slice, head_siz
     width = inputs.gates.shape[-1]
     split = (-1, width // head_size, head_size)
     r, k, v = inputs.projected[rows, : 3 * width].float().split(width, 1)
-    gates = inputs.gates[rows].float()
-    rate = (gates[:, 1] + weights.rate_bias).sigmoid_()
+    gates = inputs.gates[rows].float().unbind(1)
+    rate = (gates[1] + weights.rate_bias).sigmoid_()
     removal = F.normalize((k * weights.removal_scale).view(split), dim=-1, eps=KEY_EPSILON)
     first_v = inputs.first_projected[rows, 2 * width : 3 * width].float()
     return Heads(
         r=r.view(split),
-        log_decay=(gates[:, 0] + weights.decay_bias).sigmoid_().mul(FASTEST_LOG_DECAY).view(split),
+        log_decay=(gates[0] + weights.decay_bias).sigmoid_().mul(FASTEST_LOG_DECAY).view(split),
         k=torch.addcmul(k, k, (rate - 1).mul_(weights.key_rate)).view(split),
-        v=torch.lerp(v, first_v, (gates[:, 2] + weights.residual_bias).sigmoid_()).view(split),
+        v=torch.lerp(v, first_v, (gates[2] + weights.residual_bias).sigmoid_()).view(split),
         removal=removal,
         replacement=removal * rate.view(split),
     )

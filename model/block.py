@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.card import Card
 from rwkv7.kernels.expand import Expansion
@@ -14,6 +12,7 @@ from rwkv7.kernels.ops import Ops
 from rwkv7.kernels.projection import Projection
 from rwkv7.kernels.sparse_matvec import sparse_matvec
 from rwkv7.kernels.split_sum import SplitScratch
+from rwkv7.kernels.tiled import Weight
 from rwkv7.kernels.wkv import WkvInputs, WkvWeights
 from rwkv7.model.state import LayerState
 from rwkv7.model.workspace import Activations
@@ -26,31 +25,41 @@ class Block:
     projection: Projection  # r, k, v, and the first halves of the four low-rank projections
     expansion: Expansion  # their second halves
     wkv: WkvWeights
-    output: torch.Tensor  # (inputs, width), with contiguous columns
+    output: Weight  # (inputs, width), with contiguous columns
     channel_shift: Shift
     key: Projection
-    value: torch.Tensor  # (hidden, width), with contiguous rows so that those of zero activations can be skipped
+    value: Weight  # (hidden, width), with contiguous rows so that those of zero activations can be skipped
+    low_rank: Projection | None = None  # those first halves, where r, k and v are stored in another form
 
     def forward(self, ops: Ops, batch: Batch, state: LayerState, act: Activations) -> None:
         inputs = self._wkv_inputs(act)
-        ops.norm_shift(act.x, self.time_shift, state.time_shift, batch, act.mixed)
-        ops.project(act.mixed, self.projection, inputs.projected)
-        ops.expand(inputs.projected[:, 3 * act.x.shape[1] :], self.expansion, act.gates)
+        rkv, inner = inputs.projected.tensor_split([3 * act.x.shape[1]], 1)
+        ops.norm_shift(act.x, self.time_shift, state.time_shift, batch, act.mixed, act.narrow_mixed)
+        ops.project(act.narrow_mixed or act.mixed, self.projection, rkv if self.low_rank else inputs.projected)
+        if self.low_rank:
+            ops.project(act.mixed, self.low_rank, inner)
+        ops.expand(inner, self.expansion, act.gates)
         if len(batch.step_ends):
             ops.wkv_step(inputs, self.wkv, state.wkv, batch, act.y)
         if len(batch.prompt_slots):
             ops.wkv_chunk(inputs, self.wkv, state.wkv, batch, act.y)
-        ops.accumulate(act.y, self.output, act.x)
+        if act.narrow_y:
+            ops.quantize(act.y, act.narrow_y)
+        ops.accumulate(act.narrow_y or act.y, self.output, act.x)
 
-        ops.norm_shift(act.x, self.channel_shift, state.channel_shift, batch, act.mixed)
-        ops.project(act.mixed, self.key, act.hidden)
-        ops.accumulate_sparse(act.hidden, self.value, act.x)
+        ops.norm_shift(act.x, self.channel_shift, state.channel_shift, batch, act.mixed, act.narrow_mixed)
+        ops.project(act.narrow_mixed or act.mixed, self.key, act.hidden)
+        if act.narrow_hidden:
+            ops.quantize(act.hidden, act.narrow_hidden)
+            ops.accumulate(act.narrow_hidden, self.value, act.x)
+        else:
+            ops.accumulate_sparse(act.hidden, self.value, act.x)
 
     def step_few(self, card: Card, scratch: SplitScratch, batch: Batch, state: LayerState, act: Activations) -> None:
         """The same in five launches, for so few steps that the gaps between launches matter."""
         inputs = self._wkv_inputs(act)
         pending = PendingShift(state.time_shift, act.mixed[0], batch.slots)
-        shift_matvec(card, act.x, self.time_shift, pending, self.projection, inputs.projected)
+        shift_matvec(card, act.x, self.time_shift, pending, self.projection, inputs.projected, self.low_rank)
         expand_step(card, inputs, self.expansion, self.wkv, state.wkv, pending, batch, act.y)
         add_matvec(card, act.y, self.output, act.x)
 

@@ -9,6 +9,7 @@ from rwkv7.kernels.expand import Expansion
 from rwkv7.kernels.norm import Norm, layer_norm_plain
 from rwkv7.kernels.norm_shift import Shift
 from rwkv7.kernels.projection import LINEAR, RELU_SQUARED, SIGMOID, TANH, Part, Projection
+from rwkv7.kernels.tiled import Tiled, Weight
 from rwkv7.kernels.wkv import WkvWeights
 from rwkv7.model.block import Block
 from rwkv7.model.network import Network
@@ -28,15 +29,16 @@ def load_network(checkpoint: Checkpoint, placement: Placement) -> Network:
     embedding, first_norm = read.matrix("emb.weight"), read.norm("blocks.0.ln0")
     for rows in embedding.split(_EMBEDDING_SLICE):
         rows.copy_(layer_norm_plain(rows, first_norm))
-    head = Projection(read.matrix("head.weight"), (Part(checkpoint.shape.vocab),))
-    final_norm = read.norm("ln_out")
+    head = _large_projection(placement, read.matrix("head.weight"), [Part(checkpoint.shape.vocab)])
     blocks = [_load_block(read, layer) for layer in range(checkpoint.shape.layers)]
+    final_norm = read.norm("ln_out")
     return Network(checkpoint.shape, placement, embedding, blocks, final_norm, head, read.checksums())
 
 
 def _load_block(read: "_Reader", layer: int) -> Block:
     block, att, ffn = f"blocks.{layer}", f"blocks.{layer}.att", f"blocks.{layer}.ffn"
     width, hidden, ranks = read.shape.width, padded_hidden(read.shape), padded_ranks(read.shape)
+    placement, mode = read.placement, read.placement.quantization
 
     parts = [Part(width, source) for source in range(3)]
     inward = [read.matrix(f"{att}.{name}.weight") for name in ("receptance", "key", "value")]
@@ -45,19 +47,45 @@ def _load_block(read: "_Reader", layer: int) -> Block:
         parts.append(Part(rank, _MIXES.index(name), activation))
         inward.append(_pad(read.matrix(f"{att}.{name}1").T, rank))
         outward.append(_pad(read.matrix(f"{att}.{name}2"), rank))
+    low_rank, expansion = None, Expansion(torch.cat(outward).T.contiguous(), ranks)
+    if placement.quantization or placement.tiles:
+        low_rank, inward, parts = Projection(torch.cat(inward[3:]), tuple(parts[3:])), inward[:3], parts[:3]
+        if placement.tiles:
+            low_rank = _tiled(low_rank)
+            expansion = Expansion(Tiled(expansion.weight, bounds=expansion.bounds()), ranks)
 
     vectors: list[Any] = [read.vector(f"{att}.{name}") for name in _WKV_WEIGHTS]
+    skips_zeros = not (mode and mode.narrows_hidden)  # FP8 tensor cores cannot read the layout that this takes
     return Block(
         is_first=layer == 0,
         time_shift=Shift(read.norm(f"{block}.ln1"), torch.stack([read.vector(f"{att}.x_{name}") for name in _MIXES])),
-        projection=Projection(torch.cat(inward), tuple(parts)),
-        expansion=Expansion(torch.cat(outward).T.contiguous(), ranks),
+        projection=_large_projection(placement, torch.cat(inward), parts),
+        low_rank=low_rank,
+        expansion=expansion,
         wkv=WkvWeights(*vectors),
-        output=read.matrix(f"{att}.output.weight").T,
+        output=_last_matrix(placement, read.matrix(f"{att}.output.weight"), by_inputs=False),
         channel_shift=Shift(read.norm(f"{block}.ln2"), read.vector(f"{ffn}.x_k")[None]),
-        key=Projection(_pad(read.matrix(f"{ffn}.key.weight"), hidden), (Part(hidden, 0, RELU_SQUARED),)),
-        value=_pad(read.matrix(f"{ffn}.value.weight").T, hidden),
+        key=_large_projection(
+            placement, _pad(read.matrix(f"{ffn}.key.weight"), hidden), [Part(hidden, 0, RELU_SQUARED)]
+        ),
+        value=_last_matrix(placement, _pad(read.matrix(f"{ffn}.value.weight").T, hidden).T, by_inputs=skips_zeros),
     )
+
+
+def _large_projection(placement: Placement, matrix: torch.Tensor, parts: list[Part]) -> Projection:
+    projection = Projection(placement.quantization.apply(matrix) if placement.quantization else matrix, tuple(parts))
+    return _tiled(projection) if placement.tiles else projection
+
+
+def _tiled(projection: Projection) -> Projection:
+    return projection._replace(weight=Tiled(projection.weight, [(part.size, part.source) for part in projection.parts]))
+
+
+def _last_matrix(placement: Placement, matrix: torch.Tensor, *, by_inputs: bool) -> Weight:
+    """From (width, inputs) to what `accumulate` takes. `by_inputs` keeps each input's weights together."""
+    matrix = matrix.T.contiguous().T if by_inputs else matrix.contiguous()
+    weight = placement.quantization.apply(matrix) if placement.quantization else matrix
+    return Tiled(weight) if placement.tiles else weight.T
 
 
 def _pad(matrix: torch.Tensor, rows: int) -> torch.Tensor:
@@ -71,17 +99,17 @@ class _Reader:
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         self.shape = checkpoint.shape
         self._checkpoint = checkpoint
-        self._placement = placement
+        self.placement = placement
         self._sums: dict[str, torch.Tensor] = {}
         # The first layer has no value residual, whether or not its file stores one.
         width = self.shape.width
         self._absent = {"blocks.0.att.v0": (width,), "blocks.0.att.v1": (width, 1), "blocks.0.att.v2": (1, width)}
 
     def matrix(self, name: str) -> torch.Tensor:
-        return self._read(name, self._placement.weight_dtype)
+        return self._read(name, self.placement.weight_dtype)
 
     def vector(self, name: str) -> torch.Tensor:
-        return self._read(name, self._placement.activation_dtype)
+        return self._read(name, self.placement.activation_dtype)
 
     def norm(self, name: str) -> Norm:
         return Norm(self.vector(f"{name}.weight"), self.vector(f"{name}.bias"))
@@ -92,8 +120,8 @@ class _Reader:
     def _read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         stored = torch.zeros(self._absent[name]) if name in self._absent else self._checkpoint.tensor(name)
         # Moved first, because a GPU converts far faster than the host.
-        tensor = stored.to(self._placement.device).to(dtype, copy=True, memory_format=torch.contiguous_format)
-        self._sums[name] = _checksums(tensor.to(self._placement.weight_dtype))
+        tensor = stored.to(self.placement.device).to(dtype, copy=True, memory_format=torch.contiguous_format)
+        self._sums[name] = _checksums(tensor.to(self.placement.weight_dtype))
         return tensor
 
 

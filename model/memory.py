@@ -17,9 +17,10 @@ from rwkv7.weights.shape import ModelShape
 # Past these sizes a batch gains no more speed.
 _GPU_SEQUENCES, _GPU_ROWS = 1024, 8192
 _CPU_SEQUENCES, _CPU_ROWS = 32, 512
+_SAVING_ROWS = 4096  # int8 is chosen to save memory
 _FEWEST_ROWS = 256
 _MOST_SEQUENCES = 8192
-# The host is only a fraction of a millisecond away, so the device needs to cache little.
+# A GPU that is ours to fill caches a state for each sequence. Otherwise little will do: the host is 0.2 ms away.
 _CACHE_PER_SEQUENCE, _FEWEST_CACHED, _MOST_CACHED = 2 * 2**20, 8, 1024
 _MOST_HOST_BYTES, _HOST_STATES_PER_SEQUENCE = 4 * 2**30, 32
 _GPU_RESERVE, _CPU_RESERVE = 600 * 2**20, 200 * 2**20  # graphs, compiled kernels, libraries' workspaces, temporaries
@@ -43,12 +44,14 @@ def plan_memory(
     """Unless `sequences` is given, they get up to half of what the weights leave, and the cache up to half the rest."""
     if sequences is not None and not (isinstance(sequences, int) and 1 <= sequences <= _MOST_SEQUENCES):
         raise LoadError(f"The largest batch must be a whole number from 1 to {_MOST_SEQUENCES}, not {sequences!r}.")
-    weights = shape.parameters * placement.weight_dtype.itemsize
+    weights = placement.weight_bytes(shape)
     spare = free - weights - (_GPU_RESERVE if placement.on_gpu else _CPU_RESERVE)
     state = StatePool.slot_bytes(shape, placement)
     spare -= (named_states + 1) * state  # the cache always has one slot
     running = state + 3 * 4 * shape.vocab  # with its logits, penalty counts and biases
     most_sequences, rows = (_GPU_SEQUENCES, _GPU_ROWS) if placement.card else (_CPU_SEQUENCES, _CPU_ROWS)
+    if placement.quantization and not placement.quantization.narrows_inputs:
+        rows = min(rows, _SAVING_ROWS)
 
     while rows > _FEWEST_ROWS and _workspace_bytes(shape, placement, rows) > spare // 4:
         rows //= 2
@@ -59,13 +62,15 @@ def plan_memory(
         if count > 1 and spare + (count - 1) * running > 0:
             remedy = "Lower --max-batch"
         else:
-            remedy = "Choose a smaller model" + (", use float16" if placement.weight_dtype == torch.float32 else "")
+            narrower = {4: ", use float16", 2: ", use --quantize int8", 1: ""}[placement.large_dtype.itemsize]
+            remedy = "Choose a smaller model" + narrower
         raise LoadError(
             f"Not enough memory on {placement.device}: {weights / 1e9:.1f} GB of weights and a batch of {count} need "
             f"{(free - spare) / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {remedy}, or free some memory."
         )
     if cache_bytes is None:
-        wanted = min(max(count * _CACHE_PER_SEQUENCE // state, _FEWEST_CACHED), _MOST_CACHED)
+        lean = count * _CACHE_PER_SEQUENCE // state
+        wanted = min(max(count if placement.on_gpu and not sequences else lean, _FEWEST_CACHED), _MOST_CACHED)
         cache_bytes = min(wanted * state, spare // 2)
     elif cache_bytes > spare + state:
         raise LoadError(
@@ -97,7 +102,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def release_memory(device: torch.device) -> None:
-    """Hand a dropped model's memory back to the GPU. Its graphs refer to their runner, so it takes a collection."""
+    """Hand unused memory back to the GPU. A dropped model's graphs refer to their runner, so it takes a collection."""
     if device.type == "cuda":
         gc.collect()
         torch.cuda.empty_cache()

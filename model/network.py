@@ -24,4 +24,7 @@ class Network:
 
     def fingerprint(self) -> str:
         """What a stored state has to match."""
-        return hashlib.sha256(self.checksums.cpu().numpy().data).hexdigest()[:32]
+        digest = hashlib.sha256(self.checksums.cpu().numpy().data)
+        if quantization := self.placement.quantization:
+            digest.update(quantization.name.encode())
+        return digest.hexdigest()[:32]

@@ -12,8 +12,10 @@ from rwkv7.kernels.batch import NONE, Capacity, pack
 from rwkv7.kernels.feed import Feed
 from rwkv7.kernels.multiply import multiply
 from rwkv7.kernels.norm import layer_norm_plain
+from rwkv7.kernels.tiled import Tiled
 from rwkv7.model import buckets
 from rwkv7.model.graphs import Graphs
+from rwkv7.model.lone_step import LoneStep
 from rwkv7.model.network import Network
 from rwkv7.model.state import StatePool
 from rwkv7.model.transfer import double_buffer
@@ -45,7 +47,11 @@ class Runner:
         self._capacities = buckets.capacities(self.capacity) if card else []
 
         self._workspace = workspace = Workspace(shape, placement, self.capacity)
-        self._ops = ops.fused(card, workspace.splits, workspace.chunk_scratch()) if card else ops.PLAIN
+        self._ops = (
+            ops.fused(card, workspace.splits, workspace.chunk_scratch(), workspace.widened) if card else ops.PLAIN
+        )
+        lone = placement.tiles and placement.state_dtype == torch.float32
+        self._lone_step = LoneStep(network.blocks, pool.layers) if lone else None
         self.logits = torch.zeros(sequences, round_up(shape.vocab, 16), device=device)[:, : shape.vocab]
 
         # One upload carries the rows that predict, their slots, and the batch.
@@ -81,8 +87,9 @@ class Runner:
 
     def logits_at(self, rows: slice) -> torch.Tensor:
         """The logits after any tokens of the last batch, in a new tensor."""
-        normed = layer_norm_plain(self._workspace.x[rows], self.network.final_norm)
-        return multiply(normed.to(self._workspace.x.dtype), self.network.head.weight)
+        x, head = self._workspace.x[rows], self.network.head.weight
+        normed = layer_norm_plain(x, self.network.final_norm).to(x.dtype)
+        return head.multiply(normed) if isinstance(head, Tiled) else multiply(normed, head)
 
     def _capacity_for(self, needed: Capacity) -> Capacity:
         """The twins take a batch as it is, and the kernels in the smallest graph that holds it."""
@@ -99,6 +106,8 @@ class Runner:
             act = workspace.few_activations(capacity.rows)
             for block, state in layers:
                 block.step_few(card, workspace.splits, batch, state, act)
+        elif capacity.rows == 1 and self._lone_step:
+            self._lone_step.run(workspace.x[0], int(batch.slots))
         else:
             act = workspace.activations(capacity.rows)
             for block, state in layers:

@@ -1,10 +1,11 @@
 """The recurrent states of all sequences, one slot each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
+from rwkv7.kernels.copy_slots import copy_slots, copy_slots_plain
 from rwkv7.kernels.rounding import LARGEST
 from rwkv7.model.placement import Placement
 from rwkv7.model.transfer import to_device
@@ -27,6 +28,7 @@ class StatePool:
         self.shifts = torch.empty(shape.layers, 2, slots, shape.width, dtype=placement.activation_dtype, device=device)
         self.wkv = torch.empty(shape.layers, slots, shape.heads, size, size, dtype=placement.state_dtype, device=device)
         self.sampled = torch.zeros(slots, dtype=torch.int32, device=device)  # chosen, but not read yet
+        self._copy_slots = copy_slots if placement.card else copy_slots_plain
         self.layers = [LayerState(shifts[0], wkv, shifts[1]) for shifts, wkv in zip(self.shifts, self.wkv, strict=True)]
 
     @staticmethod
@@ -47,6 +49,8 @@ class StatePool:
         self.shifts[:, :, slot] = 0
         self.wkv[:, slot] = wkv.clamp(-LARGEST, LARGEST)
 
-    def copy(self, source: int, target: int) -> None:
-        self.shifts[:, :, target] = self.shifts[:, :, source]
-        self.wkv[:, target] = self.wkv[:, source]
+    def copy(self, sources: Mapping[int, int]) -> None:
+        """Give each slot the state of its source, which is not among them."""
+        pairs = to_device([(source, target) for target, source in sources.items()], torch.int64, self.wkv.device)
+        for pool in (self.shifts.flatten(0, 1), self.wkv.flatten(2)):
+            self._copy_slots(pool, pairs)

@@ -4,11 +4,15 @@ from typing import NamedTuple
 
 import torch
 
+from rwkv7.kernels import dequantize
 from rwkv7.kernels.batch import Capacity
 from rwkv7.kernels.expand import RANK_MULTIPLE
+from rwkv7.kernels.norm_shift import NARROW_MIXES
+from rwkv7.kernels.quantized import Quantized
 from rwkv7.kernels.split_sum import SplitScratch
 from rwkv7.kernels.wkv_chunk import ChunkScratch, make_selectors
 from rwkv7.model.placement import Placement
+from rwkv7.model.quantization import FEWEST_NARROW_ROWS
 from rwkv7.weights.shape import ModelShape
 
 HIDDEN_MULTIPLE = 128
@@ -35,6 +39,10 @@ class Activations(NamedTuple):
     gates: torch.Tensor  # (rows, 4, width)
     y: torch.Tensor  # (rows, width)
     hidden: torch.Tensor  # (rows, hidden)
+    # Eight-bit copies, for the products that take them.
+    narrow_mixed: Quantized | None = None
+    narrow_y: Quantized | None = None
+    narrow_hidden: Quantized | None = None
 
 
 class Workspace:
@@ -54,10 +62,16 @@ class Workspace:
         chunks = capacity.chunks if placement.card else 0
         self._per_chunk = empty(2, chunks, shape.heads, shape.head_size, shape.head_size)
         self._decays = empty(chunks, width, dtype=torch.float32)
+        self._quantization = mode = placement.quantization
+        narrow_rows = rows if mode and mode.narrows_inputs else 0
+        self._codes = empty(narrow_rows * max(NARROW_MIXES * width, self._hidden), dtype=placement.large_dtype)
+        widens = placement.card and mode and not mode.narrows_hidden and rows >= dequantize.FEWEST_ROWS
+        self.widened = empty(width * max(3 * width, self._hidden) if widens else 0)
+        self._scales = empty(NARROW_MIXES, narrow_rows, 1, dtype=torch.float32)
 
     @property
     def bytes(self) -> int:
-        return sum(t.nbytes for t in (self.x, self._mixed, self._projected, self._wide, self._per_chunk, self._decays))
+        return sum(buffer.nbytes for buffer in vars(self).values() if isinstance(buffer, torch.Tensor))
 
     def chunk_scratch(self) -> ChunkScratch:
         """The mixed inputs are spent by the time the WKV kernels run."""
@@ -69,7 +83,7 @@ class Workspace:
 
     def activations(self, rows: int) -> Activations:
         width = self.x.shape[1]
-        return Activations(
+        act = Activations(
             x=self.x[:rows],
             mixed=self._mixed[:, :rows],
             projected=self._projected[0, :rows],
@@ -77,6 +91,16 @@ class Workspace:
             gates=self._wide[: rows * 4 * width].view(rows, 4, width),
             y=self._mixed[4, :rows],
             hidden=self._wide[: rows * self._hidden].view(rows, self._hidden),
+        )
+        if not (self._quantization and self._quantization.narrows_inputs and rows >= FEWEST_NARROW_ROWS):
+            return act
+        codes, scales = self._codes[: NARROW_MIXES * self.x.numel()].view(-1, *self.x.shape), self._scales[:, :rows]
+        mixed = Quantized(codes[:, :rows], scales)
+        hidden = Quantized(self._codes[: rows * self._hidden].view(rows, self._hidden), scales[0])
+        return act._replace(
+            narrow_mixed=mixed,
+            narrow_y=mixed.at(0),
+            narrow_hidden=hidden if self._quantization.narrows_hidden else None,
         )
 
     def few_activations(self, rows: int) -> Activations:

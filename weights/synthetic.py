@@ -4,8 +4,6 @@ Two properties of trained weights decide speed, and both are reproduced: about 8
 are zero, differently for each token, and the decays span slow to fast. The text such a model writes is noise.
 """
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -23,13 +21,13 @@ def synthetic_checkpoint(size: str, device: str = "cpu") -> Checkpoint:
         raise LoadError(f"There is no synthetic model of size {size!r}; choose from {', '.join(SIZES)}.")
     shape = SIZES[size.upper()]
 
-    # Each part has its own seed, so values do not depend on the order of reading.
-    @functools.lru_cache(maxsize=1)
-    def block(layer: int) -> dict[str, Tensor]:
-        tensors = _block(_Random(shape.width, device, seed=3 + layer), shape)
-        return {f"blocks.{layer}.{name}": tensor.bfloat16() for name, tensor in tensors.items()}
+    latest: dict[str, Tensor] = {}
 
+    # Each part has its own seed, so values do not depend on the order of reading.
     def read(name: str) -> Tensor:
+        if name in latest:
+            return latest[name]
+        latest.clear()
         if name == "emb.weight":
             return _Random(shape.width, device, seed=0).normal(shape.vocab, shape.width, std=1).bfloat16()
         if name == "head.weight":
@@ -38,7 +36,10 @@ def synthetic_checkpoint(size: str, device: str = "cpu") -> Checkpoint:
         if name.startswith(("blocks.0.ln0.", "ln_out.")):
             random = _Random(shape.width, device, seed=2)
             return (random.norm("blocks.0.ln0") | random.norm("ln_out"))[name].bfloat16()
-        return block(int(name.split(".")[1]))[name]
+        layer = int(name.split(".")[1])
+        tensors = _block(_Random(shape.width, device, seed=3 + layer), shape)
+        latest.update({f"blocks.{layer}.{part}": tensor.bfloat16() for part, tensor in tensors.items()})
+        return latest[name]
 
     return Checkpoint(shape, read)
 
@@ -69,14 +70,15 @@ def _block(random: _Random, shape: ModelShape) -> dict[str, Tensor]:
         t[f"att.{c}2"] = normal(rank, width, std=rank**-0.5)
     t |= {"att.w0": vector(-7, 1), "att.a0": vector(-1, 1), "att.v0": vector(-1, 1)}
     t |= {"att.k_k": vector(0.5, 1), "att.k_a": vector(0.9, 1.1), "att.r_k": normal(width, std=0.05)}
-    t |= {f"att.{m}.weight": normal(width, width, std=unit) for m in ("receptance", "key", "value")}
+    t |= {f"att.{m}.weight": normal(width, width, std=unit).bfloat16() for m in ("receptance", "key", "value")}
     t["att.output.weight"] = normal(width, width, std=0.3 * unit)
 
     # The channel mix has no bias, so the shift that makes it sparse rides on the norm's bias.
     sign = normal(width, std=1).sign()
     key = normal(shape.hidden, width, std=unit)
     t["ln2.bias"] = sign
-    t["ffn.key.weight"] = key - torch.outer(key @ sign + ZERO_THRESHOLD, sign) / width
+    t["ffn.key.weight"] = key.addr_((key @ sign + ZERO_THRESHOLD) / width, -sign).bfloat16()
+    del key  # a card that just holds the quantised model has little room for these
     t["ffn.x_k"] = vector(0, 0.1)
     t["ffn.value.weight"] = normal(width, shape.hidden, std=0.3 * unit)
     return t

@@ -27,7 +27,7 @@ def random_prompt(length: int) -> list[int]:
 
 
 def time_generation(options: EngineOptions, cases: Sequence[Case], prompt_tokens: int) -> list[Result]:
-    chosen = {name: getattr(options, name) for name in ("tokenizer", "device", "dtype", "state_dtype")}
+    chosen = {name: getattr(options, name) for name in ("tokenizer", "device", "dtype", "state_dtype", "quantize")}
     with LLM(options.model, max_batch=max(case.sequences for case in cases), **chosen) as llm:
         return [Result(case, median(_time(llm, case, prompt_tokens) for _ in range(ROUNDS))) for case in cases]
 

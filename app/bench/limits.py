@@ -44,7 +44,10 @@ class Ceilings:
         head = shape.vocab * shape.width
         body = shape.parameters - 2 * head
         skipped = shape.layers * shape.width * shape.hidden * _ZEROS**case.total
-        moved = (body + head - skipped) * placement.weight_dtype.itemsize
+        moved: float = placement.weight_bytes(shape) - head * placement.weight_dtype.itemsize  # all but the embedding
+        moved -= skipped * placement.large_dtype.itemsize
         moved += 2 * case.sequences * StatePool.slot_bytes(shape, placement)
         operations = 2 * (body * case.total + head * case.sequences)
+        if placement.on_gpu and placement.quantization and placement.quantization.narrows_inputs:
+            operations //= 2  # eight-bit tensor cores run at twice the rate
         return max(moved / self.bytes_per_second, operations / self.operations_per_second)

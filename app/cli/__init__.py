@@ -7,6 +7,7 @@ import typer
 
 from rwkv7.cli.bench import bench
 from rwkv7.cli.chat import chat
+from rwkv7.cli.evaluate import evaluate
 from rwkv7.cli.generate import generate
 from rwkv7.cli.serve import serve
 from rwkv7.cli.sessions import sessions
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 for command in (generate, chat, serve, bench, tune):
     app.command()(command)
+app.command("eval")(evaluate)
 app.add_typer(sessions, name="sessions")
 
 

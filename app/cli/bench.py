@@ -60,6 +60,7 @@ def bench(
     device: options.DeviceOption = None,
     dtype: options.DtypeOption = None,
     state_dtype: options.StateDtypeOption = None,
+    quantize: options.QuantizeOption = None,
 ) -> None:
     """Measure speed."""
     mode = mode or (Mode.generate if url else Mode.forward)
@@ -70,7 +71,9 @@ def bench(
     if peers and mode == Mode.generate:
         raise BadParameter("peers are timed in the modes forward and wkv", param_hint="--peers")
     chosen = parse_cases(cases or _CASES[mode])
-    engine = EngineOptions(model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype)
+    engine = EngineOptions(
+        model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype, quantize=quantize
+    )
     if url:
         from rwkv7.bench.http import time_server
 

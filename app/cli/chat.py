@@ -40,6 +40,7 @@ def chat(
     device: options.DeviceOption = None,
     dtype: options.DtypeOption = None,
     state_dtype: options.StateDtypeOption = None,
+    quantize: options.QuantizeOption = None,
 ) -> None:
     """Talk to a model in the terminal."""
     from rwkv7.cli.conversation import Conversation
@@ -53,6 +54,7 @@ def chat(
         device=device,
         dtype=dtype,
         state_dtype=state_dtype,
+        quantize=quantize,
         max_batch=1,
         disk_cache=disk_cache,
     )

@@ -43,13 +43,20 @@ def generate(
     device: options.DeviceOption = None,
     dtype: options.DtypeOption = None,
     state_dtype: options.StateDtypeOption = None,
+    quantize: options.QuantizeOption = None,
 ) -> None:
     """Continue a text, answer one message, or run a file of prompts."""
     params = SamplingParams(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop or None
     )
     engine_options = EngineOptions(
-        model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype, max_batch=max_batch
+        model=model,
+        tokenizer=tokenizer,
+        device=device,
+        dtype=dtype,
+        state_dtype=state_dtype,
+        quantize=quantize,
+        max_batch=max_batch,
     )
     if source is not None:
         if prompt is not None:

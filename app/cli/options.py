@@ -82,6 +82,15 @@ StateDtypeOption = Annotated[
         help="The precision of the recurrent state.",
     ),
 ]
+QuantizeOption = Annotated[
+    str | None,
+    Option(
+        "--quantize",
+        envvar="RWKV7_QUANTIZE",
+        metavar="int8|w8a8|fp8",
+        help="Eight-bit weights, in half the memory. w8a8 and fp8 also speed up a GPU's prompts and large batches.",
+    ),
+]
 MaxBatchOption = Annotated[
     int | None,
     Option(
@@ -146,7 +155,7 @@ DiskCacheOption = Annotated[
         envvar="RWKV7_DISK_CACHE",
         metavar="SIZE",
         parser=parse_size,
-        help="Room for state files in the data folder. By default 32GiB.",
+        help="Room for state files in a folder. By default 32GiB.",
     ),
 ]
 

@@ -36,6 +36,7 @@ def serve(
     device: options.DeviceOption = None,
     dtype: options.DtypeOption = None,
     state_dtype: options.StateDtypeOption = None,
+    quantize: options.QuantizeOption = None,
     max_body: own.MaxBody = Limits.max_body,
     max_import: own.MaxImport = Limits.max_import,
     max_schema: own.MaxSchema = Limits.max_schema,
@@ -60,6 +61,7 @@ def serve(
         device=device,
         dtype=dtype,
         state_dtype=state_dtype,
+        quantize=quantize,
         max_batch=max_batch,
         states=options.named_states(states),
         device_cache=device_cache,
@@ -89,9 +91,9 @@ def serve(
         raise BadParameter(f"{served_name!r} is the model's name", param_hint="--state")
     with bind(host, port) as listener:
         from rwkv7.server.run import run
-        from rwkv7.sessions.catalog import check_store
         from rwkv7.sessions.options import SessionOptions, data_folder
         from rwkv7.sessions.service import Service
+        from rwkv7.sessions.stores import check_store
 
         sessions = SessionOptions(
             data_dir=data_folder(data_dir),

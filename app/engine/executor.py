@@ -4,6 +4,8 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 import torch
 
@@ -17,8 +19,9 @@ from rwkv7.engine.state_file import StoredState
 from rwkv7.engine.step import Limits, Outcome, Scoring, Step
 from rwkv7.model.host_pool import HostPool
 from rwkv7.model.loader import load_network
-from rwkv7.model.memory import free_memory, host_budget, plan_memory
+from rwkv7.model.memory import free_memory, host_budget, plan_memory, release_memory
 from rwkv7.model.placement import choose_device, choose_dtype, place
+from rwkv7.model.quantization import choose_quantization
 from rwkv7.model.runner import Runner
 from rwkv7.model.state import StatePool
 from rwkv7.model.transfer import double_buffer, to_device
@@ -33,21 +36,24 @@ class Executor:
     def __init__(self, options: EngineOptions) -> None:
         device = choose_device(options.device)
         dtypes = choose_dtype(options.dtype), choose_dtype(options.state_dtype)
+        quantization = choose_quantization(options.quantize, device)
         source = open_model(options.model, options.tokenizer, str(device))
         shape = source.checkpoint.shape
         tuned = read_tuned_states(options.states, shape)
         log.info("Loading %s: %d layers of width %d", source.name, shape.layers, shape.width)
-        self.placement = placement = place(shape, device, *dtypes)
+        self.placement = placement = place(shape, device, *dtypes, quantization)
         plan = plan_memory(shape, placement, free_memory(device), options.max_batch, options.device_cache, len(tuned))
         named = {name: slot for slot, name in enumerate(tuned, plan.sequences + plan.cached)}
         self._vocab = min(len(source.tokenizer.pieces), shape.vocab)
         try:
             with placement.current():
                 network = load_network(source.checkpoint, placement)
+                release_memory(device)
                 loaded = time.monotonic()
                 pool = StatePool(shape, placement, plan.sequences + plan.cached + len(named))
                 for name, slot in named.items():
                     pool.start_from(slot, tuned[name].wkv)
+                pool.copy({0: 1})  # so that it is compiled
                 self.runner = Runner(network, pool, plan.sequences, plan.rows)
                 self._sampler = Sampler(self.runner, self._vocab)
                 self.host = HostPool(pool, host_budget(pool, plan, options.host_cache))
@@ -60,7 +66,6 @@ class Executor:
         prompts = self.runner.capacity.prompts
         self.limits = Limits(plan.sequences, plan.cached, self.host.slots, plan.rows, prompts, plan.rows // 4, named)
         self._results = double_buffer(plan.sequences, device)
-        self._copiers = {Route.ON_DEVICE: pool.copy, Route.TO_HOST: self.host.park, Route.FROM_HOST: self.host.fetch}
         log.info("Ready %.1f s after loading, with batches of up to %d", time.monotonic() - loaded, plan.sequences)
 
     @contextlib.contextmanager
@@ -104,8 +109,12 @@ class Executor:
         return StoredState(self.info.fingerprint, snapshot.position, *arrays)
 
     def _move(self, moves: Sequence[Move]) -> None:
-        for route, source, target in moves:
-            self._copiers[route](source, target)
+        for route, run in groupby(moves, attrgetter("route")):
+            if route is Route.ON_DEVICE:  # all into the running slots, or all out of them
+                self.runner.pool.copy({move.target: move.source for move in run})
+            else:
+                for move in run:
+                    (self.host.park if route is Route.TO_HOST else self.host.fetch)(move.source, move.target)
 
     def _sample(self, step: Step, rows: int) -> Scores | None:
         if step.logged:  # before the sampler changes the logits

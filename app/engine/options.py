@@ -12,6 +12,7 @@ class EngineOptions:
     device: str | None = None  # "cpu", "cuda" or "cuda:N"
     dtype: str | None = None  # "float16" or "float32"
     state_dtype: str | None = None
+    quantize: str | None = None  # "int8", "w8a8" or "fp8"
     max_batch: int | None = None
     states: tuple[tuple[str, str], ...] = ()  # the name and file of each tuned state
     state_folder: str | None = None  # without one, durable states stay in memory

@@ -17,8 +17,11 @@ from triton.runtime.jit import JITFunction
 from rwkv7.engine.sampler import Sampler
 from rwkv7.kernels.batch import Capacity
 from rwkv7.kernels.card import Card
+from rwkv7.kernels.wkv_autograd import recur
+from rwkv7.kernels.wkv_tiles import Tokens
 from rwkv7.model.loader import load_network
 from rwkv7.model.placement import Placement
+from rwkv7.model.quantization import QUANTIZATIONS
 from rwkv7.model.runner import Runner
 from rwkv7.model.state import StatePool
 from rwkv7.weights.checkpoint import Checkpoint
@@ -48,23 +51,32 @@ def compile_instead_of_launching(capability):
     return built
 
 
-def launch_everything(card, size):
-
+def launch_everything(card, size, modes):
     shape = replace(synthetic_checkpoint(size).shape, layers=1)
     sizes = tensor_shapes(shape)
     placement = Placement(torch.device("meta"), torch.float16, torch.float16, card)
-    network = load_network(Checkpoint(shape, lambda name: torch.empty(sizes[name], device="meta")), placement)
-    runner = Runner(network, StatePool(shape, placement, 1024), sequences=1024, rows=8192)
+    checkpoint = Checkpoint(shape, lambda name: torch.empty(sizes[name], device="meta"))
+    pool = StatePool(shape, placement, 1024)
+    runner = Runner(load_network(checkpoint, placement), pool, sequences=1024, rows=8192)
     sampler = Sampler(runner, shape.vocab - 6)
     # Between them, these launch every kernel, and each kernel's largest tiles.
     for capacity in [*(Capacity(rows, rows, 0, 0) for rows in (1, 16, 64, 256)), runner.capacity]:
         runner._run_body(capacity)
     runner._run_head(1)
     sampler.sample(1)
+    pool.copy({0: 1})
+    for mode, sizes_of_batches in modes.items():
+        network = load_network(checkpoint, replace(placement, quantization=QUANTIZATIONS[mode]))
+        runner = Runner(network, pool, sequences=1024, rows=1024)
+        for rows in sizes_of_batches:
+            runner._run_body(Capacity(rows, rows, 0, 0))
+    rows = torch.empty(6, 64, shape.heads, 64, device="meta", requires_grad=True)
+    recur(Tokens(*rows), torch.empty(1, shape.heads, 64, 64, device="meta"), [64], fused=True)[0].sum().backward()
 
 
 if __name__ == "__main__":
     capability, shared_memory = int(sys.argv[1]), int(sys.argv[2])
     kernels = compile_instead_of_launching(capability)
-    launch_everything(Card(132, shared_memory, overlaps=capability >= 90), sys.argv[3])
+    modes = {"int8": (1, 32, 1024), "fp8" if capability >= 89 else "w8a8": (1024,)}
+    launch_everything(Card(132, shared_memory, overlaps=capability >= 90), sys.argv[3], modes)
     print(json.dumps([{"name": kernel.name, "shared_memory": kernel.metadata.shared} for kernel in kernels]))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from rig import CARDS, DEVICE, error, identical, make_batch, needs_triton, normal, poisoned
 
+from rwkv7.kernels.copy_slots import copy_slots, copy_slots_plain
 from rwkv7.kernels.embed import embed, embed_plain
 from rwkv7.kernels.feed import SAMPLED
 from rwkv7.kernels.norm import Norm, norm_rows, norm_rows_plain
@@ -52,3 +53,12 @@ def test_embed_finds_the_sampled_token(card):
     embed_plain(table, sampled, batch, twin)
     assert torch.equal(out[:4], table[[7, 4, 9, 0]])
     assert torch.equal(twin[:4], out[:4])
+
+
+def test_copy_slots():
+    pool = normal(3, 7, 4100)
+    expected, twin, pairs = pool[:, [5, 1, 2, 5, 4, 5, 1]], pool.clone(), torch.tensor([[5, 0], [1, 6], [5, 3]])
+    copy_slots(pool, pairs.to(DEVICE))
+    copy_slots_plain(twin, pairs)
+    assert torch.equal(pool, expected)
+    assert torch.equal(twin, expected)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import recurrence
 import torch
-from models import EXACT, FUSED, make_runner, read, read_in_pieces
+from models import CPU_HALF, EXACT, FUSED, make_runner, read, read_in_pieces
 from random_model import write_random_model
 from rig import DEVICE, MODEST_CARD, error, identical, needs_triton
 
@@ -40,7 +40,9 @@ def test_a_prompt_split_at_any_offset(checkpoint):
         assert (logits - expected[[offset - 1, -1]]).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize(("placement", "limit"), [(EXACT, 1e-5), pytest.param(FUSED, HALF_LIMIT, marks=needs_triton)])
+@pytest.mark.parametrize(
+    ("placement", "limit"), [(EXACT, 1e-5), (CPU_HALF, HALF_LIMIT), pytest.param(FUSED, HALF_LIMIT, marks=needs_triton)]
+)
 def test_mixed_batches_equal_each_sequence_alone(checkpoint, placement, limit):
     runner = make_runner(checkpoint, placement, slots=6)
     texts = {slot: random_tokens(80) for slot in (5, 0, 2)}

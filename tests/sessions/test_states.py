@@ -217,3 +217,20 @@ def test_an_import_whose_text_was_edited_answers_from_the_text(llm, tmp_path, wi
         with closing(Catalog.without_model(SessionOptions(data_dir=tmp_path))) as catalog:
             catalog.restore(Key("local", "t"), data)
     assert reused(llm, "t") == 0
+
+
+@pytest.mark.parametrize("mode", ["int8", "w8a8", pytest.param("fp8", marks=pytest.mark.gpu)])
+def test_a_quantized_model_keeps_states_of_its_own(tmp_path, mode):
+    if mode == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    torch.save({f"blocks.{n}.att.time_state": torch.randn(4, 64, 64) / 100 for n in range(6)}, tmp_path / "poet.pth")
+    options = {"data_dir": tmp_path, "states": {"poet": tmp_path / "poet.pth"}, "max_batch": 2}
+    with LLM("demo", **options) as llm:
+        llm.chat([user("My name is Ada.")], session_id="s", state="poet", params=SamplingParams(temperature=0))
+    for first_share in (0, 1):  # another precision's state is rebuilt, and then this one's comes from its file
+        with LLM("demo", quantize=mode, **options) as llm:
+            for share in (first_share, 1):
+                tokens = llm.sessions.get("s")["tokens"]
+                result = llm.chat([user("What is my name?")], SamplingParams(temperature=0), session_id="s")
+                assert "Ada" in result.text
+                assert result.cached_tokens == share * tokens

@@ -1,0 +1,88 @@
+"""How well a model predicts a text, and how far quantising moves its predictions."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from rwkv7.engine.errors import EngineError
+from rwkv7.engine.executor import Executor
+from rwkv7.engine.job import NOT_FINITE
+from rwkv7.engine.logprobs import ROWS
+from rwkv7.engine.messages import END_OF_TEXT
+from rwkv7.engine.options import EngineOptions
+from rwkv7.kernels.feed import Feed
+from rwkv7.weights.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+_PASS = 1024  # tokens
+
+
+class Evaluation:
+    """Reads a text as one document. Both models go through it side by side, so memory does not grow with it."""
+
+    def __init__(self, options: EngineOptions, text: str, max_tokens: int | None) -> None:
+        options = replace(options, max_batch=1, device_cache=0, host_cache=0)
+        self._models = [Executor(options)]
+        if options.quantize:
+            self._models.append(_unquantized(options, self._models[0].placement.on_gpu))
+        tokenizer = self._models[0].info.tokenizer
+        self._tokens = tokenizer.encode(text)[:max_tokens]
+        self._bytes = sum(len(tokenizer.pieces[token]) for token in self._tokens)
+        self._done = 0
+
+    def progress(self) -> tuple[int, int]:
+        return self._done, len(self._tokens)
+
+    def run(self) -> dict[str, float]:
+        count, losses = len(self._tokens), [0.0] * len(self._models)
+        divergence, agreements = 0.0, 0
+        for tables in zip(*(_predictions(model, self._tokens) for model in self._models), strict=True):
+            table, *others = (table.to(tables[0].device) for table in tables)
+            targets = torch.tensor(self._tokens[self._done : self._done + len(table)], device=table.device)[:, None]
+            for index, each in enumerate([table, *others]):
+                losses[index] -= float(each.gather(1, targets).sum())
+            if not all(map(math.isfinite, losses)):
+                raise EngineError(f"Near token {self._done:,}, {NOT_FINITE}.")
+            for exact in others:
+                divergence += float((exact.exp() * (exact - table)).sum())
+                agreements += int((exact.argmax(1) == table.argmax(1)).sum())
+            self._done += len(table)
+
+        figures: dict[str, float] = {"tokens": count, "bytes": self._bytes}
+        for prefix, loss in zip(("", "unquantized_"), losses, strict=False):
+            figures[f"{prefix}perplexity"] = math.exp(loss / count)
+            figures[f"{prefix}bits_per_byte"] = loss / math.log(2) / self._bytes
+        if len(self._models) > 1:
+            figures |= {"kl_divergence": divergence / count, "top_1_agreement": agreements / count}
+        return figures
+
+
+def _unquantized(options: EngineOptions, on_gpu: bool) -> Executor:
+    options = replace(options, quantize=None)
+    try:
+        return Executor(options)
+    except LoadError:  # the same files have just loaded, so it is the memory
+        if not on_gpu:
+            raise
+    log.warning("The unquantized model does not fit on the GPU too, so it runs on the CPU. --max-tokens shortens that.")
+    return Executor(replace(options, device="cpu"))
+
+
+def _predictions(model: Executor, tokens: Sequence[int]) -> Iterator[torch.Tensor]:
+    """The log-probabilities before each token, ROWS tokens at a time."""
+    runner, inputs = model.runner, [END_OF_TEXT, *tokens[:-1]]
+    size = min(_PASS, runner.capacity.rows)  # a multiple of ROWS
+    with model.active():
+        runner.pool.clear([0])
+    for start in range(0, len(inputs), size):
+        piece = inputs[start : start + size]
+        with model.active():
+            runner.forward([Feed(0, start, piece, predict=False)])
+        for at in range(0, len(piece), ROWS):
+            with model.active():
+                table = runner.logits_at(slice(at, min(at + ROWS, len(piece)))).log_softmax(1)
+            yield table

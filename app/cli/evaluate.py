@@ -1,0 +1,52 @@
+"""`rwkv7 eval`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rwkv7.cli import options
+from rwkv7.cli.lines import read_text
+from rwkv7.cli.progress import reading_bar
+from rwkv7.engine.errors import RequestError
+from rwkv7.engine.options import EngineOptions
+
+
+def evaluate(
+    file: Annotated[Path, Argument(help="A text file of any length.")],
+    max_tokens: Annotated[
+        int | None, Option("--max-tokens", metavar="N", min=1, help="Read only this much of the text.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON object in place of a table.")] = False,
+    model: options.ModelOption = None,
+    tokenizer: options.TokenizerOption = None,
+    device: options.DeviceOption = None,
+    dtype: options.DtypeOption = None,
+    state_dtype: options.StateDtypeOption = None,
+    quantize: options.QuantizeOption = None,
+) -> None:
+    """Measure a text's perplexity. With --quantize, compare that mode with the unquantized model."""
+    if not (text := read_text(file)):
+        raise RequestError(f"{file} is empty.")
+    from rwkv7.bench.quality import Evaluation
+
+    engine = EngineOptions(
+        model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype, quantize=quantize
+    )
+    evaluation = Evaluation(engine, text, max_tokens)
+    with reading_bar(evaluation.progress):
+        figures = evaluation.run()
+    print(json.dumps(figures, indent=2) if as_json else _table(figures))
+
+
+def _table(figures: dict[str, float]) -> str:
+    rows = {"Text": f"{figures['tokens']:,} tokens, {figures['bytes']:,} bytes"}
+    for label, name in (("Perplexity", "perplexity"), ("Bits per byte", "bits_per_byte")):
+        rows[label] = f"{figures[name]:,.4f}"
+        if exact := figures.get(f"unquantized_{name}"):
+            rows[label] += f", against {exact:,.4f} unquantized ({figures[name] / exact - 1:+.2%})"
+    if "kl_divergence" in figures:
+        rows["KL divergence"] = f"{figures['kl_divergence']:.2g} nats a token"
+        rows["Top-1 agreement"] = f"{figures['top_1_agreement']:.2%}"
+    return "\n".join(f"{label:<17}{value}" for label, value in rows.items())

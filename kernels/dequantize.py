@@ -1,0 +1,35 @@
+"""Eight-bit weights back to fp16, in a buffer that all products share.
+
+With a thousand rows and more this costs less than widening in the product's loop, which then runs at 70% of cuBLAS.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.quantized import Quantized
+from rwkv7.kernels.widen import widen
+
+FEWEST_ROWS = 1024
+_BLOCK = 4096
+
+
+@triton.jit
+def _dequantize(weight, out, SIZE: tl.constexpr, LENGTH: tl.constexpr, ALONG: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    scales = tl.load(weight.scales + (at % LENGTH if ALONG else at // LENGTH), at < SIZE)
+    tl.store(out + at, widen(tl.load(weight.codes + at, at < SIZE)).to(tl.float32) * scales, at < SIZE)
+
+
+def pays(inputs: torch.Tensor | Quantized, weight: Quantized, buffer: torch.Tensor) -> bool:
+    return isinstance(inputs, torch.Tensor) and inputs.shape[-2] >= FEWEST_ROWS and weight.codes.numel() <= len(buffer)
+
+
+def dequantize(weight: Quantized, buffer: torch.Tensor) -> torch.Tensor:
+    """Returns the start of `buffer`, laid out like the weight. The twin is `Quantized.float`."""
+    if not weight.codes.is_contiguous():
+        return dequantize(weight.T, buffer).T
+    size, length = weight.codes.numel(), weight.codes.shape[1]
+    _dequantize[(triton.cdiv(size, _BLOCK),)](weight, buffer, size, length, weight.scales.shape[1] > 1, _BLOCK)
+    return buffer[:size].view_as(weight.codes)

@@ -1,0 +1,84 @@
+"""Eight-bit matrices, with a scale for each row: matrix ≈ codes · scales.
+
+A weight's row is an output, and an activation's a token. Neither scale depends on the index that a product sums over,
+so both are applied once, after the sum.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
+from rwkv7.kernels.language import INTERPRETED, tl, triton
+
+FP8 = torch.float8_e4m3fn
+_LARGEST = {torch.int8: 127.0, FP8: 448.0}
+_SMALLEST_SCALE = 1e-30  # for a row of zeros
+_INT8, _FP8, _SMALLEST = tl.constexpr(_LARGEST[torch.int8]), tl.constexpr(_LARGEST[FP8]), tl.constexpr(_SMALLEST_SCALE)
+_INFINITY = tl.constexpr(math.inf)
+
+
+class Quantized(NamedTuple):
+    codes: torch.Tensor  # int8 or FP8
+    scales: torch.Tensor  # fp32, of size 1 along the summed axis
+
+    @property
+    def T(self) -> Quantized:
+        return Quantized(self.codes.T, self.scales.T)
+
+    def at(self, index: int | slice) -> Quantized:
+        return Quantized(self.codes[index], self.scales[index])
+
+    def float(self) -> torch.Tensor:
+        return self.codes.float() * self.scales
+
+
+def stored(matrix: object) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Weights or codes, and scales, as a kernel takes them."""
+    if isinstance(matrix, Quantized):
+        return matrix.codes, matrix.scales
+    if isinstance(matrix, torch.Tensor):
+        return matrix, None
+    raise TypeError(f"the Triton kernels cannot read a {type(matrix).__name__}")
+
+
+@triton.jit
+def store_row(out, scale_out, row, inside):
+    """Quantise an fp32 row that is zero outside `inside`. If any of it is not finite, nor is its scale."""
+    INTEGER: tl.constexpr = out.dtype.element_ty == tl.int8
+    size = tl.max(tl.where(tl.abs(row) < _INFINITY, tl.abs(row), _INFINITY))  # a maximum would drop a NaN
+    scale = tl.maximum(size / (_INT8 if INTEGER else _FP8), _SMALLEST)
+    tl.store(scale_out, scale)
+    row *= 1 / scale
+    if INTEGER:  # adding 1.5 · 2²³ rounds to a whole number, and leaves it in the lowest bits
+        row = (row + 12582912.0).to(tl.int32, bitcast=True)
+    elif INTERPRETED:  # whose own conversion drops the carry into the exponent
+        row = ((row.to(tl.int32, bitcast=True) + 2**19) >> 20 << 20).to(tl.float32, bitcast=True)
+    tl.store(out, row.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _quantize(inputs, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    start_next_kernel(OVERLAP)
+    row = tl.program_id(0)
+    columns = tl.arange(0, BLOCK)
+    at, inside = row * WIDTH + columns, columns < WIDTH
+    wait_for_inputs(OVERLAP)
+    store_row(out.codes + at, out.scales + row, tl.load(inputs + at, inside, 0.0).to(tl.float32), inside)
+
+
+def quantize(card: Card, inputs: torch.Tensor, out: Quantized) -> None:
+    """inputs: (rows, width)."""
+    rows, width = inputs.shape
+    block = triton.next_power_of_2(width)
+    _quantize[(rows,)](inputs, out, width, block, num_warps=min(max(block // 1024, 1), 16), **card.overlap(rows))
+
+
+def quantize_plain(inputs: torch.Tensor, out: Quantized) -> None:
+    inputs, dtype = inputs.float(), out.codes.dtype
+    out.scales.copy_((inputs.abs().amax(-1, keepdim=True) / _LARGEST[dtype]).clamp_(min=_SMALLEST_SCALE))
+    scaled = inputs / out.scales
+    out.codes.copy_(scaled if dtype == FP8 else scaled.round_())

@@ -1,0 +1,68 @@
+"""`rwkv7 eval`."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from official import official_model
+from random_model import write_random_model
+
+from rwkv7.bench import quality
+from rwkv7.weights.errors import LoadError
+
+HELD_OUT = Path(__file__).parents[1] / "data" / "held_out.txt"
+ON_GPU = torch.cuda.is_available()
+MODES = {"int8": 0.005, "w8a8": 0.02} | (
+    {"fp8": 0.02} if ON_GPU and torch.cuda.get_device_capability() >= (8, 9) else {}
+)
+
+
+def test_perplexity_is_that_of_the_official_package(run, tmp_path):
+    model, text = write_random_model(tmp_path / "model.pth"), "Zwölf Boxkämpfer jagen Viktor.\n" * 36
+    (tmp_path / "text").write_text(text, encoding="utf-16", newline="\r\n")
+    tokens = list(text.encode())
+    logits, _ = official_model(model).forward([0, *tokens[:-1]], None, full_output=True)
+    loss = float(torch.nn.functional.cross_entropy(logits, torch.tensor(tokens)))
+    status, out, _ = run("eval", tmp_path / "text", "--model", model, "--device", "cpu", "--dtype", "float32", "--json")
+    assert status == 0
+    expected = {"tokens": 1188, "bytes": 1188, "perplexity": math.exp(loss), "bits_per_byte": loss / math.log(2)}
+    assert json.loads(out.rpartition("\n\n")[2]) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_mode_is_compared_with_the_unquantized_model(run, mode):
+    command = ["eval", HELD_OUT, "--model", "demo", "--max-tokens", 1500, "--json"]
+    exact, figures = (json.loads(run(*command, *more)[1]) for more in ([], ["--quantize", mode]))
+    assert figures["unquantized_perplexity"] == pytest.approx(exact["perplexity"], rel=1e-6)
+    assert figures["perplexity"] == pytest.approx(exact["perplexity"], rel=MODES[mode])
+    assert 0 < figures["kl_divergence"] < MODES[mode]
+    assert 0.9 < figures["top_1_agreement"] < 1
+    assert figures["bytes"] > 2 * figures["tokens"] == 3000
+
+
+@pytest.mark.gpu
+def test_without_room_on_the_gpu_the_unquantized_model_runs_on_the_cpu(run, monkeypatch):
+    def executor(options, load=quality.Executor):
+        if not options.quantize and options.device != "cpu":
+            raise LoadError("Not enough memory")
+        return load(options)
+
+    monkeypatch.setattr(quality, "Executor", executor)
+    status, out, errors = run("eval", HELD_OUT, "--model", "demo", "--max-tokens", 700, "--quantize", "int8", "--json")
+    assert status == 0
+    assert "runs on the CPU" in errors
+    assert 0 < json.loads(out)["kl_divergence"] < MODES["int8"]
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"), [(b"", "is empty"), (b"a\n\xe9t\xe9", "line 2: not UTF-8"), (None, "Cannot read")]
+)
+def test_a_bad_file_is_named(run, tmp_path, content, problem):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    status, out, errors = run("eval", tmp_path / "text", "--model", "demo")
+    assert (status, out) == (1, "")
+    assert problem in errors
+    assert str(tmp_path / "text") in errors

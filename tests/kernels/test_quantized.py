@@ -1,0 +1,170 @@
+"""The eight-bit kernels against their twins, and the twins against float64, on sizes that fill no tile."""
+
+import pytest
+import torch
+from rig import CARDS, DEVICE, ON_GPU, error, identical, make_batch, needs_triton, normal, poisoned
+
+from rwkv7.kernels.accumulate import accumulate, accumulate_plain
+from rwkv7.kernels.matvec import PendingShift, add_matvec, shift_matvec
+from rwkv7.kernels.norm import Norm
+from rwkv7.kernels.norm_shift import Shift, norm_shift, norm_shift_plain
+from rwkv7.kernels.project import project, project_plain
+from rwkv7.kernels.projection import RELU_SQUARED, Part, Projection
+from rwkv7.kernels.quantized import FP8, Quantized, quantize, quantize_plain
+from rwkv7.kernels.sparse_matvec import sparse_matvec
+from rwkv7.kernels.split_sum import SplitScratch
+
+HAS_FP8 = not ON_GPU or torch.cuda.get_device_capability() >= (8, 9)
+DTYPES = [torch.int8, *[FP8] * HAS_FP8]
+pytestmark = [needs_triton, pytest.mark.parametrize("card", CARDS)]
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+LIMIT = 5e-4  # rounding the result to fp16 costs 2e-4
+FP8_SUM_LIMIT = 4e-3  # Hopper adds FP8 products in about 14 bits. Rounding the operands costs ten times as much.
+ROWS = [(1, False), (17, False), (70, False), (300, False), (70, True), (300, True)]
+RKV = (Part(192, 0), Part(192, 1), Part(192, 2))
+
+
+@pytest.fixture(scope="module")
+def scratch():
+    return SplitScratch.allocate(4096 if ON_GPU else 384, 1152, DEVICE)
+
+
+def empty_like(matrix, dtype):
+    scales = poisoned(*matrix.shape[:-1], 1, dtype=torch.float32)
+    return Quantized(torch.zeros(matrix.shape, dtype=dtype, device=DEVICE), scales)
+
+
+def quantized(matrix, dtype):
+    """With rows of very different sizes, so that a scale from the wrong row shows."""
+    quantize_plain(matrix * normal(*matrix.shape[:-1], 1).exp(), out := empty_like(matrix, dtype))
+    return out
+
+
+def with_outliers(rows, size):
+    """As after relu²: mostly zeros, and one value a row that is a thousand times the usual."""
+    hidden = (normal(rows, size) - 1).relu().square()
+    hidden[torch.arange(rows), torch.randint(size, (rows,))] = 300
+    return hidden
+
+
+def by_rows(weight):
+    return Quantized(weight.codes.T.contiguous(), weight.scales.T)
+
+
+def limit(inputs):
+    return FP8_SUM_LIMIT if ON_GPU and isinstance(inputs, Quantized) and inputs.codes.dtype == FP8 else LIMIT
+
+
+def assert_same_rounding(out, twin):
+    """A value that lies halfway may go either way."""
+    assert error(out.scales, twin.scales) < 1e-5
+    assert (out.codes.view(torch.int8) != twin.codes.view(torch.int8)).float().mean() < 0.01
+    assert error(out.float(), twin.float()) < 0.01
+
+
+@each_dtype
+def test_quantize(card, dtype):
+    inputs = normal(6, 1152) * normal(6, 1).exp()
+    inputs[1], inputs[2], inputs[4, 7], inputs[5, 9] = 0, with_outliers(1, 1152), torch.nan, torch.inf
+    out, twin = empty_like(inputs, dtype), empty_like(inputs, dtype)
+    quantize(card, inputs, out)
+    quantize_plain(inputs, twin)
+    assert_same_rounding(out.at(slice(4)), twin.at(slice(4)))
+    half_step = out.scales / 2 if dtype == torch.int8 else torch.maximum(inputs.abs() / 16, out.scales / 2**10)
+    assert ((out.float() - inputs).abs() <= 1.001 * half_step)[:4].all()
+    assert not out.float()[1].any()
+    assert not out.scales[4:].isfinite().any()
+    assert not twin.scales[4:].isfinite().any()
+
+
+@each_dtype
+@pytest.mark.parametrize("mixes", [1, 6])
+def test_norm_shift_quantizes_the_first_mixes(card, dtype, mixes):
+    batch, _ = make_batch([5, 1, 3], [3, 0, 2])
+    x, state, shift = normal(9, 192) + 5, normal(4, 192), Shift(Norm(normal(192), normal(192)), normal(mixes, 192))
+    out, expected = poisoned(6, 12, 192), poisoned(6, 9, 192, dtype=torch.float32)
+    narrow, twin = empty_like(out[:3], dtype), empty_like(expected[:3], dtype)
+    norm_shift_plain(x, shift, state.float(), batch, expected, twin)
+    norm_shift(card, x, shift, state, batch, out[:, :9], narrow)
+    assert_same_rounding(Quantized(narrow.codes[:mixes, :9], narrow.scales[:mixes, :9]), twin.at(slice(mixes)))
+    assert narrow.scales[:, 9:].isnan().all()
+    assert mixes == 1 or error(out[2:, :9], expected[2:]) < LIMIT
+
+
+@each_dtype
+@pytest.mark.parametrize(("rows", "narrow"), ROWS)
+@pytest.mark.parametrize("parts", [RKV, (Part(384, 0, RELU_SQUARED),), (Part(301),)], ids=["rkv", "key", "head"])
+def test_project(card, dtype, rows, narrow, parts):
+    size = sum(part.size for part in parts)
+    inputs = quantized(normal(3, rows, 192, std=0.3), dtype) if narrow else normal(3, rows, 192)
+    projection = Projection(quantized(normal(size, 192, std=0.01), dtype), parts)
+    out, expected = poisoned(rows + 1, size // 16 * 16 + 32), poisoned(rows, size, dtype=torch.float32)
+    project(card, inputs, projection, out[:rows, :size])
+    project_plain(inputs, projection, expected)
+    assert error(out[:rows, :size], expected) < limit(inputs)
+    assert out[rows].isnan().all()
+    assert out[:, size:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("rows", "narrow", "dtype", "pairs"),
+    [(*case, dtype, False) for case in ROWS for dtype in DTYPES] + [(*case, torch.int8, True) for case in ROWS[:4]],
+)
+def test_accumulate_with_outliers(card, scratch, rows, narrow, dtype, pairs):
+    weight, x = quantized(normal(192, 1024, std=0.01), dtype), normal(rows + 1, 192)
+    inputs = quantized(with_outliers(rows, 1024) / 8, dtype) if narrow else with_outliers(rows, 1024)
+    exact, twin = x[:rows].double() + 2 * inputs.float().double() @ weight.float().double().T, x.float()
+    weight = by_rows(weight) if pairs else weight.T
+    for _ in range(2):  # the second launch depends on the first having reset its counters
+        accumulate(card, scratch, inputs, weight, x[:rows])
+        accumulate_plain(inputs, weight, twin[:rows])
+    assert error(twin[:rows], exact) < 1e-5
+    assert error(x, twin) < limit(inputs)
+    assert torch.equal(x[rows].float(), twin[rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [8, 32, 64, 128, 256, 2048])
+@pytest.mark.parametrize("pairs", [False, True])
+def test_long_sums_of_widened_weights_repeat(card, scratch, rows, pairs):
+    """Only long products on a busy card show whether the next weights overwrite those still in use."""
+    weight, inputs = quantized(normal(4096, 4096, std=0.01), torch.int8), normal(rows, 4096)
+    results = torch.zeros(20, rows, 4096, dtype=torch.float16, device=DEVICE)
+    for x in results:
+        accumulate(card, scratch, inputs, by_rows(weight) if pairs else weight.T, x)
+    assert error(results[0], inputs.double() @ weight.float().double().T) < LIMIT
+    assert all(identical(x, results[0]) for x in results)
+
+
+@each_dtype
+def test_matvecs(card, dtype):
+    batch, _ = make_batch([1, 1], [2, 0])
+    x, state, shift = normal(2, 192), normal(3, 192), Shift(Norm(normal(192), normal(192)), normal(3, 192))
+    projection = Projection(quantized(normal(576, 192, std=0.1), dtype), RKV)
+    mixed, (out, expected) = poisoned(3, 2, 192, dtype=torch.float32), poisoned(2, 2, 576, dtype=torch.float32)
+    shift_matvec(card, x, shift, PendingShift(state, poisoned(2, 192), batch.slots), projection, out)
+    norm_shift_plain(x, shift, state.float(), batch, mixed)
+    project_plain(mixed, projection, expected)
+    assert error(out, expected) < LIMIT
+
+    inputs, weight, expected = normal(2, 192), projection.weight.at(slice(192)).T, x.float()
+    add_matvec(card, inputs, weight, x)
+    accumulate_plain(inputs, weight, expected)
+    assert error(x, expected) < LIMIT
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [192, 256])
+def test_channel_mix_of_a_few_rows(card, scratch, dtype, width):
+    weight = quantized(normal(width, 1152, std=0.01), dtype)
+    weight = by_rows(weight) if dtype == torch.int8 else weight.T
+    hidden, x = with_outliers(2, 1152), normal(2, width)
+    hidden[1] = normal(1152).abs()
+    expected = x.float()
+    accumulate_plain(hidden, weight, expected)
+    pending = PendingShift(poisoned(3, width), normal(2, width), make_batch([1, 1], [2, 0])[0].slots)
+    sparse_matvec(card, scratch, hidden, weight, x, pending)
+    assert max(map(error, x, expected)) < LIMIT
+    assert torch.equal(pending.state[[2, 0]], pending.normed)
+    assert pending.state[1].isnan().all()

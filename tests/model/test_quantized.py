@@ -1,0 +1,92 @@
+"""Whole quantised models against a float64 recurrence."""
+
+from dataclasses import replace
+
+import pytest
+import recurrence
+import torch
+from models import CPU_HALF, FUSED, make_runner, read
+from random_model import write_random_model
+from rig import CARDS, DEVICE, ON_GPU, error, needs_triton
+
+from rwkv7.kernels.feed import Feed
+from rwkv7.model.quantization import QUANTIZATIONS, choose_quantization
+from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
+from rwkv7.weights.errors import LoadError
+from rwkv7.weights.synthetic import synthetic_checkpoint
+
+LARGE = ("receptance.weight", "key.weight", "value.weight", "output.weight", "head.weight")
+HALF_LIMIT = 0.005  # as for float16: where only the weights are quantised, the rest adds no more error
+NARROW_LIMITS = {"int8": HALF_LIMIT, "w8a8": 0.03, "fp8": 0.12}  # a few times the rounding of one activation
+MODES = ["int8", "w8a8", *["fp8"] * (not ON_GPU or torch.cuda.get_device_capability() >= (8, 9))]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return open_checkpoint(write_random_model(tmp_path_factory.mktemp("model") / "model.pth", hidden=200, vocab=250))
+
+
+def rounded_logits(checkpoint, mode, tokens):
+    """With the large matrices rounded here, apart from the product's code."""
+
+    def tensor(name):
+        weight = checkpoint.tensor(name).to(DEVICE)
+        if not name.endswith(LARGE):
+            return weight
+        weight = weight.half().float()
+        scale = weight.abs().amax(1, keepdim=True) / (448 if mode == "fp8" else 127)
+        return scale * ((weight / scale).to(torch.float8_e4m3fn).float() if mode == "fp8" else (weight / scale).round())
+
+    return recurrence.logits(tensor, checkpoint.shape, tokens).cpu()
+
+
+def check(runner, expected, tokens, mode, neighbours, prompt):
+    runner.pool.clear(range(runner.pool.slots))
+    errors = [error(read(runner, tokens[:30]), expected[29])]
+    for position, count in enumerate(neighbours, 30):
+        others = [Feed(slot, position, [slot]) for slot in range(1, 1 + count)]
+        runner.forward([Feed(0, position, tokens[position : position + 1]), *others])
+        errors.append(error(runner.logits[0], expected[position]))
+    assert max(errors) < HALF_LIMIT
+    runner.pool.clear([0])
+    narrow = error(read(runner, tokens[:prompt]), expected[prompt - 1])
+    assert narrow < NARROW_LIMITS[mode]
+    return [*errors, narrow]
+
+
+@pytest.mark.parametrize(
+    ("placement", "mode"),
+    [(CPU_HALF, "int8"), (CPU_HALF, "w8a8"), *(pytest.param(FUSED, mode, marks=needs_triton) for mode in MODES)],
+)
+def test_prompts_and_steps(checkpoint, placement, mode, record_property):
+    runner = make_runner(checkpoint, replace(placement, quantization=QUANTIZATIONS[mode]), rows=80)
+    tokens = torch.randint(250, (70,)).tolist()
+    record_property("errors", check(runner, rounded_logits(checkpoint, mode, tokens), tokens, mode, [0, 1, 3], 70))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("size", "card"), [("0.1B", CARDS[-1]), ("2.9B", CARDS[0]), ("7.2B", CARDS[0])])
+def test_published_shapes(size, card, mode, record_property):
+    whole = synthetic_checkpoint(size, str(DEVICE))
+    checkpoint = Checkpoint(replace(whole.shape, layers=2), whole.tensor)
+    runner = make_runner(checkpoint, replace(FUSED, card=card, quantization=QUANTIZATIONS[mode]), 48, 48, rows=1024)
+    tokens = torch.randint(65536, (1000,)).tolist()
+    expected = rounded_logits(checkpoint, mode, tokens)
+    record_property("errors", check(runner, expected, tokens, mode, [0, 1, 3, 20, 47], 1000))
+
+
+def test_each_mode_has_a_fingerprint_of_its_own(checkpoint):
+    placements = [replace(CPU_HALF, quantization=QUANTIZATIONS.get(mode)) for mode in (None, "int8", "w8a8")]
+    assert len({make_runner(checkpoint, placement).network.fingerprint() for placement in placements}) == 3
+
+
+def test_refusals_name_the_alternative(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "RTX 3060")
+    with pytest.raises(LoadError, match="RTX 3060 lacks: use w8a8"):
+        choose_quantization("fp8", torch.device("cuda"))
+    with pytest.raises(LoadError, match="On a CPU, use int8"):
+        choose_quantization("fp8", torch.device("cpu"))
+    with pytest.raises(LoadError, match="'int4': use int8, w8a8 or fp8"):
+        choose_quantization("int4", torch.device("cpu"))
