@@ -162,9 +162,7 @@ class Scheduler:
 
     def _share_reading(self, step: Step) -> None:
         """Short prompts go first, and the oldest is sure of a quarter of the step, so none starves."""
-        budget = self._limits.rows - len(step.feeds)
-        if step.feeds:  # the streams count towards the slice, because a larger step would be padded to the next graph
-            budget = min(budget, max(self._limits.slice - len(step.feeds), self._limits.slice // 2))
+        budget = self._budget_beside(len(step.feeds)) if step.feeds else self._limits.rows
         oldest, *others = self.reading.values()
         budget -= (assured := min(oldest.unread, -(-budget // 4)))
         for job in sorted([oldest, *sorted(others, key=_unread)[: self._limits.prompts - 1]], key=_unread):
@@ -172,6 +170,13 @@ class Scheduler:
                 budget += assured
             if budget:
                 budget -= self._read(job, budget, step)
+
+    def _budget_beside(self, streams: int) -> int:
+        """The streams count towards the slice, because a larger step would be padded to the next graph."""
+        size, jobs = self._limits.slice, self.reading.values()
+        if sum(job.unread for job in jobs if job.unread <= size // 4) > size:
+            size *= 2  # a crowd of short prompts is soon over, and each is a stream that sits out every step
+        return min(max(size - streams, size // 2), self._limits.rows - streams)
 
     def _read(self, job: Job, most: int, step: Step) -> int:
         """Read up to the job's next saved state. States are copied after the forward pass, so that ends its share."""

@@ -4,6 +4,7 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from enum import Enum, auto
+from itertools import chain
 from typing import NamedTuple
 
 from rwkv7.engine.messages import Snapshot, StateKey
@@ -29,6 +30,7 @@ class Tier:
         self.free = list(slots)[::-1]
         self.size = len(self.free)
         self.slots: OrderedDict[StateKey, int] = OrderedDict()  # the next to be evicted comes first
+        self.replaced: dict[StateKey, None] = {}  # by a later durable state. These go before any other, with no copy.
 
 
 class StateCache:
@@ -41,7 +43,6 @@ class StateCache:
         self.device, self.host = Tier(device_slots), Tier(range(host_slots))
         self.has_files = has_files
         self._groups: dict[str, set[StateKey]] = {}
-        self._replaced: set[StateKey] = set()  # by a later durable state, and so not worth a copy to the host
         self._unwritten: dict[StateKey, float] = {}  # when each is due, earliest first
         self._writing: Counter[int] = Counter()  # host slots
         self._hurried = False
@@ -66,7 +67,7 @@ class StateCache:
         """False if there is no room until a file has been written."""
         key = snapshot.key
         if snapshot.durable:  # first, so that a state which this one replaces gives up its slot, at no copy
-            for other in self._groups.get(snapshot.group, set()) - self._replaced - {key}:
+            for other in self._groups.get(snapshot.group, set()) - {key}:
                 self._retire(other)
         if snapshot not in self:
             if not (self.device.free or self._evict_from_device(moves)):
@@ -88,8 +89,8 @@ class StateCache:
     def take_host_slot(self) -> int | None:
         """A slot for the caller to fill, and to hand back with `fill`."""
         if not self.host.free:
-            for key, slot in self.host.slots.items():
-                if slot not in self._writing and key not in self._unwritten:
+            for key in chain(self.host.replaced, self.host.slots):
+                if self.host.slots[key] not in self._writing and key not in self._unwritten:
                     self._leave(self.host, key)
                     break
             else:
@@ -135,8 +136,8 @@ class StateCache:
             self.host.free.append(slot)
 
     def _evict_from_device(self, moves: list[Move]) -> bool:
-        key = next(iter(self.device.slots))
-        if key not in self._replaced and not self._copy_to_host(key, moves) and key in self._unwritten:
+        key = next(iter(self.device.replaced or self.device.slots))
+        if key not in self.device.replaced and not self._copy_to_host(key, moves) and key in self._unwritten:
             return False
         self._leave(self.device, key)
         return True
@@ -149,15 +150,16 @@ class StateCache:
             moves.append(Move(Route.TO_HOST, self.device.slots[key], slot))
         return True
 
-    def _touch(self, key: StateKey, last: bool = True) -> None:
-        self._replaced.discard(key)
+    def _touch(self, key: StateKey) -> None:
         for tier in (self.device, self.host):
             if key in tier.slots:
-                tier.slots.move_to_end(key, last)
+                tier.slots.move_to_end(key)
+                tier.replaced.pop(key, None)
 
     def _retire(self, key: StateKey) -> None:
-        self._touch(key, last=False)
-        self._replaced.add(key)
+        for tier in (self.device, self.host):
+            if key in tier.slots:
+                tier.replaced[key] = None
         self._unwritten.pop(key, None)
 
     def _enter(self, tier: Tier, key: StateKey, slot: int) -> None:
@@ -171,10 +173,10 @@ class StateCache:
 
     def _leave(self, tier: Tier, key: StateKey) -> None:
         slot = tier.slots.pop(key)
+        tier.replaced.pop(key, None)
         if tier is self.device or slot not in self._writing:
             tier.free.append(slot)
         if key not in self.device.slots and key not in self.host.slots:
-            self._replaced.discard(key)
             self._unwritten.pop(key, None)
             self._groups[key[1]].remove(key)
             if not self._groups[key[1]]:

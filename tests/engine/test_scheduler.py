@@ -183,3 +183,30 @@ def test_an_erased_group_is_not_brought_back_by_work_under_way():
     rig.scheduler.forget("00")
     rig.finish()
     assert state not in rig.scheduler.cache
+
+
+def test_sessions_that_fit_on_the_device_are_never_copied_to_the_host():
+    rig, histories = Rig(replace(LIMITS, cached=6)), {group: [int(group)] for group in ("01", "02", "03")}
+    for turn in range(12):
+        group, history = list(histories.items())[turn % 3]
+        before, checkpoint = snapshot(history, group, durable=True), snapshot([*history, 4], group)
+        rig.scheduler.add(2 * turn, endless([*history, 4, 5], resume=(before,), save=(checkpoint,)))
+        rig.finish()
+        history += [4, 6]
+        after = snapshot(history, group, durable=True)
+        rig.scheduler.add(2 * turn + 1, Request(history, READ, resume=(checkpoint,), save=(after,)))
+        rig.finish()
+    assert rig.updates[22][-1].cached_tokens == 7
+    assert rig.host == {}
+
+
+def test_beside_streams_a_crowd_of_short_prompts_gets_larger_steps_than_a_long_one():
+    def rows(prompts):
+        rig = Rig(replace(LIMITS, sequences=20, rows=64, prompts=20, slice=16))
+        rig.scheduler.add(0, endless([1]))
+        rig.step()
+        for number, prompt in enumerate(prompts, 1):
+            rig.scheduler.add(number, endless(prompt))
+        return sum(len(feed.tokens) for feed in rig.step().feeds)
+
+    assert (rows([[2] * 60]), rows([[2] * 4] * 15)) == (16, 32)
