@@ -1,6 +1,7 @@
 """The application: its routes for generating, and those about the model and stored responses."""
 
 import asyncio
+import contextlib
 import time
 from dataclasses import replace
 
@@ -28,7 +29,7 @@ from rwkv7.server.session_routes import add_session_routes
 from rwkv7.server.settings import Limits, Settings
 from rwkv7.server.token_routes import add_token_routes
 from rwkv7.server.waker import Waker
-from rwkv7.sessions.context import Context
+from rwkv7.sessions.context import Context, TakesTime
 from rwkv7.sessions.service import Service
 
 # A body up to this size is tokenised in the event loop, in a millisecond or two. A larger one goes to a thread.
@@ -126,17 +127,18 @@ class _Routes:
     async def _generate(self, request: Request, schema: type[Body]) -> Response:
         data = await read_body(request, self._limits.max_body)
         body = schema.parse(data, self._limits) if len(data) <= _INLINE_BYTES else None
-        # A session's request is short, but it reads the store.
-        if body is None or body.slow or body.session_id is not None or "x-session-id" in request.headers:
-            return await asyncio.to_thread(lambda: self._prepare(request, body or schema.parse(data, self._limits)))
-        return self._prepare(request, body)
+        if body and not body.slow:
+            # Handing a usual turn to a thread would cost a busy server more than preparing it does.
+            with contextlib.suppress(TakesTime):
+                return self._prepare(request, body, at_once=True)
+        return await asyncio.to_thread(lambda: self._prepare(request, body or schema.parse(data, self._limits)))
 
-    def _prepare(self, request: Request, body: Body) -> Response:
+    def _prepare(self, request: Request, body: Body, *, at_once: bool = False) -> Response:
         context = self._context(request, body)
         if context.session_id is None:
             self._gate.check()  # spares the tokenising; a turn is refused later, once it is known as an attempt
         else:
-            context = replace(context, attempt=attempt_of(request, body.given()))
+            context = replace(context, attempt=attempt_of(request, body.given()), at_once=at_once)
         job, wire = body.prepare(self._service, context, body.model or self._name)
         return JobResponse(job, wire, self._waker, self._gate, stream=bool(body.stream))
 

@@ -13,7 +13,6 @@ from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.prefixes import prefix_group
 from rwkv7.sessions.states import FiledStates
 from rwkv7.sessions.store import Store
-from rwkv7.sessions.stores import check_store as check_store  # noqa: PLC0414
 from rwkv7.sessions.stores import open_store
 
 PAGE, LARGEST_PAGE = 100, 1000

@@ -15,6 +15,7 @@ class Context:
         state: The name of a tuned state to start from, or "" for zeros. None keeps a session's.
         add_special_tokens: Read a token 0 first. In a session the first turn decides.
         attempt: For a client that may send the request again.
+        at_once: The caller is an event loop. Raise `TakesTime` if the turn needs more than its session's record.
     """
 
     owner: str = LOCAL
@@ -23,3 +24,8 @@ class Context:
     state: str | None = None
     add_special_tokens: bool = True
     attempt: Attempt | None = None
+    at_once: bool = False
+
+
+class TakesTime(Exception):
+    """Nothing has been done: make the same call again on a thread, without `at_once`."""

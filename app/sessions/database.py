@@ -45,6 +45,11 @@ class Database:
         self._leader: Future[bool] | None = None
         self._closed = False
 
+    @property
+    def is_open(self) -> bool:
+        """From then on, a query of the file takes no lock."""
+        return bool(self._path and self._writer)
+
     def query(self, statement: str, *values: object) -> list[Any]:
         """The rows of one statement, which sees one moment of the database."""
         with self._explained():

@@ -18,7 +18,7 @@ from rwkv7.engine.messages import Request
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.params import Sampling, SamplingParams
 from rwkv7.sessions.catalog import Catalog
-from rwkv7.sessions.context import Context
+from rwkv7.sessions.context import Context, TakesTime
 from rwkv7.sessions.drafts import ChatDraft, Draft, RawDraft, first_setup
 from rwkv7.sessions.expiry import Expiry
 from rwkv7.sessions.job import Answered, Job
@@ -187,9 +187,13 @@ class Service:
         if n != 1:
             raise RequestError("n must be 1 in a session: fork it instead", "n")
         key, attempt, retries = make_key(context.owner, context.session_id), context.attempt, self._desk.retries
+        if context.at_once and not self.catalog.store.is_at_hand:
+            raise TakesTime
         if attempt:
             retries.arrive(key, attempt)
         session = self.catalog.store.load(key)
+        if context.at_once and (not session or (attempt and attempt.may_repeat(session))):
+            raise TakesTime
         if session and attempt and (reply := retries.earlier_reply(session, attempt)):
             return Answered(self.engine, reply)
         if not session:

@@ -60,6 +60,10 @@ class SQLiteStore:
     def __init__(self, path: Path | None = None) -> None:
         self._database = Database(path, _SCHEMA, FORMAT)
 
+    @property
+    def is_at_hand(self) -> bool:
+        return self._database.is_open
+
     def check(self) -> None:
         self.load(Key("", ""))
 

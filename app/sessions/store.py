@@ -9,6 +9,10 @@ from rwkv7.sessions.log import Key, Log, Receipt, Session, Turn
 class Store(Protocol):
     """Each call is atomic, also between processes. It may block, and raises `StoreError` if it cannot be done."""
 
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether `load` waits for no lock and no network."""
+
     def check(self) -> None:
         """Raise if it cannot be used, and warn if it may lose what it has acknowledged."""
 

@@ -20,6 +20,8 @@ _UNKNOWN = (
 class ValkeyStore:
     """A `Store` on one primary server. It connects when it is used, and again after any failure."""
 
+    is_at_hand = False
+
     def __init__(self, url: str) -> None:
         self._link = Link(url)
 

@@ -14,7 +14,7 @@ from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.engine.messages import Request, Snapshot
 from rwkv7.engine.params import Sampling
 from rwkv7.sessions.catalog import Catalog
-from rwkv7.sessions.context import Context
+from rwkv7.sessions.context import Context, TakesTime
 from rwkv7.sessions.drafts import Draft
 from rwkv7.sessions.log import Mark, Session, Turn, check_turn, title_of
 from rwkv7.sessions.reader import History, Reader
@@ -48,6 +48,8 @@ class Writer:
         self._shown = draft.shown(self._setup)
         turn = context.session_turn
         self._kept = session.turns if turn is None else check_turn(session.turns, turn, "session_turn")
+        if context.at_once and self._reads_turns():
+            raise TakesTime
         if draft.begins_with_result and self._ends_with_result():
             # The template joins results in a row, and the state has read the end of the earlier ones' turn.
             raise RequestError("the results of a reply's tool calls must come together, in one turn", "messages")
@@ -123,6 +125,11 @@ class Writer:
     def _checkpoint(self) -> Snapshot:
         mark = self._desk.reader.advance(self._base, self._shown, self._draft.token_ids[: self._draft.checkpoint])
         return self._session.snapshot(mark, durable=False)
+
+    def _reads_turns(self) -> bool:
+        """Whether making the request takes more of the log than the session's record."""
+        draft, follows_last = self._draft, self._kept == self._session.turns
+        return draft.begins_with_result or draft.score_prompt or not (follows_last and self._stored_base())
 
     def _stored_base(self) -> Mark | None:
         reader, session, kept = self._desk.reader, self._session, self._kept
