@@ -20,6 +20,7 @@ def serve(
     api_key: own.ApiKey = None,
     api_keys: own.ApiKeys = None,
     origins: own.Origins = None,
+    hosts: own.Hosts = None,
     max_batch: options.MaxBatchOption = None,
     states: own.States = None,
     data_dir: options.DataDirOption = None,
@@ -82,6 +83,7 @@ def serve(
     settings = Settings(
         keys=own.read_keys(api_key, api_keys),
         origins=tuple(origins or ()),
+        hosts=tuple(hosts or ()),
         limits=limits,
         client_timeout=client_timeout,
         shutdown_grace=shutdown_grace,

@@ -45,6 +45,12 @@ def _parse_origin(text: str) -> str:
     return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
+def _parse_host(text: str) -> str:
+    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", text, re.ASCII):
+        raise BadParameter(f"{text!r} is not a name like chat.example.com, without a scheme or a port")
+    return text.lower()
+
+
 def _parse_grace(text: str) -> float:
     return 0 if text.strip() in ("0", "0s") else parse_duration(text)
 
@@ -86,6 +92,12 @@ ApiKeys = Annotated[Path | None, _option("--api-keys", "FILE", "Require a key fr
 Origins = Annotated[
     list[str] | None,
     _option("--allow-origin", "ORIGIN", "Let this site's pages call the server. Repeatable.", parser=_parse_origin),
+]
+Hosts = Annotated[
+    list[str] | None,
+    _option(
+        "--allow-host", "NAME", "Answer only under this name, addresses and localhost. Repeatable.", parser=_parse_host
+    ),
 ]
 
 MaxBody = Annotated[int, _size("--max-body", "The largest request body.", Limits.max_body)]

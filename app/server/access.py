@@ -1,6 +1,6 @@
 """Who may ask what."""
 
-import ipaddress
+import re
 from collections.abc import Mapping
 
 from starlette.types import Scope
@@ -14,7 +14,8 @@ Headers = Mapping[bytes, bytes]
 # These hold nothing of any owner's, and probes, scrapers and a browser's address bar send no key.
 _OPEN = frozenset(["/", "/health", "/metrics", "/docs", "/openapi.json"])
 _OPEN_FOLDER = "/web/"
-_UNREGISTRABLE = (".localhost", ".local", ".internal")
+# An address or localhost, which no site can take for its name; or else a name. Then a port.
+_HOST = re.compile(rb"(?:[\d.]+|\[[\da-f:.]+\]|localhost|([^:]+))(?::\d*)?")
 
 
 class Unauthorized(RequestError):
@@ -22,20 +23,21 @@ class Unauthorized(RequestError):
 
 
 class Forbidden(RequestError):
-    """A request comes from a web page that may not call this server."""
+    """A request calls this server by a name that the operator has not listed."""
 
 
 class Access:
     def __init__(self, settings: Settings) -> None:
         self._keys = settings.keys if settings.keys else None
-        self._origins = settings.origins
+        self._hosts = frozenset(name.encode() for name in settings.hosts)
 
     def owner(self, scope: Scope, headers: Headers) -> str | None:
         """Whose request this is, or None on an open route. Raises if it may not be served."""
         if (path := scope["path"]) in _OPEN or path.startswith(_OPEN_FOLDER):
             return None
+        if self._hosts:
+            self._check_host(headers.get(b"host", b""))
         if self._keys is None:
-            self._check_page(scope, headers)
             return LOCAL
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offered = [token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
@@ -46,32 +48,11 @@ class Access:
             raise Unauthorized("the API key is not one of this server's")
         raise Unauthorized("this server needs an API key, in Authorization: Bearer or in x-api-key")
 
-    def _check_page(self, scope: Scope, headers: Headers) -> None:
+    def _check_host(self, host: bytes) -> None:
         """Refuse DNS rebinding: a site points its own name at 127.0.0.1, and the browser takes this server for it.
 
-        Such a request differs from those of programs and proxies only in all of these together.
+        A tunnel or a proxy with a name of its own looks just the same, so only the operator can tell them apart.
         """
-        if not _is_from_insecure_page(headers):
-            return
-        (address, port), host = scope["server"], headers.get(b"host", b"").decode("latin-1").lower()
-        name, _, asked_port = host.partition(":")
-        if (asked_port or "80") != str(port) or not is_loopback(address) or not _is_registrable(name):
-            return
-        if not {"*", f"http://{host}"}.intersection(self._origins):
-            remedy = f"open it as localhost, or start it with --api-key or --allow-origin http://{host:.100}"
-            raise Forbidden(f"a server without keys does not answer a browser under the name {name:.100}: {remedy}")
-
-
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
-
-
-def _is_from_insecure_page(headers: Headers) -> bool:
-    # A page cannot set Sec-Fetch-Mode, and a browser sends that only over HTTPS and to localhost.
-    from_browser = b"accept-language" in headers or b"origin" in headers
-    return from_browser and b"sec-fetch-mode" not in headers
-
-
-def _is_registrable(name: str) -> bool:
-    is_address = name.startswith("[") or name.replace(".", "").isdigit()
-    return "." in name and not is_address and not name.endswith(_UNREGISTRABLE)
+        found = _HOST.fullmatch(host.lower())
+        if not found or (found[1] and found[1] not in self._hosts):
+            raise Forbidden(f"this server does not answer as {host.decode('latin-1')!r:.100}: see its --allow-host")

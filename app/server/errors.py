@@ -31,7 +31,7 @@ class UnknownModel(RequestError):
 # The first that matches gives the status and the code.
 _KNOWN: tuple[tuple[type[Exception], int, str | None], ...] = (
     (Unauthorized, 401, "invalid_api_key"),
-    (Forbidden, 403, "origin_not_allowed"),
+    (Forbidden, 403, "host_not_allowed"),
     (UnknownModel, 404, "model_not_found"),
     (UnknownState, 404, "state_not_found"),
     (UnknownSession, 404, "session_not_found"),

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import gc
+import ipaddress
 import logging
 import signal
 import socket
@@ -14,7 +15,6 @@ from typing import cast
 
 import uvicorn
 
-from rwkv7.server.access import is_loopback
 from rwkv7.server.address import listen
 from rwkv7.server.app import create_app
 from rwkv7.server.connection import Connection
@@ -101,7 +101,7 @@ def _warn_if_open(address: str, settings: Settings) -> None:
     if settings.keys:
         return
     harm = "can use the model, and read and erase every session. Set --api-key."
-    if not is_loopback(address):
+    if not ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback:
         logger.warning("Listening on %s without an API key: whoever reaches this port %s", address, harm)
     if "*" in settings.origins:
         logger.warning("Every origin is allowed, without an API key: any web page that you open %s", harm)

@@ -24,6 +24,7 @@ class Limits:
 class Settings:
     keys: Keys = field(default_factory=Keys)
     origins: tuple[str, ...] = ()  # of the web pages that may call the server, or "*"
+    hosts: tuple[str, ...] = ()  # if any, the only names that it answers under, besides addresses and localhost
     limits: Limits = field(default_factory=Limits)
     client_timeout: float = 60  # seconds
     shutdown_grace: float = 30

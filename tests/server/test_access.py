@@ -1,7 +1,6 @@
 """Keys, owners, and what pages of other sites may do."""
 
 import re
-from urllib.parse import urlsplit
 
 import httpx
 import pytest
@@ -51,6 +50,11 @@ def http(engine):
 @pytest.fixture(scope="module")
 def keyless():
     yield from running(ScriptedEngine("Hello"))
+
+
+@pytest.fixture(scope="module")
+def named():
+    yield from running(ScriptedEngine("Hello"), hosts=("chat.example",))
 
 
 def test_only_routes_without_anyones_data_are_open(http):
@@ -148,21 +152,18 @@ def test_only_listed_origins_may_read_responses(http, keyless):
 
 
 @pytest.mark.parametrize(
-    ("host", "headers", "status"),
+    ("host", "status"),
     [
-        ("site.example:{}", {"accept-language": "en"}, 403),
-        ("site.example:{}", {"origin": "http://site.example"}, 403),
-        ("127.0.0.1.site.example:{}", {"accept-language": ""}, 403),
-        ("site.example:{}", {}, 200),  # a program
-        ("site.example:{}", {"accept-language": "*", "sec-fetch-mode": "cors"}, 200),  # Node's fetch
-        ("site.example", {"accept-language": "en"}, 200),  # through a proxy
-        *[(f"{name}:{{}}", {"accept-language": "en"}, 200) for name in ("localhost", "[::1]", "10.0.0.1", "a.local")],
+        *[(host, 403) for host in ("site.example:{}", "127.0.0.1.site.example", "localhost.example", "a:b:c", "")],
+        *[(host, 200) for host in ("Chat.example", "chat.example:{}", "localhost:{}", "[::1]:{}", "10.0.0.1")],
     ],
 )
-def test_without_keys_a_browser_is_not_served_under_another_sites_name(keyless, http, host, headers, status):
-    for server, expected in ((keyless, status), (http, 200)):
-        named = {"host": host.format(urlsplit(str(server.base_url)).port)}
-        assert server.get("/v1/sessions", headers=headers | named | ADA).status_code == expected
+def test_a_browser_is_served_under_any_name_unless_names_are_listed(keyless, named, host, status):
+    """Through a tunnel, or a proxy that passes the name on, it comes to loopback under a name of its own."""
+    for server, expected in ((keyless, 200), (named, status)):
+        headers = {"host": host.format(server.base_url.port), "accept-language": "en"}
+        assert server.get("/v1/sessions", headers=headers).status_code == expected
+        assert server.get("/health", headers=headers).status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -204,6 +205,7 @@ def test_a_file_of_keys_may_have_comments_and_any_line_ends(tmp_path):
         (["--api-key", "secret"], b"ada secret\n", "the same key"),
         ([], "ada secret".encode("utf-16"), "not UTF-8"),
         (["--allow-origin", "chat.example"], None, "is not like"),
+        (["--allow-host", "chat.example:80"], None, "is not a name"),
         (["--port", "tcp://10.0.0.1:80"], None, "--port"),
     ],
 )

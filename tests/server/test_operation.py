@@ -42,6 +42,7 @@ def folder(tmp_path_factory):
 def server(folder):
     options = ["--device", "cpu", "--dtype", "float32", "--max-batch", "2", "--data-dir", str(folder / "data")]
     options += ["--api-keys", str(folder / "keys"), "--stall-timeout", "3s", "--shutdown-grace", "10m"]
+    options += ["--allow-host", "A.example"]
     env = {"RWKV7_API_KEY": f"{KEY} other-secret", "RWKV7_MAX_N": "3", "RWKV7_ALLOW_ORIGIN": "https://A.example:443/"}
     with serve(folder / "m.pth", *options, env=env) as server:
         yield server
@@ -75,6 +76,7 @@ def test_options_and_variables_reach_the_server(server, http):
         server.client("wrong-secret").models.list()
     assert [http.post(TEXT, json=SAFE | {"n": n}).status_code for n in (3, 4)] == [200, 400]
     assert "access-control-allow-origin" in http.get("/v1/models", headers={"origin": "https://a.example"}).headers
+    assert [http.get("/v1/models", headers={"host": f"{name}.example"}).status_code for name in "ab"] == [200, 403]
 
 
 def test_the_address_that_kubernetes_sets_is_no_port(monkeypatch):
