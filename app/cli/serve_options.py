@@ -103,6 +103,7 @@ Hosts = Annotated[
 MaxBody = Annotated[int, _size("--max-body", "The largest request body.", Limits.max_body)]
 MaxImport = Annotated[int, _size("--max-import", "The largest imported session.", Limits.max_import)]
 MaxSchema = Annotated[int, _size("--max-schema", "The most JSON in a request's tools and format.", Limits.max_schema)]
+MaxHeaders = Annotated[int, _size("--max-headers", "The most bytes in a request's headers.", Limits.max_headers)]
 MaxNesting = Annotated[int, _count("--max-nesting", "The most levels of JSON in a body.", Limits.max_nesting)]
 MaxPromptTokens = Annotated[int | None, _count("--max-prompt-tokens", "The longest prompt, with its history.")]
 MaxN = Annotated[int, _count("--max-n", "The most choices for each prompt.", MAX_CHOICES)]

@@ -1,11 +1,11 @@
 """uvicorn's HTTP connection, with the two bounds that it lacks: on a client's silence, and on a request's head."""
 
 import asyncio
+import sys
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-_LARGEST_HEAD = 2**20
 _ARRIVAL_SECONDS = 1
 _CHECKS = 4  # in each timeout
 
@@ -16,11 +16,12 @@ class Connection(HttpToolsProtocol):
     Nothing is done for each write: a timer looks at what has moved since it last did.
     """
 
-    def __init__(self, *args: Any, client_timeout: float, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, client_timeout: float, max_headers: int, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._interval = client_timeout / _CHECKS
+        self._max_headers = max_headers
         self._receiving = True
-        self._head_size: int | None = 0  # None while a body comes
+        self._head_size = 0  # all since the last piece of a body, as more headers may follow a chunked one
         self._moves = 0
         self._seen = (0, 0)
         self._quiet_checks = 0
@@ -34,21 +35,20 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._head_size is not None:
-            self._head_size += len(data)
+        self._head_size += len(data)
         super().data_received(data)
         if self._receiving:
             self._moves += 1
-        if (self._head_size or 0) > _LARGEST_HEAD:
-            self.send_400_response(f"The request's headers are larger than {_LARGEST_HEAD} bytes.")
+        if self._head_size > self._max_headers:
+            self.send_400_response(f"The request's headers are larger than {self._max_headers} bytes.")
 
     def on_message_begin(self) -> None:
         self._receiving = True
         super().on_message_begin()
 
-    def on_headers_complete(self) -> None:
-        self._head_size = None
-        super().on_headers_complete()
+    def on_body(self, body: bytes) -> None:
+        self._head_size = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._receiving, self._head_size = False, 0
@@ -69,9 +69,22 @@ class Connection(HttpToolsProtocol):
         unsent = self.transport.get_write_buffer_size()
         # A request that is pipelined behind another is not read until that one has its response.
         their_turn = unsent or (self._receiving and not self.flow.read_paused)
-        before, self._seen = self._seen, (self._moves, unsent)
+        before, self._seen = self._seen, (self._moves, unsent and unsent + self._held_by_system())
         self._quiet_checks = self._quiet_checks + 1 if their_turn and self._seen == before else 0
         if self._quiet_checks >= _CHECKS:
             self.transport.abort()
         else:
             self._timer = self.loop.call_later(self._interval, self._check)
+
+    def _held_by_system(self) -> int:
+        """Linux buffers megabytes, and takes no more until a third has gone. A slow reader's progress shows here."""
+        if sys.platform != "linux":
+            return 0
+        import fcntl
+        import termios
+
+        try:
+            count = fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+        except OSError:  # some sandboxes lack it
+            return 0
+        return int.from_bytes(count, sys.byteorder)

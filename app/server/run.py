@@ -52,7 +52,9 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service, served_name: str, settings: Settings, log: RequestLog | None = None) -> None:
         self._gate = Gate(settings.limits)
         self._grace = settings.shutdown_grace
-        connection = functools.partial(Connection, client_timeout=settings.client_timeout)
+        connection = functools.partial(
+            Connection, client_timeout=settings.client_timeout, max_headers=settings.limits.max_headers
+        )
         config = uvicorn.Config(
             create_app(service, served_name, settings, self._gate, log),
             http=cast(type[Connection], connection),

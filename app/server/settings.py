@@ -15,7 +15,8 @@ class Limits:
     max_prompt_tokens: int | None = None  # of one prompt, with its history
     max_n: int = 128
     max_stops: int = 256
-    max_schema: int = 16 * 2**20  # bytes of a request's tools and format
+    max_schema: int = max_body  # bytes of a request's tools and format
+    max_headers: int = 2**20  # bytes
     max_pending: int = 16384  # sequences that run or wait
     max_pending_tokens: int = 2**26  # in their prompts
 
@@ -26,6 +27,6 @@ class Settings:
     origins: tuple[str, ...] = ()  # of the web pages that may call the server, or "*"
     hosts: tuple[str, ...] = ()  # if any, the only names that it answers under, besides addresses and localhost
     limits: Limits = field(default_factory=Limits)
-    client_timeout: float = 60  # seconds
+    client_timeout: float = 600  # seconds; a program may be paused in a debugger, or behind a pager
     shutdown_grace: float = 30
     request_log: bool = True

@@ -200,6 +200,18 @@ def test_a_slow_client_is_served_for_as_long_as_it_moves(http, engine):
     assert len(b"".join(pieces)) > 2**25
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is the system's buffer looked at")
+@pytest.mark.parametrize("settings", [{"client_timeout": 1}])
+def test_a_reader_is_not_dropped_while_it_works_through_the_systems_buffer(http, engine):
+    engine.script = None
+    with open_request(http.base_url, TEXT, {"prompt": "a", "stream": True}) as connection:
+        engine.send(engine.held.get(timeout=20), 1, "a" * 2**24)
+        for _ in range(40):
+            connection.recv(2**15)
+            time.sleep(0.05)
+        assert engine.cancelled.empty()
+
+
 @pytest.mark.parametrize("settings", [{"client_timeout": 0.2}])
 def test_a_request_that_stops_coming_is_dropped(http):
     whole, begun = b"GET /health HTTP/1.1\r\n\r\n", b"POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"
@@ -234,10 +246,17 @@ def test_a_log_that_nobody_reads_delays_nobody(engine):
     os.close(writing)
 
 
-def test_endless_headers_are_refused(http):
+@pytest.mark.parametrize("start", [b"", b"Transfer-Encoding: chunked\r\n\r\n1\r\n{\r\n0\r\n"], ids=["head", "trailer"])
+def test_endless_headers_are_refused(http, start):
     assert http.get("/health", headers={"cookie": "a" * 60_000}).status_code == 200
     with connect(http) as connection, pytest.raises(ConnectionError):
-        connection.sendall(b"GET /health HTTP/1.1\r\nCookie: " + b"a" * 2**25)
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\n" + start + b"Cookie: " + b"a" * 2**25)
+
+
+@pytest.mark.parametrize("settings", [{"limits": Limits(max_headers=2**22)}])
+def test_the_limit_on_headers_can_be_raised_and_counts_no_body(http):
+    body = {"prompt": "a", "user": "a" * 2**23}
+    assert http.post(TEXT, json=body, headers={"cookie": "a" * 2**21}).status_code == 200
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
