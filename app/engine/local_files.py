@@ -34,8 +34,9 @@ class LocalFiles:
         tempfile.TemporaryFile(dir=self._path).close()
 
     def open(self, folder: str) -> None:
-        self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (self._path / folder).mkdir(parents=True, exist_ok=True)
+        if not (path := self._path / folder).is_dir():  # every turn asks, and each call gives up the interpreter lock
+            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.mkdir(parents=True, exist_ok=True)
 
     def names(self, folder: str) -> list[str]:
         return [file.name for file in self._files(folder)]
