@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from contextlib import closing
 
 from typer import BadParameter
 
@@ -109,6 +108,6 @@ def serve(
         )
         check_store(sessions)
         # In a process of its own, the engine never waits for the web server's interpreter lock.
-        with closing(Service.load(engine_options, template, sessions, isolated=True)) as service:
-            service.engine.stall_seconds = stall_timeout
-            run(service, served_name or service.engine.name, listener, settings)
+        service = Service.load(engine_options, template, sessions, isolated=True)
+        service.engine.stall_seconds = stall_timeout
+        run(service, served_name or service.engine.name, listener, settings)

@@ -1,10 +1,13 @@
 """A line for each request, in logfmt. It has no text of a prompt or a reply, no query and no key."""
 
 import contextlib
+import io
+import logging
 import os
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from json.encoder import encode_basestring_ascii as quote
 
 from rwkv7.server.exchange import Exchange
@@ -12,6 +15,7 @@ from rwkv7.server.exchange import Exchange
 _INTERVAL_SECONDS = 0.2
 _MOST_WAITING = 50_000
 _CLOSING_SECONDS = 2
+_STANDARD_ERROR = 2
 
 
 class RequestLog:
@@ -24,7 +28,8 @@ class RequestLog:
         self._descriptor = descriptor
         self._lines: deque[str] = deque(maxlen=_MOST_WAITING)
         self._second, self._stamp = 0, ""
-        self._closing = threading.Event()
+        self._closing = False
+        self._hurry = threading.Event()
         self._writer = threading.Thread(target=self._write, name="rwkv7-log", daemon=True)
         self._writer.start()
 
@@ -43,8 +48,13 @@ class RequestLog:
             line += f" first_token_ms={exchange.first_token_seconds * 1000:.1f}"
         self._lines.append(f"{line} error={exchange.error}\n" if exchange.error else f"{line}\n")
 
+    def add_text(self, text: str) -> None:
+        self._lines.append(text)
+        self._hurry.set()
+
     def close(self) -> None:
-        self._closing.set()
+        self._closing = True
+        self._hurry.set()
         self._writer.join(_CLOSING_SECONDS)
 
     def _now(self) -> str:
@@ -55,8 +65,32 @@ class RequestLog:
     def _write(self) -> None:
         last = False
         while not last:
-            last = self._closing.wait(_INTERVAL_SECONDS)
-            data = "".join([self._lines.popleft() for _ in range(len(self._lines))]).encode()
+            self._hurry.wait(_INTERVAL_SECONDS)
+            self._hurry.clear()
+            last = self._closing
+            data = "".join([self._lines.popleft() for _ in range(len(self._lines))]).encode(errors="replace")
             with contextlib.suppress(OSError):  # a full disk or a closed pipe is no reason to stop serving
                 while data:
                     data = data[os.write(self._descriptor, data) :]
+
+
+class _Notices(io.StringIO):
+    def __init__(self, log: RequestLog) -> None:
+        super().__init__()
+        self._log = log
+
+    def write(self, text: str) -> int:
+        self._log.add_text(text)
+        return len(text)
+
+
+@contextlib.contextmanager
+def on_standard_error() -> Iterator[RequestLog]:
+    """Meanwhile all other messages take the same way. Its lines may fill a pipe, and the next warning would hang."""
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(contextlib.closing(RequestLog(_STANDARD_ERROR)))
+        notices = stack.enter_context(contextlib.redirect_stderr(_Notices(log)))  # for other packages' messages
+        for handler in logging.getLogger("rwkv7").handlers:
+            if type(handler) is logging.StreamHandler:
+                stack.callback(handler.setStream, handler.setStream(notices))
+        yield log

@@ -19,7 +19,7 @@ from rwkv7.server.address import listen
 from rwkv7.server.app import create_app
 from rwkv7.server.connection import Connection
 from rwkv7.server.limits import Gate
-from rwkv7.server.request_log import RequestLog
+from rwkv7.server.request_log import RequestLog, on_standard_error
 from rwkv7.server.settings import Settings
 from rwkv7.sessions.service import Service
 
@@ -27,13 +27,13 @@ logger = logging.getLogger(__name__)
 
 _THREADS = 64  # each turn that is being committed holds one, and they share a sync of the disk
 _LAST_WORDS_SECONDS = 2  # after the grace time, for clients to read their errors
-_STANDARD_ERROR = 2
 
 
 def run(service: Service, served_name: str, listener: socket.socket, settings: Settings) -> None:
-    """Serve on a bound socket until a signal says to stop."""
+    """Serve on a bound socket until a signal says to stop, and then close the service."""
     with contextlib.ExitStack() as stack:
-        log = stack.enter_context(contextlib.closing(RequestLog(_STANDARD_ERROR))) if settings.request_log else None
+        log = stack.enter_context(on_standard_error()) if settings.request_log else None
+        stack.callback(service.close)  # before the log, since it may warn
         server = Server(service, served_name, settings, log)
         _raise_file_limit()
         gc.set_threshold(20_000)  # each token is an object, and the default would collect every other step

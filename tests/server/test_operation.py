@@ -4,6 +4,7 @@ import re
 import shlex
 import signal
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -14,7 +15,7 @@ import psutil
 import pytest
 import torch
 from random_model import random_weights
-from server import open_request, read_metrics, serve, wait_until
+from server import RWKV7, environment, open_request, read_metrics, serve, wait_until
 
 from rwkv7.cli.serve_options import _parse_port
 from rwkv7.engine import state_file
@@ -42,7 +43,7 @@ def folder(tmp_path_factory):
 def server(folder):
     options = ["--device", "cpu", "--dtype", "float32", "--max-batch", "2", "--data-dir", str(folder / "data")]
     options += ["--api-keys", str(folder / "keys"), "--stall-timeout", "3s", "--shutdown-grace", "10m"]
-    options += ["--allow-host", "A.example"]
+    options += ["--allow-host", "A.example", "--allow-host", "x"]  # the second is that of `open_request`
     env = {"RWKV7_API_KEY": f"{KEY} other-secret", "RWKV7_MAX_N": "3", "RWKV7_ALLOW_ORIGIN": "https://A.example:443/"}
     with serve(folder / "m.pth", *options, env=env) as server:
         yield server
@@ -207,3 +208,22 @@ def test_a_dead_engine_fails_health_and_its_requests_and_the_server_still_stops(
         assert httpx.get(f"{server.url}/health", trust_env=False).status_code == 503
         assert read_metrics(server.url)["rwkv7_engine_healthy"] == 0
     assert server.process.returncode == 0 and "status=" not in server.log_text
+
+
+def test_a_parent_that_stops_reading_the_log_is_still_served_and_can_stop_the_server(folder, tmp_path):
+    command = [*RWKV7, "serve", "--model", folder / "m.pth", "--device", "cpu", "--port", "0", "--data-dir", tmp_path]
+    with subprocess.Popen([*command, "--shutdown-grace=0"], stderr=subprocess.PIPE, env=environment()) as process:
+        try:
+            url = next(line for line in process.stderr if line.startswith(b"Chat page")).split()[-1].decode()
+            with httpx.Client(base_url=url, timeout=20, trust_env=False) as http:
+                for _ in range(200):  # whose lines are more than a pipe holds
+                    http.get("/" + "é" * 200)
+                for _ in range(200):  # uvicorn warns of each
+                    with socket.create_connection((http.base_url.host, http.base_url.port), timeout=20) as connection:
+                        connection.sendall(b"not HTTP\r\n\r\n")
+                        assert b" 400 " in connection.recv(100)
+                with http.stream("POST", TEXT, json=ENDLESS):
+                    process.terminate()
+                    assert process.wait(30) == 0
+        finally:
+            process.kill()
