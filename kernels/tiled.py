@@ -6,7 +6,10 @@ x @ tile is one bag with x for its weights. The bags of several tokens follow ea
 """
 
 import math
+import mmap
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -83,7 +86,8 @@ class Tiled:
             return self._multiply_widened(inputs[None])
         row, active = inputs.nonzero().numpy().T
         values = inputs.numpy()[row, active]
-        return torch.from_numpy(self.sum_rows(active, values, row.searchsorted(np.arange(len(inputs)))))
+        with np.errstate(over="ignore"):  # what fp16 cannot hold reaches that row's logits, and is reported there
+            return torch.from_numpy(self.sum_rows(active, values, row.searchsorted(np.arange(len(inputs)))))
 
     def sum_rows(self, active: Indices, values: Floats, starts: Indices) -> Floats:
         """Products with vectors that hold `values` at the `active` inputs. Each one's begin at its start."""
@@ -147,13 +151,16 @@ def _columns(sizes: Sequence[int]) -> int:
 
 
 def _allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """NumPy, unlike torch, asks Linux for huge pages, which makes reading about a tenth faster."""
+    """Huge pages make reading about a tenth faster. A last one that would be mostly empty is not worth its memory."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_PAGE:
+    if sys.platform != "linux" or size < _HUGE_PAGE:
         return torch.empty(shape, dtype=dtype)
-    memory = np.empty(size + _HUGE_PAGE, np.uint8)
-    start = -memory.ctypes.data % _HUGE_PAGE
-    return torch.from_numpy(memory[start : start + size]).view(dtype).view(*shape)
+    mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    memory = torch.frombuffer(mapping, dtype=torch.uint8)
+    start = -memory.data_ptr() % _HUGE_PAGE
+    with suppress(OSError):  # a kernel without them
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, round(size / _HUGE_PAGE) * _HUGE_PAGE)
+    return memory[start : start + size].view(dtype).view(*shape)
 
 
 Weight = torch.Tensor | Quantized | Tiled

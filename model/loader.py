@@ -12,6 +12,7 @@ from rwkv7.kernels.projection import LINEAR, RELU_SQUARED, SIGMOID, TANH, Part, 
 from rwkv7.kernels.tiled import Tiled, Weight
 from rwkv7.kernels.wkv import WkvWeights
 from rwkv7.model.block import Block
+from rwkv7.model.memory import trim_heap
 from rwkv7.model.network import Network
 from rwkv7.model.placement import Placement
 from rwkv7.model.workspace import padded_hidden, padded_ranks
@@ -30,7 +31,10 @@ def load_network(checkpoint: Checkpoint, placement: Placement) -> Network:
     for rows in embedding.split(_EMBEDDING_SLICE):
         rows.copy_(layer_norm_plain(rows, first_norm))
     head = _large_projection(placement, read.matrix("head.weight"), [Part(checkpoint.shape.vocab)])
-    blocks = [_load_block(read, layer) for layer in range(checkpoint.shape.layers)]
+    blocks = []
+    for layer in range(checkpoint.shape.layers):
+        blocks.append(_load_block(read, layer))
+        trim_heap()
     final_norm = read.norm("ln_out")
     return Network(checkpoint.shape, placement, embedding, blocks, final_norm, head, read.checksums())
 

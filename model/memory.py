@@ -1,6 +1,8 @@
 """Sharing a device's free memory between weights, activations and states, before any of them is allocated."""
 
+import ctypes
 import gc
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -106,6 +108,12 @@ def release_memory(device: torch.device) -> None:
     if device.type == "cuda":
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory that lies between blocks in use. After loading, that is as much again as the weights."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _workspace_bytes(shape: ModelShape, placement: Placement, rows: int) -> int:

@@ -41,3 +41,14 @@ def test_sparse_rows(rows, int8):
     weight = Tiled(matrix)
     assert error(weight.multiply_sparse(hidden), hidden.double() @ exact.T) < LIMIT
     assert not weight.multiply_sparse(0 * hidden).any()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("value", [torch.nan, 1e38])
+def test_a_value_out_of_range_spoils_only_its_row(rows, int8, value):
+    weight, inputs = Tiled(make(100, 128, int8)[0]), torch.randn(rows, 128)
+    spoilt = inputs.clone()
+    spoilt[0, :2] = torch.tensor([value, torch.inf])
+    for multiply in (weight.multiply, weight.multiply_sparse):
+        assert not multiply(spoilt)[0].isfinite().any()
+        assert torch.equal(multiply(spoilt)[1:], multiply(inputs)[1:])

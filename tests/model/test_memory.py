@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -27,3 +31,10 @@ def test_more_free_memory_gives_more_slots_and_all_of_them_fit():
 def test_too_little_memory_names_the_remedy(free, batch, remedy):
     with pytest.raises(LoadError, match=f"^Not enough memory on cuda: 14.4 GB of weights.*{remedy}.*$"):
         plan_memory(LARGE, GPU, int(free), batch)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems count a process's memory differently")
+def test_a_cpu_keeps_little_more_than_the_planned_weights():
+    """In a process of its own, because this one's heap has room left by other tests."""
+    command = [sys.executable, "-P", Path(__file__).with_name("load_and_measure.py")]
+    assert 1 <= float(subprocess.run(command, capture_output=True, check=True).stdout) < 1.5
