@@ -1,6 +1,7 @@
 """The recurrence as an autograd function, on the Triton kernels or on their twins."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -20,7 +21,8 @@ class _Recurrence(torch.autograd.Function):
     def forward(
         ctx: Any, fused: bool, chunks: Chunks, states: torch.Tensor, *inputs: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        y, last_states, trace = (sweep if fused else sweep_plain)(Tokens(*inputs), states, chunks, backward=False)
+        with _own_precision(states.device):
+            y, last_states, trace = (sweep if fused else sweep_plain)(Tokens(*inputs), states, chunks, backward=False)
         ctx.fused, ctx.chunks = fused, chunks
         ctx.save_for_backward(*inputs, *trace)
         return y, last_states
@@ -31,8 +33,14 @@ class _Recurrence(torch.autograd.Function):
         *inputs, states, removed, peaks = ctx.saved_tensors
         tokens, forward, dy = Tokens(*inputs), Trace(states, removed, peaks), dy.contiguous()
         run, differentiate = (sweep, gradients) if ctx.fused else (sweep_plain, gradients_plain)
-        dv, d_states, backward = run(tokens._replace(v=dy), d_last_states.contiguous(), ctx.chunks, backward=True)
-        return None, None, d_states, *differentiate(tokens, dy, dv, ctx.chunks, forward, backward)
+        with _own_precision(dy.device):
+            dv, d_states, backward = run(tokens._replace(v=dy), d_last_states.contiguous(), ctx.chunks, backward=True)
+            return None, None, d_states, *differentiate(tokens, dy, dv, ctx.chunks, forward, backward)
+
+
+def _own_precision(device: torch.device) -> AbstractContextManager[object]:
+    """A caller's autocast would take the twins' products down to 16 bits."""
+    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
 
 
 def recur(

@@ -136,6 +136,14 @@ def test_results_have_the_types_of_their_inputs_and_either_output_may_go_unused(
         assert all(error(*pair) < LIMIT for pair in zip(actual, expected, strict=True))
 
 
+def test_autocast_changes_nothing():
+    inputs = draw([70, 3], heads=2, dtype=torch.bfloat16)
+    upstream = any_upstream(inputs)
+    expected = differentiate(wkv7, inputs, [70, 3], upstream)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert all(map(torch.equal, differentiate(wkv7, inputs, [70, 3], upstream), expected))
+
+
 @pytest.mark.parametrize(
     ("index", "change", "complaint"),
     [
