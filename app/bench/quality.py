@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -27,8 +28,8 @@ class Evaluation:
     def __init__(self, options: EngineOptions, text: str, max_tokens: int | None) -> None:
         options = replace(options, max_batch=1, device_cache=0, host_cache=0)
         self._models = [Executor(options)]
-        if options.quantize:
-            self._models.append(_unquantized(options, self._models[0].placement.on_gpu))
+        if options.quantize and (exact := _unquantized(options, self._models[0].placement.on_gpu)):
+            self._models.append(exact)
         tokenizer = self._models[0].info.tokenizer
         self._tokens = tokenizer.encode(text)[:max_tokens]
         self._bytes = sum(len(tokenizer.pieces[token]) for token in self._tokens)
@@ -61,15 +62,14 @@ class Evaluation:
         return figures
 
 
-def _unquantized(options: EngineOptions, on_gpu: bool) -> Executor:
-    options = replace(options, quantize=None)
-    try:
-        return Executor(options)
-    except LoadError:  # the same files have just loaded, so it is the memory
-        if not on_gpu:
-            raise
-    log.warning("The unquantized model does not fit on the GPU too, so it runs on the CPU. --max-tokens shortens that.")
-    return Executor(replace(options, device="cpu"))
+def _unquantized(options: EngineOptions, on_gpu: bool) -> Executor | None:
+    with suppress(LoadError):  # the same files have just loaded, so it is the memory
+        return Executor(replace(options, quantize=None))
+    if on_gpu:
+        log.warning("The unquantized model does not fit on the GPU, so it runs on the CPU. --max-tokens shortens that.")
+        return _unquantized(replace(options, device="cpu"), on_gpu=False)
+    log.warning("The unquantized model does not fit in the host's free memory, so there is no comparison with it.")
+    return None
 
 
 def _predictions(model: Executor, tokens: Sequence[int]) -> Iterator[torch.Tensor]:

@@ -56,6 +56,19 @@ def test_without_room_on_the_gpu_the_unquantized_model_runs_on_the_cpu(run, monk
     assert 0 < json.loads(out)["kl_divergence"] < MODES["int8"]
 
 
+def test_without_room_anywhere_the_quantized_model_is_measured_alone(run, monkeypatch):
+    def executor(options, load=quality.Executor):
+        if not options.quantize:
+            raise LoadError("Not enough memory")
+        return load(options)
+
+    monkeypatch.setattr(quality, "Executor", executor)
+    status, out, errors = run("eval", HELD_OUT, "--model", "demo", "--max-tokens", 100, "--quantize", "int8")
+    assert status == 0
+    assert "no comparison" in errors
+    assert [line[:17].strip() for line in out.splitlines()] == ["Text", "Perplexity", "Bits per byte"]
+
+
 @pytest.mark.parametrize(
     ("content", "problem"), [(b"", "is empty"), (b"a\n\xe9t\xe9", "line 2: not UTF-8"), (None, "Cannot read")]
 )
