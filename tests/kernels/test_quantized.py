@@ -1,10 +1,13 @@
 """The eight-bit kernels against their twins, and the twins against float64, on sizes that fill no tile."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from rig import CARDS, DEVICE, ON_GPU, error, identical, make_batch, needs_triton, normal, poisoned
 
 from rwkv7.kernels.accumulate import accumulate, accumulate_plain
+from rwkv7.kernels.dequantize import dequantize
 from rwkv7.kernels.matvec import PendingShift, add_matvec, shift_matvec
 from rwkv7.kernels.norm import Norm
 from rwkv7.kernels.norm_shift import Shift, norm_shift, norm_shift_plain
@@ -76,6 +79,14 @@ def test_quantize(card, dtype):
     assert not out.float()[1].any()
     assert not out.scales[4:].isfinite().any()
     assert not twin.scales[4:].isfinite().any()
+
+
+def test_dequantize_in_every_layout(card):
+    weight = quantized(normal(75, 192), torch.int8)
+    for laid_out in (weight, weight.T, by_rows(weight)):
+        buffer = poisoned(75 * 192 + 64)
+        assert torch.equal(dequantize(laid_out, buffer), laid_out.float().half())
+        assert buffer[75 * 192 :].isnan().all()
 
 
 @each_dtype
@@ -164,7 +175,7 @@ def test_channel_mix_of_a_few_rows(card, scratch, dtype, width):
     expected = x.float()
     accumulate_plain(hidden, weight, expected)
     pending = PendingShift(poisoned(3, width), normal(2, width), make_batch([1, 1], [2, 0])[0].slots)
-    sparse_matvec(card, scratch, hidden, weight, x, pending)
+    sparse_matvec(replace(card, processors=1), scratch, hidden, weight, x, pending)  # crowded, so 256 takes wide tiles
     assert max(map(error, x, expected)) < LIMIT
     assert torch.equal(pending.state[[2, 0]], pending.normed)
     assert pending.state[1].isnan().all()

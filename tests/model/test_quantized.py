@@ -20,6 +20,8 @@ HALF_LIMIT = 0.005  # as for float16: where only the weights are quantised, the 
 NARROW_LIMITS = {"int8": HALF_LIMIT, "w8a8": 0.03, "fp8": 0.12}  # a few times the rounding of one activation
 MODES = ["int8", "w8a8", *["fp8"] * (not ON_GPU or torch.cuda.get_device_capability() >= (8, 9))]
 
+ON_A_CPU = [(CPU_HALF, "int8"), (CPU_HALF, "w8a8")]
+
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
@@ -55,13 +57,27 @@ def check(runner, expected, tokens, mode, neighbours, prompt):
 
 
 @pytest.mark.parametrize(
-    ("placement", "mode"),
-    [(CPU_HALF, "int8"), (CPU_HALF, "w8a8"), *(pytest.param(FUSED, mode, marks=needs_triton) for mode in MODES)],
+    ("placement", "mode"), [*ON_A_CPU, *(pytest.param(FUSED, mode, marks=needs_triton) for mode in MODES)]
 )
 def test_prompts_and_steps(checkpoint, placement, mode, record_property):
     runner = make_runner(checkpoint, replace(placement, quantization=QUANTIZATIONS[mode]), rows=80)
     tokens = torch.randint(250, (70,)).tolist()
-    record_property("errors", check(runner, rounded_logits(checkpoint, mode, tokens), tokens, mode, [0, 1, 3], 70))
+    errors = check(runner, rounded_logits(checkpoint, mode, tokens), tokens, mode, [0, 1, 3], 70)
+    record_property("errors", errors)
+    assert mode == "int8" or errors[-1] > 2 * max(errors[:-1]), "the long prompt's activations were not quantised"
+
+
+@pytest.mark.parametrize(
+    ("placement", "mode"), [*ON_A_CPU, *(pytest.param(FUSED, mode, marks=pytest.mark.gpu) for mode in MODES)]
+)
+@pytest.mark.parametrize("lengths", [(1, 1), (35, 35)])
+def test_a_state_that_is_not_finite_spoils_only_its_own_logits(checkpoint, placement, mode, lengths):
+    runner = make_runner(checkpoint, replace(placement, quantization=QUANTIZATIONS[mode]), rows=80)
+    runner.pool.clear([0, 1])
+    runner.pool.wkv[0, 0, 1, 2, 3] = torch.nan
+    runner.forward([Feed(slot, 0, list(range(1, 1 + length))) for slot, length in enumerate(lengths)])
+    assert not runner.logits[0].isfinite().any()
+    assert runner.logits[1].isfinite().all()
 
 
 @pytest.mark.gpu
