@@ -109,22 +109,23 @@ async def time_chats(chat: Callable[[str], Awaitable[None]], url: str, chats: in
 def servers(model: str, folder: str) -> Iterator[dict[str, str]]:
     command = [sys.executable, "-P", "-m", "rwkv7", "serve", "--model", model, "--port", "0", "--data-dir", folder]
     with ExitStack() as stack:
-        processes = {}
+        started = []
         for name, options in SERVERS.items():
-            processes[name] = stack.enter_context(
-                subprocess.Popen(command + options, stderr=subprocess.PIPE, text=True)
+            log = Path(folder, f"{name}.log")
+            process = stack.enter_context(
+                subprocess.Popen(command + options, stderr=stack.enter_context(log.open("w")))
             )
-            stack.callback(processes[name].terminate)
-        yield {name: url_of(process) for name, process in processes.items()}
+            stack.callback(process.terminate)
+            started.append((name, process, log))
+        yield {name: url_of(process, log) for name, process, log in started}
 
 
-def url_of(process: subprocess.Popen[str]) -> str:
-    log = ""
-    for line in process.stderr or ():
-        log += line
-        if found := re.match(r"Serving .* at (\S+)", line):
-            return found[1]
-    sys.exit(log)
+def url_of(process: subprocess.Popen[bytes], log: Path) -> str:
+    while not (found := re.search(r"^Serving .* at (\S+)\n", log.read_text(), re.MULTILINE)):
+        if process.poll() is not None:
+            sys.exit(log.read_text())
+        time.sleep(0.1)
+    return found[1]
 
 
 def main(model: str = "synthetic:1.5B", history: str = "100000", chats: str = "256") -> None:
