@@ -57,6 +57,7 @@ class ThreadWorker:
     def __init__(self, options: EngineOptions) -> None:
         from rwkv7.engine.executor import Executor  # imports torch, which a web server's process does without
 
+        _bound_onednn()
         self._executor: Executor | None = Executor(options)
         self._folder = StateFolder(options.state_folder, options.disk_cache) if options.state_folder else None
         self._inbox: SimpleQueue[Command | Callback] = SimpleQueue()
@@ -84,6 +85,16 @@ class ThreadWorker:
 
     def abandon(self) -> None:
         pass
+
+
+def _bound_onednn() -> None:
+    """On a CPU, oneDNN and PyTorch's wrapper of it keep half a megabyte for each size of product, by default for 1,024.
+
+    As prompts and batches of every size come by, that looks like a leak. Only these variables set the number, and they
+    are read at the first product.
+    """
+    for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(capacity, "128")
 
 
 class _Ready(NamedTuple):
@@ -160,10 +171,6 @@ def _serve(options: EngineOptions, commands: socket.socket, reports: Connection,
     # Signals reach a whole process group, and the parent may have streams to finish first.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # On a CPU, oneDNN and PyTorch's wrapper of it keep half a megabyte for each size of product, by default 1,024 of
-    # them. As batches of every size come by, that looks like a leak for as long as it takes to fill.
-    for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(capacity, "128")
     sending = threading.Lock()
 
     def send(message: object) -> None:
