@@ -95,9 +95,9 @@ def _sum(x: Floats) -> Floats:
 
 
 def _standardized(x: Floats, epsilon: float) -> Floats:
-    x = x - _sum(x) / x.shape[-1]
-    x /= np.sqrt(_sum(x * x) / x.shape[-1] + epsilon)
-    return x
+    centred: Floats = x - _sum(x) / x.shape[-1]
+    centred /= np.sqrt(_sum(centred * centred) / x.shape[-1] + epsilon)
+    return centred
 
 
 def _sigmoid(x: Floats) -> Floats:
