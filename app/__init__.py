@@ -1,4 +1,7 @@
-"""A fast inference engine and server for RWKV-7 language models. The names exported here are the public API."""
+"""A fast inference engine and server for RWKV-7 language models.
+
+The names exported here, and `rwkv7.autograd.wkv7`, are the public API.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
