@@ -70,7 +70,7 @@ def expand(card: Card, inner: torch.Tensor, expansion: Expansion, out: torch.Ten
 
 def expand_plain(inner: torch.Tensor, expansion: Expansion, out: torch.Tensor) -> None:
     if isinstance(expansion.weight, Tiled):
-        out.copy_(expansion.weight.multiply(inner).view_as(out))
+        expansion.weight.multiply(inner, out.view(len(out), -1))
         return
     for part, (begin, end) in enumerate(pairwise(expansion.bounds())):
         out[:, part] = multiply(inner[:, begin:end], expansion.weight[:, begin:end])

@@ -100,7 +100,7 @@ def project_plain(inputs: torch.Tensor | Quantized, projection: Projection, out:
     if isinstance(inputs, Quantized):
         inputs = inputs.float()
     if isinstance(weight, Tiled):
-        out.copy_(weight.multiply(inputs))
+        weight.multiply(inputs, out)
     else:
         for part, span in projection.spans():
             out[:, span] = multiply(

@@ -55,8 +55,9 @@ def store_row(out, scale_out, row, inside):
     row *= 1 / scale
     if INTEGER:  # adding 1.5 · 2²³ rounds to a whole number, and leaves it in the lowest bits
         row = (row + 12582912.0).to(tl.int32, bitcast=True)
-    elif INTERPRETED:  # whose own conversion drops the carry into the exponent
-        row = ((row.to(tl.int32, bitcast=True) + 2**19) >> 20 << 20).to(tl.float32, bitcast=True)
+    elif INTERPRETED:  # whose own conversion drops carries and subnormals. The factor lines up the two exponents.
+        bits = ((tl.abs(row) * 2.0**-120).to(tl.int32, bitcast=True) + 2**19) >> 20
+        row = tl.where(row < 0, bits | 128, bits).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
     tl.store(out, row.to(out.dtype.element_ty), inside)
 
 

@@ -26,7 +26,7 @@ Indices = NDArray[np.integer[Any]]
 
 _WIDEST, _NARROWEST = 256, 64  # a tile's outputs, which are summed in registers
 _MOST_ROWS = 20  # with more, it pays to widen the weights once and multiply in fp32
-_MOST_SPARSE_ROWS = 128
+_MOST_DENSE = 0.2  # unless fewer of their inputs than this are not zero
 _HUGE_PAGE = 2**21
 # An eight-bit row ends with its own fp32 scale and offset. These make the stored byte a signed value again.
 _UNSIGNED = 128
@@ -63,18 +63,21 @@ class Tiled:
             self._tiles[..., columns:] = torch.tensor(_ROW_END).view(torch.uint8)
         self._table = self._tiles.flatten(0, 1)
         self._input_type: type[np.floating[Any]] = np.float16 if scales is None else np.float32
-        self._tile_starts = np.arange(0, len(self._table), self._inputs)[:, None]
+        self._tile_starts = np.arange(0, len(self._table), self._inputs, dtype=np.int32)[:, None]
         self._bags_of_one = self._bags(1)
 
-    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
-        """inputs: fp32 (sources, rows, inputs), or without sources. Returns fp32 (rows, spans × outputs)."""
+    def multiply(self, inputs: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """inputs: fp32 (sources, rows, inputs), or without sources. Returns `out`, fp32 (rows, spans × outputs)."""
         if inputs.ndim == 2:
             inputs = inputs.unsqueeze(0)
-        if (rows := inputs.shape[1]) > _MOST_ROWS:
-            return self._multiply_widened(inputs)
+        rows, spans = inputs.shape[1], len(self._bounds) - 1
+        out = torch.empty(rows, spans * self._outputs) if out is None else out
+        if rows > _MOST_ROWS:
+            self._multiply_widened(inputs, out.unflatten(1, (spans, -1)))
+            return out
         weights = inputs.to(torch.float16 if self._scales is None else torch.float32).numpy()[self._source_index]
         sums = self._sum(*(self._bags_of_one if rows == 1 else self._bags(rows)), weights)
-        return torch.from_numpy(sums.reshape(rows, -1))
+        return out.copy_(torch.from_numpy(sums.reshape(rows, -1)))
 
     def multiply_one(self, inputs: Floats) -> Floats:
         """The same for (sources, inputs), in fewer of torch's operations."""
@@ -82,18 +85,19 @@ class Tiled:
 
     def multiply_sparse(self, inputs: torch.Tensor) -> torch.Tensor:
         """The same for (rows, inputs), without reading the weights of zeros."""
-        if len(inputs) > _MOST_SPARSE_ROWS:
-            return self._multiply_widened(inputs[None])
-        row, active = inputs.nonzero().numpy().T
-        values = inputs.numpy()[row, active]
+        (rows, size), flat = inputs.shape, inputs.numpy().ravel()
+        (places,) = (flat != 0).nonzero()
+        if rows > _MOST_ROWS and len(places) > _MOST_DENSE * len(flat):
+            return self.multiply(inputs)
+        starts = places.searchsorted(np.arange(rows) * size)
         with np.errstate(over="ignore"):  # what fp16 cannot hold reaches that row's logits, and is reported there
-            return torch.from_numpy(self.sum_rows(active, values, row.searchsorted(np.arange(len(inputs)))))
+            return torch.from_numpy(self.sum_rows(places.astype(np.int32) % size, flat[places], starts))
 
     def sum_rows(self, active: Indices, values: Floats, starts: Indices) -> Floats:
         """Products with vectors that hold `values` at the `active` inputs. Each one's begin at its start."""
         tiles = len(self._sources)
-        index = torch.from_numpy((self._tile_starts + active).ravel())
-        bags = torch.from_numpy((np.arange(tiles)[:, None] * len(active) + starts).ravel())
+        index = torch.from_numpy((self._tile_starts + active.astype(np.int32)).ravel())
+        bags = torch.from_numpy((np.arange(tiles)[:, None] * len(active) + starts).ravel().astype(np.int32))
         return self._sum(index, bags, values.astype(self._input_type)[None].repeat(tiles, 0))
 
     def _bags(self, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -114,17 +118,17 @@ class Tiled:
         sums = bags.numpy().reshape(len(self._sources), -1, self._columns).swapaxes(0, 1)
         return self._scaled(sums.reshape(len(sums), -1))
 
-    def _multiply_widened(self, inputs: torch.Tensor) -> torch.Tensor:
-        rows, columns = inputs.shape[1], self._columns
-        out = torch.empty(rows, len(self._bounds) - 1, len(self._sources) * columns)
+    def _multiply_widened(self, inputs: torch.Tensor, out: torch.Tensor) -> None:
+        columns = self._columns
         for source, first, end in self._blocks():
             block = self._tiles[first:end, :, :columns].transpose(0, 1)
             block = block.to(torch.float32, memory_format=torch.contiguous_format).flatten(1)
             if self._scales is not None:
                 block -= _UNSIGNED
             for span, (a, b) in enumerate(pairwise(self._bounds)):
-                out[:, span, first * columns : end * columns] = multiply(inputs[source, :, a:b], block[a:b].T)
-        return torch.from_numpy(self._scaled(out.numpy()).reshape(rows, -1))
+                part = out[:, span, first * columns : end * columns]
+                part.copy_(multiply(inputs[source, :, a:b], block[a:b].T)[:, : part.shape[1]])
+        self._scaled(out.numpy())
 
     def _blocks(self) -> Iterator[tuple[int, int, int]]:
         """Runs of tiles that have one source, and are few enough to widen at once."""

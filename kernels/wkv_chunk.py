@@ -215,29 +215,28 @@ def wkv_chunk_plain(
         first = int(batch.chunk_rows[batch.first_chunks[prompt]])
         rows = slice(first, int(batch.last_rows[first]) + 1)
         heads = to_heads_plain(inputs, weights, rows, state.shape[-1])
-        y, matrix = _read_prompt_plain(heads, state[slot].float())
+        y = _read_prompt_plain(heads, matrix := state[slot].float())
         state[slot] = round_state_plain(matrix[None], batch.prompt_ends[prompt : prompt + 1], state.dtype)[0]
         out[rows] = read_out_plain(y, heads, inputs.gates[rows, 3], weights)
 
 
-def _read_prompt_plain(heads: Heads, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return S r for every token, and the last S."""
+def _read_prompt_plain(heads: Heads, state: torch.Tensor) -> torch.Tensor:
+    """Advance S in place, and return S r for every token."""
     tokens = len(heads.r)
     size = min(tokens, _PLAIN_CHUNK)
+    padded = [F.pad(x, (0, 0, 0, 0, 0, -tokens % size)) for x in heads] if tokens % size else heads
     # (chunks, heads, tokens, head size)
-    r, log_decay, k, v, removal, replacement = (
-        F.pad(x, (0, 0, 0, 0, 0, -tokens % size)).unflatten(0, (-1, size)).transpose(1, 2).contiguous() for x in heads
-    )
+    r, log_decay, k, v, removal, replacement = (x.unflatten(0, (-1, size)).transpose(1, 2).contiguous() for x in padded)
     g = log_decay.cumsum(2)
     decay = g.exp()
     a, r, b, k = -removal * (g - log_decay).exp(), r * decay, replacement / decay, k / decay
     identity = torch.eye(size, device=r.device)
     inverse = torch.linalg.solve_triangular(-(a @ b.mT), identity, upper=False, unitriangular=True)
     w, u = inverse @ a, inverse @ (a @ k.mT).tril_(-1) @ v
-    rb, y, added = (r @ b.mT).tril_(), (r @ k.mT).tril_() @ v, v.mT @ k
+    rb, y = (r @ b.mT).tril_(), (r @ k.mT).tril_() @ v
     # Forming Q and M would cost a CPU more than it saves, so the loop works from W and U.
     for chunk in range(len(r)):
         removed = torch.baddbmm(u[chunk], w[chunk], state.mT)
         y[chunk].baddbmm_(r[chunk], state.mT).baddbmm_(rb[chunk], removed)
-        state = (state + added[chunk]).baddbmm_(removed.mT, b[chunk]).mul_(decay[chunk, :, -1:])
-    return y.transpose(1, 2).flatten(0, 1)[:tokens], state
+        state.baddbmm_(v[chunk].mT, k[chunk]).baddbmm_(removed.mT, b[chunk]).mul_(decay[chunk, :, -1:])
+    return y.transpose(1, 2).flatten(0, 1)[:tokens]

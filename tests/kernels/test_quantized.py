@@ -12,7 +12,7 @@ from rwkv7.kernels.matvec import PendingShift, add_matvec, shift_matvec
 from rwkv7.kernels.norm import Norm
 from rwkv7.kernels.norm_shift import Shift, norm_shift, norm_shift_plain
 from rwkv7.kernels.project import project, project_plain
-from rwkv7.kernels.projection import RELU_SQUARED, Part, Projection
+from rwkv7.kernels.projection import RELU_SQUARED, TANH, Part, Projection
 from rwkv7.kernels.quantized import FP8, Quantized, quantize, quantize_plain
 from rwkv7.kernels.sparse_matvec import sparse_matvec
 from rwkv7.kernels.split_sum import SplitScratch
@@ -179,3 +179,19 @@ def test_channel_mix_of_a_few_rows(card, scratch, dtype, width):
     assert max(map(error, x, expected)) < LIMIT
     assert torch.equal(pending.state[[2, 0]], pending.normed)
     assert pending.state[1].isnan().all()
+
+
+@each_dtype
+def test_shift_matvec_puts_the_low_rank_parts_after_the_others(card, dtype):
+    batch, _ = make_batch([1, 1], [2, 0])
+    x, state, shift = normal(2, 64), normal(3, 64), Shift(Norm(normal(64), normal(64)), normal(4, 64))
+    rkv = Projection(quantized(normal(192, 64, std=0.1), dtype), (Part(64, 0), Part(64, 1), Part(64, 2)))
+    low_rank = Projection(normal(96, 64, std=0.1), (Part(32, 3, TANH), Part(64, 2)))
+    mixed, (out, expected) = poisoned(4, 2, 64, dtype=torch.float32), poisoned(2, 2, 288, dtype=torch.float32)
+    pending = PendingShift(state, poisoned(2, 64), batch.slots)
+    shift_matvec(card, x, shift, pending, rkv, out, low_rank)
+    norm_shift_plain(x, shift, after := state.float(), batch, mixed)
+    project_plain(mixed, rkv, expected[:, :192])
+    project_plain(mixed, low_rank, expected[:, 192:])
+    assert max(error(out[:, part], expected[:, part]) for part in (slice(192), slice(192, 288))) < LIMIT
+    assert error(pending.normed, after[[2, 0]]) < LIMIT
