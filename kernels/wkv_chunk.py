@@ -239,4 +239,4 @@ def _read_prompt_plain(heads: Heads, state: torch.Tensor) -> torch.Tensor:
         removed = torch.baddbmm(u[chunk], w[chunk], state.mT)
         y[chunk].baddbmm_(r[chunk], state.mT).baddbmm_(rb[chunk], removed)
         state.baddbmm_(v[chunk].mT, k[chunk]).baddbmm_(removed.mT, b[chunk]).mul_(decay[chunk, :, -1:])
-    return y.transpose(1, 2).flatten(0, 1)[:tokens]
+    return torch.flatten(y.transpose(1, 2), 0, 1)[:tokens]

@@ -173,8 +173,8 @@ class Scheduler:
 
     def _budget_beside(self, streams: int) -> int:
         """The streams count towards the slice, because a larger step would be padded to the next graph."""
-        size, jobs = self._limits.slice, self.reading.values()
-        if sum(job.unread for job in jobs if job.unread <= size // 4) > size:
+        size, unread = self._limits.slice, [job.unread for job in self.reading.values()]
+        if sum(unread) > size >= 4 * max(unread):
             size *= 2  # a crowd of short prompts is soon over, and each is a stream that sits out every step
         return min(max(size - streams, size // 2), self._limits.rows - streams)
 

@@ -192,7 +192,7 @@ class Service:
         if attempt:
             retries.arrive(key, attempt)
         session = self.catalog.store.load(key)
-        if context.at_once and (not session or (attempt and attempt.may_repeat(session))):
+        if context.at_once and session and (session.setup.tools or (attempt and attempt.may_repeat(session))):
             raise TakesTime
         if session and attempt and (reply := retries.earlier_reply(session, attempt)):
             return Answered(self.engine, reply)

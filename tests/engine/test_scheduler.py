@@ -209,4 +209,4 @@ def test_beside_streams_a_crowd_of_short_prompts_gets_larger_steps_than_a_long_o
             rig.scheduler.add(number, endless(prompt))
         return sum(len(feed.tokens) for feed in rig.step().feeds)
 
-    assert (rows([[2] * 60]), rows([[2] * 4] * 15)) == (16, 32)
+    assert (rows([[2] * 60]), rows([[2] * 4] * 15), rows([[2] * 60, *[[2] * 4] * 15])) == (16, 32, 16)

@@ -6,11 +6,12 @@ from scripted_engine import ScriptedEngine
 from rwkv7 import EngineError, RequestError, SamplingParams
 from rwkv7.chat.options import ChatOptions
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.sessions.context import Context
+from rwkv7.sessions.context import Context, TakesTime
 from rwkv7.sessions.errors import SessionConflict, TooManySessions, UnknownSession
 from rwkv7.sessions.job import INLINE_TOKENS
 from rwkv7.sessions.log import LOCAL, Key
 from rwkv7.sessions.options import SessionOptions
+from rwkv7.sessions.retries import Attempt
 from rwkv7.sessions.service import Service
 from rwkv7.weights.tokenizer import ByteTokenizer
 
@@ -321,3 +322,30 @@ def test_a_continuation_after_a_newline_still_ends_with_its_turn(service, engine
 
 def test_a_stop_string_cannot_begin_in_the_hidden_lead(service):
     assert service.chat([user("Go")], SamplingParams(stop="\nF")).wait()[0].text == "Fine."
+
+
+def test_a_turn_that_is_wanted_at_once_reads_no_turns_and_writes_nothing(engine, tmp_path, monkeypatch):
+    service = Service(engine, TEMPLATES["g1"], SessionOptions(data_dir=tmp_path))
+
+    def chat(messages, request, key=None, options=None, **context):
+        context = Context(**{"session_id": "s", "attempt": Attempt(request, key), "at_once": True} | context)
+        return service.chat(messages, DEFAULTS, context, options or ChatOptions())
+
+    with pytest.raises(TakesTime):  # to open the file may mean waiting for another process
+        chat([user("One")], "1")
+    chat([user("One")], "1", at_once=False).wait()
+    chat([user("One")], "1", options=ChatOptions(tools=TOOLS), session_id="tools", at_once=False).wait()
+    chat([user("Two")], "2").wait()
+    chat([user("One")], "1", session_id="new").wait()
+    for name in ("read", "receipt", "drop_receipt"):
+        monkeypatch.setattr(service.catalog.store, name, None)
+    for slow in (
+        lambda: chat([user("Two")], "2"),
+        lambda: chat([user("Three")], "3", key="k"),
+        lambda: chat([user("Three")], "3", session_turn=1),
+        lambda: chat([system("Be brief."), user("Three")], "3"),
+        lambda: chat([user("Two")], "2", session_id="tools"),
+    ):
+        with pytest.raises(TakesTime):
+            slow()
+    assert service.catalog.load(KEY).turns == 2
