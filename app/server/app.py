@@ -5,7 +5,7 @@ import contextlib
 import time
 from dataclasses import replace
 
-from starlette.applications import Starlette
+from fastapi import FastAPI
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -43,8 +43,8 @@ def create_app(
     settings: Settings = _DEFAULTS,
     gate: Gate | None = None,
     log: RequestLog | None = None,
-) -> Starlette:
-    app = Starlette()
+) -> FastAPI:
+    app = FastAPI(title="rwkv7", openapi_url=None)
     for kind in (RequestError, EngineError, Overloaded, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, handle_error)
 
