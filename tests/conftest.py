@@ -23,6 +23,7 @@ _EXTRAS = ("clients", "browser", "replicas")
 
 def pytest_addoption(parser):
     parser.addoption("--require-extras", action="store_true", help="fail where a client, server or tool is missing")
+    parser.addoption("--slow", action="store_true", help="also run the tests that take long without a GPU")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -45,6 +46,8 @@ def _required(report, node):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("slow") and not (torch.cuda.is_available() or item.config.getoption("--slow")):
+        pytest.skip("takes long: add --slow")
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ import pkgutil
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -25,12 +24,6 @@ def compile_for(capability):
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    with ThreadPoolExecutor(min(os.cpu_count(), len(SHARED_MEMORY))) as pool:
-        return dict(zip(SHARED_MEMORY, pool.map(compile_for, SHARED_MEMORY), strict=True))
-
-
 def launched_in_the_source():
     folder = Path(rwkv7.kernels.__file__).parent
     sources = [(folder / f"{module.name}.py").read_text() for module in pkgutil.iter_modules([folder])]
@@ -38,9 +31,9 @@ def launched_in_the_source():
 
 
 @needs_triton
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_all_kernels_compile_and_fit(compiled, capability):
-    done = compiled[capability]
+@pytest.mark.parametrize("capability", [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (80, 89, 120))])
+def test_all_kernels_compile_and_fit(capability):
+    done = compile_for(capability)
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
     hopper_only = set() if capability == 90 else {"_project_wide"}

@@ -106,7 +106,7 @@ def test_prefill_error_over_a_long_prompt(run, repeated, record_property):
     assert error(state[0], expected_state) < PREFILL_STATE_LIMIT
 
 
-@both
+@pytest.mark.parametrize("run", [pytest.param(fused, marks=pytest.mark.slow), plain])
 @pytest.mark.parametrize("repeated", [False, True])
 def test_decode_error_does_not_build_up_in_an_fp16_state(run, repeated, record_property):
     # The interpreter takes 10 ms a step. The twin, which rounds the same way, goes the whole length everywhere.

@@ -57,7 +57,8 @@ def check(runner, expected, tokens, mode, neighbours, prompt):
 
 
 @pytest.mark.parametrize(
-    ("placement", "mode"), [*ON_A_CPU, *(pytest.param(FUSED, mode, marks=needs_triton) for mode in MODES)]
+    ("placement", "mode"),
+    [*ON_A_CPU, *(pytest.param(FUSED, mode, marks=[needs_triton, pytest.mark.slow]) for mode in MODES)],
 )
 def test_prompts_and_steps(checkpoint, placement, mode, record_property):
     runner = make_runner(checkpoint, replace(placement, quantization=QUANTIZATIONS[mode]), rows=80)

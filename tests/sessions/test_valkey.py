@@ -111,11 +111,17 @@ def test_a_commit_whose_fate_is_unknown_is_never_called_refused(valkey, store, o
 
 
 def test_a_commit_that_was_given_up_does_not_land_later(valkey, store):
-    held = []
-    with relay(valkey, lambda send: held.append(send) or threading.Event().wait(60)) as url:
+    held, over = [], threading.Event()
+
+    def hold_back(send):
+        held.append(send)
+        over.wait(60)
+
+    with relay(valkey, hold_back) as url:
         with opened(f"{url}?socket_timeout=0.5") as flaky, pytest.raises(StoreDown):
             add(flaky, "second")
         assert held[0]() == b":3\r\n"  # it reaches Valkey only now
+        over.set()
     assert texts(store) == ["first"]
 
 
