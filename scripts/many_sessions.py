@@ -1,12 +1,13 @@
-"""Memory, and the cost of a turn, on a server with 10,000 sessions and on one with 10. Needs the `test` extra.
+"""Memory, and the cost of a turn, on a server with 10,000 sessions and on two with 10. Needs the `test` extra.
 
     python -P scripts/many_sessions.py
 
-The servers take their turns in alternating blocks, so that other work on the machine slows both alike. The demo model's
-states need about 4 GB in the temporary folder.
+The servers take their turns in alternating blocks, so that other work on the machine slows all alike. The two small
+ones show how far equal servers differ. The demo model's states need about 4 GB in the temporary folder.
 """
 
 import argparse
+import os
 import random
 import re
 import statistics
@@ -35,8 +36,9 @@ class Server:
         command = [sys.executable, "-P", "-m", "rwkv7", "serve", "--model", model, "--port", "0"]
         command += ["--data-dir", str(folder), "--device-cache", str(DEVICE_CACHE), "--host-cache", str(HOST_CACHE)]
         log = folder.with_suffix(".log")
+        variables = os.environ | {"OMP_NUM_THREADS": "1"}  # torch's threads spin while they wait, which would count
         with log.open("wb") as output:
-            self._process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+            self._process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=variables)
         while not (found := re.search(r"^Serving .* at (http://\S+/v1)$", log.read_text(), re.MULTILINE)):
             if self._process.poll() is not None:
                 sys.exit(log.read_text())
@@ -78,10 +80,11 @@ class Server:
         return sum(sum(process.cpu_times()[:2]) for process in self._processes)
 
 
-def compare(few: Server, many: Server, sessions: int) -> None:
+def compare(few: Server, twin: Server, many: Server, sessions: int) -> None:
     rng, active = random.Random(0), [number % FEW for number in range(BLOCK)]
     cases = {
         f"{FEW} sessions": (few, lambda: active),
+        f"{FEW} sessions, on another server": (twin, lambda: active),
         f"{sessions:,} sessions, {FEW} of them in use": (many, lambda: active),
         f"{sessions:,} sessions, each turn in another": (many, lambda: rng.sample(range(sessions), BLOCK)),
     }
@@ -102,13 +105,14 @@ def main() -> None:
     arguments = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        few, many = (stack.enter_context(closing(Server(arguments.model, folder / name))) for name in ("few", "many"))
+        few, twin, many = (stack.enter_context(closing(Server(arguments.model, folder / name))) for name in "abc")
         print(f"Budgets: {DEVICE_CACHE // MIB} MiB on the device, {HOST_CACHE // MIB} MiB on the host")
         few.fill(range(FEW))
+        twin.fill(range(FEW))
         steps = [0, arguments.sessions // 10, arguments.sessions // 2, arguments.sessions]
         for start, stop in pairwise(steps):
             many.fill(range(start, stop))
-        compare(few, many, arguments.sessions)
+        compare(few, twin, many, arguments.sessions)
 
 
 if __name__ == "__main__":
