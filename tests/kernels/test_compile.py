@@ -31,7 +31,9 @@ def launched_in_the_source():
 
 
 @needs_triton
-@pytest.mark.parametrize("capability", [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (80, 89, 120))])
+@pytest.mark.parametrize(
+    "capability", [pytest.param(each, marks=() if each == 90 else pytest.mark.slow) for each in SHARED_MEMORY]
+)
 def test_all_kernels_compile_and_fit(capability):
     done = compile_for(capability)
     assert done.returncode == 0, done.stderr
