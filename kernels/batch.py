@@ -1,8 +1,9 @@
 """The tables that tell the kernels which token belongs to which state.
 
 The tokens of all sequences are packed into rows. A sequence that brings one token is a *step*, one that brings more is
-a *prompt*, and prompts are cut into chunks. The tables may be longer than the batch, so that one CUDA graph serves many
-batches; kernels skip the padding and leave every state outside the batch alone.
+a *prompt*, and prompts are cut into chunks. A last chunk of very few tokens is a *tail*. The tables may be longer than
+the batch, so that one CUDA graph serves many batches; kernels skip the padding and leave every state outside the batch
+alone.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from rwkv7.kernels.feed import Feed
 
 CHUNK = 64
+LONGEST_TAIL = 8
 NONE = -1
 
 
@@ -30,12 +32,12 @@ class Batch(NamedTuple):
     step_ends: torch.Tensor
     # One entry a prompt.
     prompt_slots: torch.Tensor  # NONE for padding
-    prompt_ends: torch.Tensor
     first_chunks: torch.Tensor
-    chunk_counts: torch.Tensor
+    chunk_counts: torch.Tensor  # without its tail
     # One entry a chunk.
     chunk_rows: torch.Tensor
     chunk_sizes: torch.Tensor  # NONE for padding
+    chunk_ends: torch.Tensor  # the tokens read once it is done
 
 
 class Capacity(NamedTuple):
@@ -57,7 +59,7 @@ class Capacity(NamedTuple):
 
     def layout(self) -> list[slice]:
         """Where each table of a `Batch` lies in one buffer, which a single copy takes to the device."""
-        lengths = [self.rows] * 3 + [self.steps] + [self.prompts] * 4 + [self.chunks] * 2
+        lengths = [self.rows] * 3 + [self.steps] + [self.prompts] * 3 + [self.chunks] * 3
         # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
         starts = accumulate((-(-length // 4) * 4 for length in lengths), initial=0)
         return [slice(start, start + length) for start, length in zip(starts, lengths, strict=False)]
@@ -73,7 +75,7 @@ class Capacity(NamedTuple):
 def pack(feeds: Sequence[Feed], capacity: Capacity, buffer: NDArray[np.int32]) -> list[int]:
     """Write the tables for `feeds` into `buffer`, and return the row of each feed's last token."""
     buffer[: capacity.size] = NONE
-    tokens, slots, last_rows, step_ends, *prompt_tables, chunk_rows, chunk_sizes = (
+    tokens, slots, last_rows, step_ends, *prompt_tables, chunk_rows, chunk_sizes, chunk_ends = (
         buffer[part] for part in capacity.layout()
     )
     steps = [feed for feed in feeds if len(feed.tokens) == 1]
@@ -94,10 +96,14 @@ def pack(feeds: Sequence[Feed], capacity: Capacity, buffer: NDArray[np.int32]) -
         tokens[row : row + size] = feed.tokens
         slots[row : row + size] = feed.slot
         last_rows[row] = row + size - 1
-        for table, value in zip(prompt_tables, (feed.slot, feed.position + size, chunk, len(starts)), strict=True):
+        sizes, chunks = np.minimum(size - starts, CHUNK), slice(chunk, chunk + len(starts))
+        for table, value in zip(prompt_tables, (feed.slot, chunk, -(-(size - LONGEST_TAIL) // CHUNK)), strict=True):
             table[prompt] = value
-        chunk_rows[chunk : chunk + len(starts)] = row + starts
-        chunk_sizes[chunk : chunk + len(starts)] = np.minimum(size - starts, CHUNK)
+        chunk_rows[chunks], chunk_sizes[chunks], chunk_ends[chunks] = (
+            row + starts,
+            sizes,
+            feed.position + starts + sizes,
+        )
         row, prompt, chunk = row + size, prompt + 1, chunk + len(starts)
         ends.append(row - 1)
     return ends

@@ -51,7 +51,8 @@ def _expand_step(
             if TILES[i][0] == gate:
                 products += tiles[i].to(tl.float32) * inner[i].to(tl.float32)
         gates += (tl.sum(products, 1),)
-    tl.store(out + row * WIDTH + channel, step_head(pointer, matrix, position, channel, vectors, projected, gates))
+    _, y = step_head(pointer, matrix, position, channel, vectors, projected, gates)
+    tl.store(out + row * WIDTH + channel, y)
 
 
 def expand_step(

@@ -11,6 +11,8 @@ Within a chunk, with g the running sum of the log-decay, scale the rows:
 None of that depends on the state, so all chunks are *prepared* at once. A *scan* then carries the state through a
 prompt's chunks with one product each, S ← S·e^(last g) + S M + N, and all chunks are *read out* at once from the state
 that each began with: Y = Q Sᵀ + Y₀.
+
+A chunk costs the same however few tokens it has, so a tail skips all that and goes a token at a time, after the scan.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from rwkv7.kernels.batch import CHUNK, Batch
+from rwkv7.kernels.batch import CHUNK, LONGEST_TAIL, Batch
 from rwkv7.kernels.functions import LOG2_E
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.rounding import round_state_plain, saturate, store_state
@@ -38,11 +40,12 @@ from rwkv7.kernels.wkv import (
     to_log_decay,
     to_value,
 )
-from rwkv7.kernels.wkv_step import load_weights, locate_head
+from rwkv7.kernels.wkv_step import load_weights, locate_head, step_through
 
-_CHUNK = tl.constexpr(CHUNK)
+_CHUNK, _LONGEST_TAIL = tl.constexpr(CHUNK), tl.constexpr(LONGEST_TAIL)
 _LEVELS = tl.constexpr(CHUNK.bit_length() - 1)
 LIFT = tl.constexpr(2.0**14)  # keeps the slowest log-decays out of fp16's subnormal range
+_READ_OUT_REGISTERS = 128  # or what tails need would leave room for fewer chunks at a time
 _PLAIN_CHUNK = 32  # a CPU pays for every operation, and those within a chunk grow with its length
 
 
@@ -90,7 +93,7 @@ def invert(lower):
 def _prepare(inputs, weights, chunk_rows, chunk_sizes, scratch, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
     chunk = tl.program_id(1)
     first, size = tl.load(chunk_rows + chunk), tl.load(chunk_sizes + chunk)
-    if size < 0:
+    if size <= _LONGEST_TAIL:
         return
     t = tl.arange(0, _CHUNK)
     channel = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
@@ -149,12 +152,12 @@ def _prepare(inputs, weights, chunk_rows, chunk_sizes, scratch, WIDTH: tl.conste
 @triton.jit
 def _scan(state, batch, scratch, WIDTH: tl.constexpr):
     prompt = tl.program_id(1)
+    first, count = tl.load(batch.first_chunks + prompt), tl.load(batch.chunk_counts + prompt)
     slot = tl.load(batch.prompt_slots + prompt)
-    if slot < 0:
+    if count <= 0:
         return
     channel = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
-    first, count = tl.load(batch.first_chunks + prompt), tl.load(batch.chunk_counts + prompt)
-    position = tl.load(batch.prompt_ends + prompt)
+    position = tl.load(batch.chunk_ends + first + count - 1)
     pointer = locate_head(state, slot, channel, WIDTH)
     matrix = load_float(pointer)
 
@@ -170,19 +173,25 @@ def _scan(state, batch, scratch, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _read_out(gates, weights, chunk_rows, chunk_sizes, scratch, out, WIDTH: tl.constexpr):
-    chunk = tl.program_id(1)
-    first, size = tl.load(chunk_rows + chunk), tl.load(chunk_sizes + chunk)
+def _read_out(inputs, weights, state, batch, scratch, out, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
+    chunk = tl.num_programs(1) - 1 - tl.program_id(1)  # backwards, so that no tail is left to run alone at the end
+    first, size = tl.load(batch.chunk_rows + chunk), tl.load(batch.chunk_sizes + chunk)
     if size < 0:
         return
-    t = tl.arange(0, _CHUNK)
     channel = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
+    if size <= _LONGEST_TAIL:
+        pointer = locate_head(state, tl.load(batch.slots + first), channel, WIDTH)
+        step_through(
+            inputs, weights, pointer, first, size, tl.load(batch.chunk_ends + chunk), channel, out, WIDTH, STRIDE
+        )
+        return
+    t = tl.arange(0, _CHUNK)
     live = (t < size)[:, None]
     at = (first + t)[:, None] * WIDTH + channel[None, :]
     matrix = tl.load(locate_head(scratch.states, chunk, channel, WIDTH))
     queries, local = tl.load(scratch.queries + at, live, 0.0), tl.load(scratch.local + at, live, 0.0)
     bonus = tl.load(scratch.bonus + at, live)
-    gate = tl.load(gates + ((first + t)[:, None] * 4 + 3) * WIDTH + channel[None, :], live)
+    gate = tl.load(inputs.gates + ((first + t)[:, None] * 4 + 3) * WIDTH + channel[None, :], live)
     y = tl.dot(queries, matrix.T, local.to(tl.float32))
     y = group_norm(y, tl.load(weights.norm_weight + channel), tl.load(weights.norm_bias + channel), weights.epsilon)
     tl.store(out + at, (y + bonus.to(tl.float32)) * gate.to(tl.float32), live)
@@ -199,11 +208,10 @@ def wkv_chunk(
     """Advance the batch's prompts. state: (slots, heads, values, keys); out: (rows, width)."""
     width = out.shape[1]
     heads = width // HEAD_SIZE
-    chunks = (batch.chunk_rows, batch.chunk_sizes)
-    every_chunk = (heads, len(batch.chunk_rows))
-    _prepare[every_chunk](inputs, weights, *chunks, scratch, width, inputs.projected.stride(0))
+    every_chunk, stride = (heads, len(batch.chunk_rows)), inputs.projected.stride(0)
+    _prepare[every_chunk](inputs, weights, batch.chunk_rows, batch.chunk_sizes, scratch, width, stride)
     _scan[(heads, len(batch.prompt_slots))](state, batch, scratch, width)
-    _read_out[every_chunk](inputs.gates, weights, *chunks, scratch, out, width)
+    _read_out[every_chunk](inputs, weights, state, batch, scratch, out, width, stride, maxnreg=_READ_OUT_REGISTERS)
 
 
 def wkv_chunk_plain(
@@ -212,11 +220,12 @@ def wkv_chunk_plain(
     for prompt, slot in enumerate(batch.prompt_slots.tolist()):
         if slot < 0:
             break
-        first = int(batch.chunk_rows[batch.first_chunks[prompt]])
+        first = int(batch.chunk_rows[chunk := int(batch.first_chunks[prompt])])
         rows = slice(first, int(batch.last_rows[first]) + 1)
+        end = batch.chunk_ends[chunk + (rows.stop - 1 - first) // CHUNK]
         heads = to_heads_plain(inputs, weights, rows, state.shape[-1])
         y = _read_prompt_plain(heads, matrix := state[slot].float())
-        state[slot] = round_state_plain(matrix[None], batch.prompt_ends[prompt : prompt + 1], state.dtype)[0]
+        state[slot] = round_state_plain(matrix[None], end[None], state.dtype)[0]
         out[rows] = read_out_plain(y, heads, inputs.gates[rows, 3], weights)
 
 

@@ -50,8 +50,18 @@ def load_projected(projected, first_projected, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def step_head(pointer, state, position, channel, weights, projected, gates):
-    """Advance and store one head's `state`, and return its output."""
+def load_token(inputs, row, channel, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
+    at = row * STRIDE + channel
+    projected = load_projected(inputs.projected + at, inputs.first_projected + at, WIDTH)
+    gates = ()
+    for i in tl.static_range(4):
+        gates += (tl.load(inputs.gates + (row * 4 + i) * WIDTH + channel),)
+    return projected, gates
+
+
+@triton.jit
+def step_head(pointer, state, position, channel, weights, projected, gates, STORE: tl.constexpr = True):
+    """Advance one head's `state`, and return it with its output."""
     decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, norm_weight, norm_bias, epsilon = weights
     r, k, v, first_v = projected
     r = r.to(tl.float32)
@@ -62,9 +72,10 @@ def step_head(pointer, state, position, channel, weights, projected, gates):
     state = state.to(tl.float32)
     removed = tl.sum(state * removal[None, :], 1)
     state = state * decay[None, :] - removed[:, None] * replacement[None, :] + v[:, None] * k[None, :]
-    store_state(pointer, state, position, channel, tl.arange(0, HEAD))
+    if STORE:
+        store_state(pointer, state, position, channel, tl.arange(0, HEAD))
     y = group_norm(tl.sum(state * r[None, :], 1), norm_weight, norm_bias, epsilon)
-    return (y + v * tl.sum(r * k * bonus.to(tl.float32))) * gates[3].to(tl.float32)
+    return state, (y + v * tl.sum(r * k * bonus.to(tl.float32))) * gates[3].to(tl.float32)
 
 
 @triton.jit
@@ -83,12 +94,21 @@ def _wkv_step(
     vectors = load_weights(weights, channel)
     wait_for_inputs(OVERLAP)
 
-    at = row * STRIDE + channel
-    projected = load_projected(inputs.projected + at, inputs.first_projected + at, WIDTH)
-    gates = ()
-    for i in tl.static_range(4):
-        gates += (tl.load(inputs.gates + (row * 4 + i) * WIDTH + channel),)
-    tl.store(out + row * WIDTH + channel, step_head(pointer, matrix, position, channel, vectors, projected, gates))
+    projected, gates = load_token(inputs, row, channel, WIDTH, STRIDE)
+    _, y = step_head(pointer, matrix, position, channel, vectors, projected, gates)
+    tl.store(out + row * WIDTH + channel, y)
+
+
+@triton.jit
+def step_through(inputs, weights, pointer, first, count, end, channel, out, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
+    """Advance one head over `count` rows, with its state in registers meanwhile."""
+    matrix, vectors = tl.load(pointer).to(tl.float32), load_weights(weights, channel)
+    for row in tl.range(first, first + count):
+        row = tl.cast(row, tl.int32)
+        projected, gates = load_token(inputs, row, channel, WIDTH, STRIDE)
+        matrix, y = step_head(pointer, matrix, end, channel, vectors, projected, gates, STORE=False)
+        tl.store(out + row * WIDTH + channel, y)
+    store_state(pointer, matrix, end, channel, tl.arange(0, HEAD))
 
 
 def wkv_step(

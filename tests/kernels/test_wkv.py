@@ -77,11 +77,11 @@ both = pytest.mark.parametrize("run", [fused, plain])
 @pytest.mark.parametrize("run", [*(partial(fused, card=card) for card in CARDS), plain])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_ragged_batch_from_any_state_touches_nothing_else(run, dtype):
-    lengths, slots = [63, 1, 2, 64, 1, 65, 130], [4, 8, 0, 2, 5, 7, 1]
-    batch, spans = make_batch(lengths, slots, positions=[0, 7, 3, 64, 0, 1, 9], padding=3)
+    lengths, slots = [63, 1, 2, 64, 1, 65, 130, 8, 9, 72, 73], [4, 8, 0, 2, 5, 7, 1, 13, 10, 12, 11]
+    batch, spans = make_batch(lengths, slots, positions=[0, 7, 3, 64, 0, 1, 9, 5, 0, 2, 6], padding=3)
     inputs, weights = draw(len(batch.tokens), heads=2)
     inputs.projected[sum(lengths) :] = inputs.gates[sum(lengths) :] = torch.nan
-    before = normal(10, 2, 64, 64, std=0.5, dtype=dtype)
+    before = normal(14, 2, 64, 64, std=0.5, dtype=dtype)
     state, out = before.clone(), poisoned(len(batch.tokens), 128)
     run(inputs, weights, state, batch, out)
 
@@ -146,7 +146,7 @@ def test_fastest_and_slowest_decay_over_full_chunks(run, decay_bias):
 
 
 @both
-@pytest.mark.parametrize("length", [1, 5])
+@pytest.mark.parametrize("length", [1, 5, 20])
 def test_a_poisoned_state_stays_poisoned(run, length):
     inputs, weights = draw(length, heads=1)
     state = poisoned(1, 1, 64, 64)
@@ -155,7 +155,7 @@ def test_a_poisoned_state_stays_poisoned(run, length):
 
 
 @both
-@pytest.mark.parametrize("length", [1, 100])
+@pytest.mark.parametrize("length", [1, 5, 100])
 def test_a_state_at_the_end_of_the_fp16_range_saturates(run, length):
     inputs, weights = draw(length, heads=1)
     state, out = normal(1, 1, 64, 64).sign() * 65504, poisoned(length, 64)
@@ -166,7 +166,7 @@ def test_a_state_at_the_end_of_the_fp16_range_saturates(run, length):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("length", [1, 100])
+@pytest.mark.parametrize("length", [1, 70, 100])
 def test_a_slot_beyond_32_bit_offsets_equals_slot_zero(length):
     heads, last = 64, 2**31 // 64**3 + 8
     inputs, weights = draw(length, heads)
