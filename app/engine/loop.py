@@ -74,7 +74,9 @@ class Loop:
 
     def _complete(self, step: Step, wait: Callable[[], Outcome]) -> None:
         outcome = wait()
-        merge = not self._pace.is_due(len(step.predicting), time.monotonic())
+        following = self._under_way[0][0] if self._under_way else step
+        growth = following.tokens / (step.tokens or 1)
+        merge = not self._pace.is_due(len(step.predicting), time.monotonic(), growth)
         updates = self._scheduler.complete(step, outcome, merge)
         for index in step.masks:
             if not (job := step.predicting[index]).ended:

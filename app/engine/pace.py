@@ -11,9 +11,9 @@ class Pace:
     def __init__(self) -> None:
         self._told = self._stepped = 0.0
 
-    def is_due(self, streams: int, now: float) -> bool:
-        """Ask at the end of each step. It is due if the end of the next would be too late."""
-        next_end, self._stepped = now + (now - self._stepped), now
+    def is_due(self, streams: int, now: float, growth: float = 1) -> bool:
+        """Ask at the end of each step. It is due if the next, with `growth` times the tokens, would end too late."""
+        next_end, self._stepped = now + (now - self._stepped) * growth, now
         if due := next_end >= self._told + min(streams * _SECONDS_PER_STREAM, _LONGEST_SECONDS):
             self._told = now
         return due

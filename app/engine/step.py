@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from rwkv7.engine.job import Job
@@ -55,6 +56,11 @@ class Step:
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
+
+    @cached_property
+    def tokens(self) -> int:
+        """Ask once it is planned."""
+        return sum(len(feed.tokens) for feed in self.feeds)
 
     def predict(self, job: Job) -> None:
         if job.sampling.logprobs is not None:
