@@ -2,7 +2,7 @@
 
     python -P scripts/many_sessions.py
 
-The servers take their turns in alternating blocks, so that other work on the machine slows all alike. The two small
+The servers take one turn each in a random order, so that other work on the machine slows all alike. The two small
 ones show how far equal servers differ. The demo model's states need about 4 GB in the temporary folder.
 """
 
@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import pairwise
@@ -24,7 +24,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-FEW, BLOCK, ROUNDS, CLIENTS = 10, 20, 10, 32
+FEW, BLOCK, ROUNDS, CLIENTS = 10, 20, 15, 32
 MIB = 2**20
 DEVICE_CACHE, HOST_CACHE = 16 * MIB, 64 * MIB
 SETTLING_SECONDS = 3  # by then the last turn's state is in its file
@@ -51,13 +51,12 @@ class Server:
         self._process.terminate()
         self._process.wait()
 
-    def turn(self, number: int) -> tuple[float, bool]:
-        """Its seconds, and whether it resumed from a state."""
+    def turn(self, number: int) -> bool:
+        """Whether it resumed from a state."""
         messages = [{"role": "user", "content": f"What comes after {number:05}?"}]
         body = {"session_id": f"s{number}", "messages": messages, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
-        started = time.perf_counter()
         usage = self._http.post("/chat/completions", json=body).raise_for_status().json()["usage"]
-        return time.perf_counter() - started, usage["prompt_tokens_details"]["cached_tokens"] > 0
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
 
     def fill(self, numbers: range) -> None:
         with ThreadPoolExecutor(CLIENTS) as pool:
@@ -69,33 +68,35 @@ class Server:
         sizes = f"resident {memory / MIB:,.0f} MiB, state files {states / MIB:,.0f} MiB, log {log / MIB:,.1f} MiB"
         print(f"{numbers.stop:>6,} sessions: {sizes}", flush=True)
 
-    def block(self, numbers: Sequence[int]) -> tuple[list[tuple[float, bool]], float]:
-        """Turns one at a time, and the processor's seconds for them, with the files that they leave to be written."""
-        before = self._processor_seconds()
-        turns = [self.turn(number) for number in numbers]
-        time.sleep(SETTLING_SECONDS)
-        return turns, self._processor_seconds() - before
-
-    def _processor_seconds(self) -> float:
+    def processor_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._processes)
 
 
+def block(turns: Mapping[Server, Sequence[int]]) -> list[float]:
+    """Each server's processor milliseconds for a turn, with the reading and writing that follow it."""
+    before = {server: server.processor_seconds() for server in turns}
+    for index in range(BLOCK):
+        for server in random.sample(list(turns), len(turns)):
+            if not server.turn(turns[server][index]):
+                sys.exit("A history was read again.")
+    time.sleep(SETTLING_SECONDS)
+    return [1000 * (server.processor_seconds() - before[server]) / BLOCK for server in turns]
+
+
 def compare(few: Server, twin: Server, many: Server, sessions: int) -> None:
-    rng, active = random.Random(0), [number % FEW for number in range(BLOCK)]
+    active = [number % FEW for number in range(BLOCK)]
     cases = {
-        f"{FEW} sessions": (few, lambda: active),
-        f"{FEW} sessions, on another server": (twin, lambda: active),
-        f"{sessions:,} sessions, {FEW} of them in use": (many, lambda: active),
-        f"{sessions:,} sessions, each turn in another": (many, lambda: rng.sample(range(sessions), BLOCK)),
+        f"{FEW} of them in use": lambda: active,
+        "each turn in another": lambda: random.sample(range(sessions), BLOCK),
     }
-    rounds = [[server.block(numbers()) for server, numbers in cases.values()] for _ in range(ROUNDS)]
-    for name, blocks in zip(cases, zip(*rounds, strict=True), strict=True):
-        seconds, resumed = zip(*(turn for turns, _ in blocks for turn in turns), strict=True)
-        costs = [1000 * cost / BLOCK for _, cost in blocks]
-        print(
-            f"{name}: median {1000 * statistics.median(seconds):.0f} ms a turn; processor {statistics.mean(costs):.0f} "
-            f"± {statistics.stdev(costs) / ROUNDS**0.5:.0f} ms; {sum(resumed)} of {len(resumed)} resumed"
-        )
+    for name, numbers in cases.items():
+        base, *others = zip(*(block({few: active, twin: active, many: numbers()}) for _ in range(ROUNDS)), strict=True)
+        print(f"{FEW} sessions: {statistics.mean(base):.0f} ms of the processor a turn")
+        for label, costs in zip(("  on another server", f"  {sessions:,}, {name}"), others, strict=True):
+            changes = [cost / usual - 1 for cost, usual in zip(costs, base, strict=True)]
+            print(
+                f"{label}: {statistics.mean(changes):+.1%} ± {statistics.stdev(changes) / ROUNDS**0.5:.1%}", flush=True
+            )
 
 
 def main() -> None:

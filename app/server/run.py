@@ -26,6 +26,8 @@ from rwkv7.sessions.service import Service
 logger = logging.getLogger(__name__)
 
 _THREADS = 64  # each turn that is being committed holds one, and they share a sync of the disk
+# A request leaves no cycles, so a collection only makes streams wait. Hundreds that start together stay below this.
+_OBJECTS_PER_COLLECTION = 100_000
 _LAST_WORDS_SECONDS = 2  # after the grace time, for clients to read their errors
 
 
@@ -36,7 +38,7 @@ def run(service: Service, served_name: str, listener: socket.socket, settings: S
         stack.callback(service.close)  # before the log, since it may warn
         server = Server(service, served_name, settings, log)
         _raise_file_limit()
-        gc.set_threshold(20_000)  # each token is an object, and the default would collect every other step
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         gc.freeze()  # or each full collection would walk every imported module while streams wait
         _warn_if_open(listener.getsockname()[0], settings)
         url = listen(listener, server.config.backlog)
