@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
-from httptools import HttpResponseParser
+from httptools import HttpParserError, HttpResponseParser
 
 from rwkv7.engine.errors import RequestError
 
@@ -38,6 +38,35 @@ class Stream:
         return [json.loads(event) for event in re.findall(rb"^data: (\{.*)$", self.body, re.MULTILINE)]
 
 
+class _Receiver(asyncio.BufferedProtocol):
+    """Parses what arrives without waking a task, or one core could not keep up with the server."""
+
+    def __init__(self, reply: Stream) -> None:
+        self._reply = reply
+        self._buffer = memoryview(bytearray(2**14))
+        self.parser = HttpResponseParser(reply)
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        try:
+            self.parser.feed_data(self._buffer[:nbytes])
+        except HttpParserError as error:
+            self.connection_lost(error)
+        if self._reply.complete:
+            self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.ended.done():
+            return
+        if exc:
+            self.ended.set_exception(exc)
+        else:
+            self.ended.set_result(None)
+
+
 async def stream(url: str, route: str, fields: Mapping[str, Any], key: str | None = None) -> Stream:
     """Post to a route under /v1, and check that the reply runs to its `max_tokens`."""
     host, port, secure, head = _target(url, route)
@@ -47,12 +76,12 @@ async def stream(url: str, route: str, fields: Mapping[str, Any], key: str | Non
         head += f"Authorization: Bearer {key}\r\n"
     body = json.dumps({**fields, "stream": True, "stream_options": {"include_usage": True}}).encode()
     reply = Stream()
-    parser = HttpResponseParser(reply)
-    reader, writer = await asyncio.open_connection(host, port, ssl=secure)
-    with closing(writer):
-        writer.write(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
-        while not reply.complete and (data := await reader.read(2**16)):
-            parser.feed_data(data)
+    receiver = _Receiver(reply)
+    transport, _ = await asyncio.get_running_loop().create_connection(lambda: receiver, host, port, ssl=secure)
+    with closing(transport):
+        transport.write(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+        await receiver.ended
+    parser = receiver.parser
     if parser.get_status_code() == 401:
         raise RequestError(f"{url} needs {'another' if key else 'a'} key: give it with --api-key.", "api_key")
     tokens, counted = fields["max_tokens"], re.search(rb'"completion_tokens": ?([0-9]+)', reply.body[-1000:])
