@@ -12,7 +12,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
@@ -28,6 +27,8 @@ from rwkv7.weights.errors import LoadError
 log = logging.getLogger(__name__)
 
 Reporter = Callable[[Report], None]
+_CUT_OFF = (EOFError, OSError, pickle.UnpicklingError)  # reading from a process that has ended
+_REPORT_BYTES = 2**18
 _GRACE_SECONDS = 5
 _CLOSING_SECONDS = 120  # gigabytes of states may be waiting for their files
 
@@ -107,7 +108,9 @@ class ProcessWorker:
 
     def __init__(self, options: EngineOptions) -> None:
         context = multiprocessing.get_context("spawn")
-        self._pipe, reports = context.Pipe()
+        incoming, reports = socket.socketpair()
+        with incoming:  # One read takes all that waits: after each, a busy server is slow to hand back the interpreter.
+            self._reports = incoming.makefile("rb", _REPORT_BYTES)
         ours, commands = socket.socketpair()
         level = logging.getLogger("rwkv7").getEffectiveLevel()
         self._process = context.Process(target=_serve, args=(options, commands, reports, level), name="rwkv7-engine")
@@ -123,7 +126,7 @@ class ProcessWorker:
     def _wait_until_ready(self) -> _Ready:
         try:
             message = self._receive()
-        except EOFError:
+        except _CUT_OFF:
             self._process.join(_GRACE_SECONDS)
             status = self._process.exitcode
             hint = "It was killed, most often for lack of memory." if status == -9 else "Its own error is above."
@@ -136,7 +139,7 @@ class ProcessWorker:
         try:
             while isinstance(message := self._receive(), list | Progress | Answer):
                 report(list(map(Update._make, message)) if isinstance(message, list) else message)
-        except (EOFError, OSError):
+        except _CUT_OFF:
             raise RuntimeError("its process ended") from None
 
     def send(self, command: Command) -> None:
@@ -161,12 +164,12 @@ class ProcessWorker:
         self._outbox.close()
 
     def _receive(self) -> object:
-        while isinstance(message := self._pipe.recv(), logging.LogRecord):
+        while isinstance(message := pickle.load(self._reports), logging.LogRecord):
             logging.getLogger(message.name).handle(message)
         return message
 
 
-def _serve(options: EngineOptions, commands: socket.socket, reports: Connection, log_level: int) -> None:
+def _serve(options: EngineOptions, commands: socket.socket, reports: socket.socket, log_level: int) -> None:
     """The child process."""
     # Signals reach a whole process group, and the parent may have streams to finish first.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -175,7 +178,7 @@ def _serve(options: EngineOptions, commands: socket.socket, reports: Connection,
 
     def send(message: object) -> None:
         with sending:
-            reports.send(message)
+            reports.sendall(pickle.dumps(message))
 
     logger = logging.getLogger("rwkv7")
     logger.setLevel(log_level)
@@ -199,7 +202,7 @@ def _serve(options: EngineOptions, commands: socket.socket, reports: Connection,
 
 def _relay(commands: socket.socket, loaded: SimpleQueue[ThreadWorker]) -> None:
     """Pass the parent's commands on to the loop, and end with the parent."""
-    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError), commands.makefile("rb") as stream:
+    with contextlib.suppress(*_CUT_OFF), commands.makefile("rb") as stream:
         command = pickle.load(stream)
         worker = loaded.get()
         while True:
