@@ -26,5 +26,5 @@ def _parse_prompt(prompt: object) -> Prompt:
     if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
         kinds = set(map(type, prompt))
         if bool not in kinds and all(issubclass(kind, Integral) for kind in kinds):
-            return list(map(int, prompt))
+            return list(prompt if kinds == {int} else map(int, prompt))
     raise RequestError("prompt must be a string, a list of token ids, or a list of those", "prompt")

@@ -3,8 +3,8 @@
 Telling a stream costs a web server tens of microseconds, so with hundreds it would have no time for new requests.
 """
 
-_SECONDS_PER_STREAM = 160e-6  # so a few streams get each token at once
-_LONGEST_SECONDS = 0.04
+_SECONDS_PER_STREAM = 320e-6  # so a few streams get each token at once
+_LONGEST_SECONDS = 0.035
 
 
 class Pace:

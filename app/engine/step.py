@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 from rwkv7.engine.job import Job
@@ -57,9 +56,8 @@ class Step:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
-    @cached_property
+    @property
     def tokens(self) -> int:
-        """Ask once it is planned."""
         return sum(len(feed.tokens) for feed in self.feeds)
 
     def predict(self, job: Job) -> None:

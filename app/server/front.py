@@ -1,5 +1,6 @@
 """What every request passes on its way to a route: an id, the rules for other sites, its key, and the records."""
 
+import asyncio
 import itertools
 import re
 import secrets
@@ -32,6 +33,7 @@ class Front:
         self._access = Access(settings)
         self._metrics = metrics
         self._log = log
+        self._turnstile = asyncio.Semaphore(2)  # each is held for two passes
         self._id_form, self._numbers = secrets.token_hex(6).encode() + b"-%d", itertools.count(1)
         self._inner = _with_cors(self._admit, settings.origins) if settings.origins else self._admit
 
@@ -42,6 +44,9 @@ class Front:
         exchange = Exchange(scope, request_id, send)
         self._metrics.begin(exchange)
         try:
+            # About one request starts in each pass of the loop, or a crowd would stop every stream until it was in.
+            async with self._turnstile:
+                await asyncio.sleep(0)
             await self._inner(scope, receive, exchange.send)
         finally:
             exchange.end()

@@ -103,7 +103,8 @@ class JobResponse(Response):
                 if self._stream:
                     async with runner.started(streaming=True):
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                        await self._send_events(runner, exchange)
+                        # In this task, each event would have to resume a dozen layers of the application.
+                        await asyncio.create_task(self._send_events(runner, exchange))
                 else:
                     await runner.finish()
                     await Response(await self._whole(), media_type="application/json")(scope, receive, send)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 # A pass of the loop accepts one connection and moves each new request on by one stage. Serving every stream in one
 # pass would make newcomers wait for that many times over.
-_EVENTS_PER_PASS = 16
+_EVENTS_PER_PASS = 32
 
 
 class Waker:

@@ -1,0 +1,81 @@
+"""Sharing the event loop: counted in its passes, and in the garbage that requests leave."""
+
+import asyncio
+import gc
+from collections import Counter
+from contextlib import closing
+
+import httpx
+import pytest
+from scripted_engine import ScriptedEngine
+from server import open_request, serve_in_thread
+
+from rwkv7.chat.template import TEMPLATES
+from rwkv7.engine.engine import Engine
+from rwkv7.engine.options import EngineOptions
+from rwkv7.server.app import create_app
+from rwkv7.sessions.service import Service
+
+
+def test_requests_that_arrive_together_start_a_few_at_a_time_and_in_order():
+    app, passes, answered = create_app(Service(ScriptedEngine(), TEMPLATES["g1"]), "m"), 0, {}
+
+    async def count_passes():
+        nonlocal passes
+        while True:
+            passes += 1
+            await asyncio.sleep(0)
+
+    async def ask(client, number):
+        (await client.get("/v1/models")).raise_for_status()
+        answered[number] = passes
+
+    async def crowd():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as client:
+            counter = asyncio.create_task(count_passes())
+            await asyncio.gather(*(ask(client, number) for number in range(100)))
+            counter.cancel()
+
+    asyncio.run(crowd())
+    assert list(answered) == list(range(100))
+    assert max(Counter(answered.values()).values()) <= 2
+    assert passes < 150
+
+
+@pytest.fixture(scope="module")
+def url():
+    service = Service(Engine(EngineOptions(model="demo", device="cpu")), TEMPLATES["g1"])
+    with closing(service), serve_in_thread(service) as url:
+        yield url
+
+
+@pytest.mark.parametrize(
+    ("fields", "last_bytes"),
+    [
+        ({}, b"total_tokens"),
+        ({"stream": True}, b"[DONE]"),
+        ({"stream": True, "session_id": "s"}, b"[DONE]"),
+        ({"stream": True, "max_tokens": 10**6, "ignore_eos": True}, b"data:"),
+        ({"temperature": -1}, b"invalid_request_error"),
+    ],
+    ids=["whole", "streamed", "in a session", "abandoned", "refused"],
+)
+def test_a_request_leaves_nothing_for_the_garbage_collector(url, fields, last_bytes):
+    def ask(times):
+        body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2} | fields
+        for _ in range(times):
+            with open_request(url, "/v1/chat/completions", body) as connection, connection.makefile("rb") as reply:
+                received = b""
+                while last_bytes not in received:
+                    more = reply.read1()
+                    assert more
+                    received += more
+
+    ask(1)
+    gc.collect()
+    gc.disable()
+    try:
+        ask(20)
+        assert gc.collect() < 20
+    finally:
+        gc.enable()
