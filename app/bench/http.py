@@ -1,6 +1,7 @@
 """Streamed, sampled completions from a running server."""
 
 import asyncio
+import gc
 import time
 from collections.abc import Sequence
 from itertools import pairwise
@@ -17,10 +18,13 @@ from rwkv7.engine.errors import RequestError
 def time_server(
     url: str, cases: Sequence[Case], prompt_tokens: int, long_prompt: int | None, key: str | None = None
 ) -> list[Result]:
+    gc.freeze()  # or the client's own full collections would count as the server's pauses
     try:
         return [asyncio.run(_time(url, case, prompt_tokens, long_prompt, key)) for case in cases]
     except (OSError, HttpParserError) as error:
         raise RequestError(f"Cannot get a completion from {url} ({error}): is a server running there?", "url") from None
+    finally:
+        gc.unfreeze()
 
 
 async def _time(url: str, case: Case, prompt_tokens: int, long_prompt: int | None, key: str | None) -> Result:
