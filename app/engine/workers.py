@@ -108,10 +108,10 @@ class ProcessWorker:
 
     def __init__(self, options: EngineOptions) -> None:
         context = multiprocessing.get_context("spawn")
-        incoming, reports = socket.socketpair()
+        incoming, reports = _socket_pair()
         with incoming:  # One read takes all that waits: after each, a busy server is slow to hand back the interpreter.
             self._reports = incoming.makefile("rb", _REPORT_BYTES)
-        ours, commands = socket.socketpair()
+        ours, commands = _socket_pair()
         level = logging.getLogger("rwkv7").getEffectiveLevel()
         self._process = context.Process(target=_serve, args=(options, commands, reports, level), name="rwkv7-engine")
         with reports, commands:
@@ -121,6 +121,7 @@ class ProcessWorker:
             self.info, self._on_cpu = self._wait_until_ready()
         except BaseException:
             self._end()
+            self._reports.close()
             raise
 
     def _wait_until_ready(self) -> _Ready:
@@ -141,6 +142,8 @@ class ProcessWorker:
                 report(list(map(Update._make, message)) if isinstance(message, list) else message)
         except _CUT_OFF:
             raise RuntimeError("its process ended") from None
+        finally:
+            self._reports.close()
 
     def send(self, command: Command) -> None:
         self._outbox.put(command)
@@ -167,6 +170,15 @@ class ProcessWorker:
         while isinstance(message := pickle.load(self._reports), logging.LogRecord):
             logging.getLogger(message.name).handle(message)
         return message
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)  # whatever the program's default timeout
+        if end.family in (socket.AF_INET, socket.AF_INET6):  # on Windows
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return pair
 
 
 def _serve(options: EngineOptions, commands: socket.socket, reports: socket.socket, log_level: int) -> None:

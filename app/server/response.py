@@ -103,7 +103,7 @@ class JobResponse(Response):
                 if self._stream:
                     async with runner.started(streaming=True):
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                        # In this task, each event would have to resume a dozen layers of the application.
+                        # A task of its own, or each event would resume a dozen layers of the application.
                         await asyncio.create_task(self._send_events(runner, exchange))
                 else:
                     await runner.finish()

@@ -1,6 +1,7 @@
 """The whole engine on a real model."""
 
 import multiprocessing
+import socket
 import threading
 
 import pytest
@@ -171,7 +172,9 @@ def test_a_stalled_loop_fails_its_waiters_and_is_not_healthy_until_it_recovers(m
         assert engine.usage().free_slots == engine.usage().slots
 
 
-def test_a_child_process_answers_alike_and_its_death_is_noticed(engine, model):
+def test_a_child_process_answers_alike_and_its_death_is_noticed(engine, model, request):
+    socket.setdefaulttimeout(30)  # as a program may
+    request.addfinalizer(lambda: socket.setdefaulttimeout(None))
     with Engine(exact(model), isolated=True) as isolated:
         assert Call(isolated, [1, 2], seed=5).tokens() == Call(engine, [1, 2], seed=5).tokens()
         call = Call(isolated, [1], max_tokens=10**9)

@@ -123,12 +123,19 @@ def test_decode_error_does_not_build_up_in_an_fp16_state(run, repeated, record_p
     assert error(state[0], expected_state) < DECODE_STATE_LIMIT
 
 
-def test_kernel_and_twin_round_alike_whatever_the_slot():
-    inputs, weights = draw(1, heads=2)
+@pytest.mark.parametrize(("length", "ends", "scanned"), [(8, [85], 0), (72, [141, 149], 1), (73, [141, 150], 2)])
+def test_each_chunk_knows_its_position_and_a_tail_is_not_scanned(length, ends, scanned):
+    batch, _ = make_batch([length], [0], [77])
+    assert (batch.chunk_ends.tolist(), batch.chunk_counts.tolist()) == (ends, [scanned])
+
+
+@pytest.mark.parametrize("length", [1, 2, 8])
+def test_kernel_and_twin_round_alike_whatever_the_slot(length):
+    inputs, weights = draw(length, heads=2)
     start = normal(1, 2, 64, 64).expand(3, -1, -1, -1)
     ours, twins = start.clone(), start.clone()
-    fused(inputs, weights, ours, make_batch([1], [2], [77])[0], poisoned(1, 128))
-    plain(inputs, weights, twins, make_batch([1], [0], [77])[0], poisoned(1, 128))
+    fused(inputs, weights, ours, make_batch([length], [2], [77])[0], poisoned(length, 128))
+    plain(inputs, weights, twins, make_batch([length], [0], [77])[0], poisoned(length, 128))
     # Only fp32's own rounding separates them. Another dither would change about a third of the elements.
     assert (ours[2] != twins[0]).float().mean() < 0.01
 
