@@ -57,6 +57,7 @@ class Executor:
                 self.runner = Runner(network, pool, plan.sequences, plan.rows)
                 self._sampler = Sampler(self.runner, self._vocab)
                 self.host = HostPool(pool, host_budget(pool, plan, options.host_cache))
+                self._warm_up()
         except torch.OutOfMemoryError:
             raise LoadError(f"{device} ran out of memory: lower --max-batch, or choose a smaller model.") from None
         digests = {name: state.digest for name, state in tuned.items()}
@@ -107,6 +108,11 @@ class Executor:
         else:
             return None
         return StoredState(self.info.fingerprint, snapshot.position, *arrays)
+
+    def _warm_up(self) -> None:
+        """CUDA loads a kernel at its first use, and every stream would wait for that: masks and scores take several."""
+        self._sampler.restrict({0: bytes(self._vocab)})
+        Scores([self.runner.logits[:1].log_softmax(1)], self._sampler.tokens[:1], self._vocab).result([1])
 
     def _move(self, moves: Sequence[Move]) -> None:
         for route, run in groupby(moves, attrgetter("route")):
