@@ -39,7 +39,7 @@ class Stream:
 
 
 class _Receiver(asyncio.BufferedProtocol):
-    """Parses what arrives without waking a task, or one core could not keep up with the server."""
+    """Parses what arrives without waking a task, so that the client's own delays count for less."""
 
     def __init__(self, reply: Stream) -> None:
         self._reply = reply
