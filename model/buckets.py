@@ -4,13 +4,15 @@ from rwkv7.kernels.batch import CHUNK, Capacity
 
 _MOST_PROMPTS = 64
 _FEWEST_PROMPT_ROWS = 16
+_TILE_ROWS = 64  # a product takes as long for part of a tile as for all of it, and in cuBLAS sometimes longer
 
 
 def ladder(largest: int) -> list[int]:
-    """1, 2, 4, 8, 16, 32, 48, 64, 80 …: from 64 on, four sizes an octave, so padding adds at most a quarter."""
+    """1, 2, 4, 8, 16, 32, 48, 64, 80 …: from 64 on, four sizes an octave, but no part of a tile from 128 on."""
     sizes = [1]
     while (size := sizes[-1]) < largest:
-        sizes.append(min(size + max(min(size, 16), 1 << size.bit_length() >> 3), largest))
+        least = _TILE_ROWS if size >= 2 * _TILE_ROWS else min(size, 16)
+        sizes.append(min(size + max(least, 1 << size.bit_length() >> 3), largest))
     return sizes
 
 
