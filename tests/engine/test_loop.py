@@ -1,0 +1,38 @@
+"""The loop on a pretend GPU, which is always a step ahead of what is reported."""
+
+from contextlib import nullcontext
+from queue import SimpleQueue
+from types import SimpleNamespace
+
+from rwkv7.engine.loop import Loop
+from rwkv7.engine.messages import Request, Submit
+from rwkv7.engine.pace import Pace
+from rwkv7.engine.params import Sampling
+from rwkv7.engine.step import Limits, Outcome
+from rwkv7.weights.tokenizer import ByteTokenizer
+
+
+def test_the_pace_hears_of_a_long_step_at_the_end_of_the_one_before(monkeypatch):
+    inbox, sizes, growths = SimpleQueue(), [], []
+
+    def launch(step):
+        sizes.append(step.tokens)
+        if len(sizes) == 2:
+            inbox.put(Submit({1: Request([1] * 99, Sampling(max_tokens=0))}))
+        if len(sizes) == 4:
+            inbox.put(None)
+        return lambda: Outcome([1] * len(step.predicting))
+
+    executor = SimpleNamespace(
+        limits=Limits(4, 0, 0, 1024, 4, 256),
+        info=SimpleNamespace(tokenizer=ByteTokenizer()),
+        placement=SimpleNamespace(card=True),
+        vocabulary=None,
+        active=nullcontext,
+        launch=launch,
+    )
+    monkeypatch.setattr(Pace, "is_due", lambda self, streams, now, growth: growths.append(growth))
+    inbox.put(Submit({0: Request([1], Sampling(max_tokens=10))}))
+    Loop(executor, None, inbox, lambda report: None).run()
+    assert sizes == [1, 1, 100, 1]
+    assert growths == [1, 100, 0.01]
