@@ -68,9 +68,9 @@ def bench_log(url: str, sessions: int, keyed: bool) -> None:
         if keyed:
             store.receipt(session, secrets.token_hex(16))
         own = Turn(turn.messages, mark=turn.mark, receipt=turn.receipt and with_new_key(turn.receipt))
-        assert store.commit(
+        assert store.begin_commit(
             session.next(turns=session.turns + 1, title=title_of(own), mark=own.mark, receipt=receipt), [own]
-        )
+        )()
 
     def with_new_key(receipt: Receipt) -> Receipt:
         return Receipt(receipt.request, receipt.reply, secrets.token_hex(16))

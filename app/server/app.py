@@ -14,6 +14,7 @@ from starlette.responses import Response
 from rwkv7 import web
 from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.server.calls import answer, attempt_of, owner_of, read_body
+from rwkv7.server.clerk import Clerk
 from rwkv7.server.dialects.body import Body
 from rwkv7.server.dialects.choices import ChatBody, CompletionBody
 from rwkv7.server.dialects.messages import MessagesBody
@@ -24,7 +25,7 @@ from rwkv7.server.limits import Gate, Overloaded, ShuttingDown
 from rwkv7.server.metrics import Metrics
 from rwkv7.server.reference.routes import add_reference_routes
 from rwkv7.server.request_log import RequestLog
-from rwkv7.server.response import JobResponse
+from rwkv7.server.response import JobResponse, Shared
 from rwkv7.server.session_routes import add_session_routes
 from rwkv7.server.settings import Limits, Settings
 from rwkv7.server.token_routes import add_token_routes
@@ -49,8 +50,8 @@ def create_app(
         app.add_exception_handler(kind, handle_error)
 
     limits = settings.limits
-    waker, gate, metrics = Waker(), gate or Gate(limits), Metrics(service.engine)
-    routes = _Routes(service, served_name, waker, gate, limits)
+    shared, metrics = Shared(gate or Gate(limits), Waker(), Clerk()), Metrics(service.engine)
+    routes = _Routes(service, served_name, shared, limits)
     app.add_route("/v1/chat/completions", routes.chat, methods=["POST"])
     app.add_route("/v1/completions", routes.complete, methods=["POST"])
     app.add_route("/v1/responses", routes.respond, methods=["POST"])
@@ -61,7 +62,7 @@ def create_app(
     app.add_route("/v1/models/{name:path}", routes.model, methods=["GET"])
     app.add_route("/health", routes.health, methods=["GET"])
     app.add_route("/metrics", metrics.respond, methods=["GET"])
-    add_session_routes(app, service, waker, gate, limits)
+    add_session_routes(app, service, shared, limits)
     add_token_routes(app, service.engine, limits)
     add_reference_routes(app)
     web.add_routes(app)
@@ -71,12 +72,11 @@ def create_app(
 
 
 class _Routes:
-    def __init__(self, service: Service, served_name: str, waker: Waker, gate: Gate, limits: Limits) -> None:
+    def __init__(self, service: Service, served_name: str, shared: Shared, limits: Limits) -> None:
         self._service = service
         self._name = served_name
         self._created = int(time.time())
-        self._waker = waker
-        self._gate = gate
+        self._shared = shared
         self._limits = limits
 
     async def chat(self, request: Request) -> Response:
@@ -118,7 +118,7 @@ class _Routes:
         return json_response(self._describe(name))
 
     async def health(self, request: Request) -> Response:
-        if self._gate.draining:
+        if self._shared.gate.draining:
             raise ShuttingDown
         if not self._service.engine.healthy:
             raise EngineError("The engine has stopped or stalled.")
@@ -136,11 +136,11 @@ class _Routes:
     def _prepare(self, request: Request, body: Body, *, at_once: bool = False) -> Response:
         context = self._context(request, body)
         if context.session_id is None:
-            self._gate.check()  # spares the tokenising; a turn is refused later, once it is known as an attempt
+            self._shared.gate.check()  # spares the tokenising; a turn is refused later, once it is known as an attempt
         else:
             context = replace(context, attempt=attempt_of(request, body.given()), at_once=at_once)
         job, wire = body.prepare(self._service, context, body.model or self._name)
-        return JobResponse(job, wire, self._waker, self._gate, stream=bool(body.stream))
+        return JobResponse(job, wire, self._shared, stream=bool(body.stream))
 
     def _context(self, request: Request, body: Body) -> Context:
         session_id = request.headers.get("x-session-id", body.session_id)

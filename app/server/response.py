@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -10,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.server.clerk import Clerk
 from rwkv7.server.dialects.wire import Wire, compact, compact_in_steps
 from rwkv7.server.errors import code_of
 from rwkv7.server.exchange import Exchange
@@ -25,14 +27,23 @@ _STREAM_HEADERS = (
 _INLINE_SCORES = 64  # writing the log-probabilities of more tokens than this takes the event loop too long
 
 
+class Shared(NamedTuple):
+    """What the jobs of one event loop have in common."""
+
+    gate: Gate
+    waker: Waker
+    clerk: Clerk
+
+
 class JobRunner:
     """Takes a job's steps in the event loop. If the client leaves, it cancels the job and raises `ClientDisconnect`."""
 
-    def __init__(self, job: Job, waker: Waker, receive: Receive) -> None:
+    def __init__(self, job: Job, shared: Shared, receive: Receive) -> None:
         self._job = job
+        self._clerk = shared.clerk
         self._receive = receive
         self._news = asyncio.Event()
-        self._wake = waker.setter(self._news)
+        self._wake = shared.waker.setter(self._news)
         self._interruption: Exception | None = None
 
     def interrupt(self, error: Exception) -> None:
@@ -64,9 +75,9 @@ class JobRunner:
         self._news.clear()
         if self._interruption:
             raise self._take_interruption()
-        changed = self._job.collect()
-        if self._job.blocked:
-            await asyncio.to_thread(self._job.proceed)
+        changed = (job := self._job).collect()
+        if job.blocked:
+            await (self._clerk.commit(job) if job.can_share_commit else asyncio.to_thread(job.proceed))
         return changed
 
     async def _watch(self) -> None:
@@ -87,18 +98,17 @@ class JobResponse(Response):
     An error before the first byte goes to the application's handlers; a later one becomes the stream's last event.
     """
 
-    def __init__(self, job: Job, wire: Wire, waker: Waker, gate: Gate, *, stream: bool) -> None:
+    def __init__(self, job: Job, wire: Wire, shared: Shared, *, stream: bool) -> None:
         super().__init__()
         self._job = job
         self._wire = wire
-        self._waker = waker
-        self._gate = gate
+        self._shared = shared
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        runner, exchange = JobRunner(self._job, self._waker, receive), Exchange.of(scope)
+        runner, exchange = JobRunner(self._job, self._shared, receive), Exchange.of(scope)
         try:
-            with self._gate.holding(self._job, runner.interrupt):
+            with self._shared.gate.holding(self._job, runner.interrupt):
                 exchange.replies, exchange.n = self._job.replies, self._wire.n
                 if self._stream:
                     async with runner.started(streaming=True):

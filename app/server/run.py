@@ -25,7 +25,7 @@ from rwkv7.sessions.service import Service
 
 logger = logging.getLogger(__name__)
 
-_THREADS = 64  # each turn that is being committed holds one, and they share a sync of the disk
+_THREADS = 64  # a turn holds one while it waits for a remote store
 # A request leaves no cycles, so a collection only makes streams wait. Hundreds that start together stay below this.
 _OBJECTS_PER_COLLECTION = 100_000
 _LAST_WORDS_SECONDS = 2  # after the grace time, for clients to read their errors

@@ -13,11 +13,9 @@ from rwkv7.server.calls import answer, attempt_of, owner_of, read_body
 from rwkv7.server.dialects.choices_wire import usage
 from rwkv7.server.errors import json_response
 from rwkv7.server.exchange import Exchange
-from rwkv7.server.limits import Gate
-from rwkv7.server.response import JobRunner
+from rwkv7.server.response import JobRunner, Shared
 from rwkv7.server.schemas import Fields
 from rwkv7.server.settings import Limits
-from rwkv7.server.waker import Waker
 from rwkv7.sessions.catalog import PAGE
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.job import Job
@@ -45,8 +43,8 @@ class RewindBody(Fields):
     turn: int
 
 
-def add_session_routes(app: Starlette, service: Service, waker: Waker, gate: Gate, limits: Limits) -> None:
-    routes, one = _Routes(service, waker, gate, limits), "/v1/sessions/{id}"
+def add_session_routes(app: Starlette, service: Service, shared: Shared, limits: Limits) -> None:
+    routes, one = _Routes(service, shared, limits), "/v1/sessions/{id}"
     app.add_route("/v1/sessions", routes.page, methods=["GET"])
     app.add_route(one, routes.session, methods=["GET", "PUT", "DELETE"])
     app.add_route(f"{one}/append", routes.append, methods=["POST"])
@@ -56,11 +54,10 @@ def add_session_routes(app: Starlette, service: Service, waker: Waker, gate: Gat
 
 
 class _Routes:
-    def __init__(self, service: Service, waker: Waker, gate: Gate, limits: Limits) -> None:
+    def __init__(self, service: Service, shared: Shared, limits: Limits) -> None:
         self._service = service
         self._catalog = service.catalog
-        self._waker = waker
-        self._gate = gate
+        self._shared = shared
         self._limits = limits
 
     async def page(self, request: Request) -> Response:
@@ -91,8 +88,8 @@ class _Routes:
     async def append(self, request: Request) -> Response:
         key, data = _key(request), await read_body(request, self._limits.max_body)
         job = await asyncio.to_thread(self._appending, request, key, data)
-        runner = JobRunner(job, self._waker, request.receive)
-        with self._gate.holding(job, runner.interrupt):
+        runner = JobRunner(job, self._shared, request.receive)
+        with self._shared.gate.holding(job, runner.interrupt):
             Exchange.of(request.scope).replies = job.replies
             await runner.finish()
         return await answer(lambda: self._catalog.load(key).describe() | {"usage": usage(job.replies)})

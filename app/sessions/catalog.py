@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from rwkv7.engine.errors import RequestError
@@ -28,6 +28,11 @@ class Catalog:
     @classmethod
     def without_model(cls, options: SessionOptions) -> Self:
         return cls(open_store(options), FiledStates(options.state_folder), options.max_sessions)
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether a commit makes no request to another machine."""
+        return self.store.is_at_hand and self._states.is_at_hand
 
     def close(self) -> None:
         self.store.close()
@@ -154,13 +159,21 @@ class Catalog:
             del self._writers[key]
 
     def commit(self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False) -> None:
+        self.begin_commit(session, turns, shortens=shortens)()
+
+    def begin_commit(self, session: Session, turns: Sequence[Turn], *, shortens: bool) -> Callable[[], None]:
         self._states.open(session.group)
-        try:
-            if not self.store.commit(session, turns, shortens=shortens):
-                raise SessionConflict(session.key.id)
-        except (SessionConflict, StoreError):
-            self.sweep_if_erased(session)
-            raise
+        write = self.store.begin_commit(session, turns, shortens=shortens)
+
+        def finish() -> None:
+            try:
+                if not write():
+                    raise SessionConflict(session.key.id)
+            except (SessionConflict, StoreError):
+                self.sweep_if_erased(session)
+                raise
+
+        return finish
 
     def sweep_if_erased(self, session: Session) -> None:
         """Remove the states that were made for a session which does not exist, or no longer does."""

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -73,8 +74,30 @@ class Database:
 
     def write(self, write: Write, item: object) -> bool:
         """Run `write` in a transaction, and return its result for `item` once that is on the disk."""
+        return self.begin_write(write, item)()
+
+    def begin_write(self, write: Write, item: object) -> Callable[[], bool]:
+        """Queue a write, and return a function that does the rest. All that are queued by then go with it."""
         result: Future[bool] = Future()
         self._queue.append((write, item, result))
+        return partial(self._finish_write, result)
+
+    def scrub(self) -> None:
+        """Empty the write-ahead log, which still holds pages as they were before a delete."""
+        with self._explained(), self._lock:
+            if self._open().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise StoreError("Deleted text is still in the write-ahead log, which another program is reading.")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._readers:
+                self._readers.pop().close()
+            if self._writer:
+                self._writer.close()
+                self._writer = None
+
+    def _finish_write(self, result: Future[bool]) -> bool:
         try:
             # The leader writes for all who have queued behind the last sync. Had they waited for `_lock` instead,
             # each would hear of its result only after every later batch that got there first.
@@ -92,21 +115,6 @@ class Database:
                     self._leader = None
                     self._synced.notify_all()
         return result.result()
-
-    def scrub(self) -> None:
-        """Empty the write-ahead log, which still holds pages as they were before a delete."""
-        with self._explained(), self._lock:
-            if self._open().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                raise StoreError("Deleted text is still in the write-ahead log, which another program is reading.")
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            while self._readers:
-                self._readers.pop().close()
-            if self._writer:
-                self._writer.close()
-                self._writer = None
 
     def _write_queued(self) -> None:
         queued = [self._queue.popleft() for _ in range(len(self._queue))]

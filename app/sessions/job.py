@@ -45,6 +45,13 @@ class Job:
     def done(self) -> bool:
         return not (self._running or self.blocked)
 
+    @property
+    def can_share_commit(self) -> bool:
+        """Whether all that blocks it is a commit, and one so quick that others can queue behind it."""
+        if self._long_sequels or self._missed or self.prompt_size > INLINE_TOKENS:
+            return False
+        return bool(self._writer and self._writer.can_share_commit)
+
     def progress(self) -> tuple[int, int]:
         """How many tokens of the first prompt have been read, and how many it has. Any thread may ask."""
         first = self.replies[0]
@@ -103,9 +110,20 @@ class Job:
             (reply, request), self._missed = self._missed, None
             self._submit([(reply, self._writer.with_history(request))])
             reply.prompt_tokens = self._writer.prompt_tokens
-        elif self._writer:
-            self._writer.commit(self.replies[0])
+        else:
+            self.begin_commit()()
         self.blocked = False
+
+    def begin_commit(self) -> Callable[[], None]:
+        """`proceed` for a finished turn, in two halves. Those that are begun together share a sync of the disk."""
+        assert self._writer
+        commit = self._writer.begin_commit(self.replies[0])
+
+        def finish() -> None:
+            commit()
+            self.blocked = False
+
+        return finish
 
     def close(self) -> None:
         """Cancel what is still running, and let the next writer into the session."""

@@ -109,12 +109,18 @@ class ResponseWriter(Writer):
         source = place.source or Session(place.chain, first_setup(draft, context))
         super().__init__(desk, source, draft, replace(context, session_turn=place.turns))
 
+    @property
+    def can_share_commit(self) -> bool:
+        return False  # it may have to copy a chain
+
     def claim(self) -> None:
         pass
 
-    def commit(self, reply: Reply) -> None:
-        if self._place.note:
-            super().commit(reply)
+    def begin_commit(self, reply: Reply) -> Callable[[], None]:
+        return super().begin_commit(reply) if self._place.note else lambda: None
+
+    def _begin_storing(self, turn: Turn, reply: Reply) -> Callable[[], Session]:
+        return lambda: self._store(turn, reply)
 
     def _store(self, turn: Turn, reply: Reply) -> Session:
         place = self._place

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,10 +93,12 @@ class SQLiteStore:
     def idle(self, since: float, limit: int) -> list[Session]:
         return self._sessions("updated < ? ORDER BY updated LIMIT ?", since, limit)
 
-    def commit(self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False) -> bool:
+    def begin_commit(
+        self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False
+    ) -> Callable[[], bool]:
         numbered = enumerate(turns, session.turns - len(turns))
         rows = [(session.group, at, turn.receipt and turn.receipt.key, encode(turn)) for at, turn in numbered]
-        return self._database.write(_commit, _Commit(session, encode(session), rows, shortens))
+        return self._database.begin_write(_commit, _Commit(session, encode(session), rows, shortens))
 
     def drop_receipt(self, session: Session) -> None:
         self._database.write(_amend, dataclasses.replace(session, receipt=None))

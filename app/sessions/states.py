@@ -36,6 +36,7 @@ class FiledStates:
     def __init__(self, location: str | None) -> None:
         # Only an engine knows the budget, and trims.
         self._folder = StateFolder(location, sys.maxsize) if location else None
+        self.is_at_hand = not (self._folder and self._folder.url)
         self._failing = False
 
     def close(self) -> None:

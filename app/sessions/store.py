@@ -1,6 +1,6 @@
 """What the rest of the package needs of a place that keeps turn logs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from rwkv7.sessions.log import Key, Log, Receipt, Session, Turn
@@ -36,10 +36,14 @@ class Store(Protocol):
     def idle(self, since: float, limit: int) -> list[Session]:
         """Sessions of any owner that have not been updated since that time."""
 
-    def commit(self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False) -> bool:
+    def begin_commit(
+        self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False
+    ) -> Callable[[], bool]:
         """Compare and set: write `session`, with `turns` as its last ones, if its version is the next of its group.
 
         Version 1 needs a free key. `shortens` says that stored turns are dropped or replaced.
+        It does not wait. The caller must call the function that it returns, which does, and says whether it wrote.
+        Commits that are begun together may share a sync of the disk.
         """
 
     def drop_receipt(self, session: Session) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rwkv7.sessions import valkey_scripts as scripts
 from rwkv7.sessions.errors import StoreDown, StoreError
@@ -54,21 +54,10 @@ class ValkeyStore:
     def idle(self, since: float, limit: int) -> list[Session]:
         return self._sessions(scripts.IDLE, "", "", limit, since)
 
-    def commit(self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False) -> bool:
-        before = f"{session.group} {session.version - 1}" if session.version > 1 else ""
-        record, first, added = encode(session), session.turns - len(turns), list(map(_encode, turns))
-        # A hung server runs what it was sent once it wakes. By then the client has heard that the turn failed, and may
-        # send it again. So a commit lapses before we stop waiting for it.
-        deadline = self._link.time() + self._link.timeout
-        arguments: list[str | float] = [*session.key, deadline, before, _at(session), record, session.updated, first]
-        arguments += added
-        try:
-            outcome = self._link.run(scripts.COMMIT, *arguments, insist=True)
-        except StoreDown:
-            outcome = self._settle(arguments)
-        if outcome == scripts.LATE:
-            raise StoreDown("The session store was too slow, so nothing was recorded. Try again shortly.")
-        return bool(outcome == scripts.WRITTEN)
+    def begin_commit(
+        self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False
+    ) -> Callable[[], bool]:
+        return lambda: self._commit(session, turns)
 
     def drop_receipt(self, session: Session) -> None:
         self._link.run(scripts.AMEND, *session.key, _at(session), encode(dataclasses.replace(session, receipt=None)))
@@ -84,6 +73,22 @@ class ValkeyStore:
 
     def close(self) -> None:
         self._link.close()
+
+    def _commit(self, session: Session, turns: Sequence[Turn]) -> bool:
+        before = f"{session.group} {session.version - 1}" if session.version > 1 else ""
+        record, first, added = encode(session), session.turns - len(turns), list(map(_encode, turns))
+        # A hung server runs what it was sent once it wakes. By then the client has heard that the turn failed, and may
+        # send it again. So a commit lapses before we stop waiting for it.
+        deadline = self._link.time() + self._link.timeout
+        arguments: list[str | float] = [*session.key, deadline, before, _at(session), record, session.updated, first]
+        arguments += added
+        try:
+            outcome = self._link.run(scripts.COMMIT, *arguments, insist=True)
+        except StoreDown:
+            outcome = self._settle(arguments)
+        if outcome == scripts.LATE:
+            raise StoreDown("The session store was too slow, so nothing was recorded. Try again shortly.")
+        return bool(outcome == scripts.WRITTEN)
 
     def _settle(self, arguments: Sequence[str | float]) -> int:
         """Find out what became of a commit whose answer was lost, by sending it again. It applies at most once."""

@@ -6,7 +6,7 @@ mark is void or its state is gone.
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.engine import Engine
@@ -60,6 +60,11 @@ class Writer:
     def prompt_tokens(self) -> int:
         return self._base.tokens + len(self._draft.token_ids)
 
+    @property
+    def can_share_commit(self) -> bool:
+        """Whether it is quick, but for a sync that others can share."""
+        return self._desk.catalog.is_at_hand
+
     def request(self) -> Request:
         """The request that reads what is new, and generates the turn's reply."""
         prompt = [*self._base.unread, *self._draft.token_ids]
@@ -83,13 +88,19 @@ class Writer:
     def release(self) -> None:
         self._desk.catalog.release(self._session.key, self)
 
-    def commit(self, reply: Reply) -> None:
+    def begin_commit(self, reply: Reply) -> Callable[[], None]:
+        """Returns a function that does the rest, and waits for the store."""
         turn, token_ids = self._draft.record(reply)
         mark = self._desk.reader.advance(self._base, self._shown, token_ids)
-        self._save(self._store(dataclasses.replace(turn, mark=mark), reply), mark, token_ids)
-        self.release()
+        store = self._begin_storing(dataclasses.replace(turn, mark=mark), reply)
 
-    def _store(self, turn: Turn, reply: Reply) -> Session:
+        def finish() -> None:
+            self._save(store(), mark, token_ids)
+            self.release()
+
+        return finish
+
+    def _begin_storing(self, turn: Turn, reply: Reply) -> Callable[[], Session]:
         receipt = self._attempt.receipt(reply) if self._attempt else None
         keyed = bool(receipt and receipt.key)
         session = self._session.next(
@@ -100,10 +111,15 @@ class Writer:
             receipt=None if keyed else receipt,
         )
         turn = dataclasses.replace(turn, receipt=receipt if keyed else None)
-        self._desk.catalog.commit(session, [turn], shortens=self._kept < self._session.turns)
-        if self._attempt:
-            self._desk.retries.committed(session.key, self._attempt)
-        return session
+        write = self._desk.catalog.begin_commit(session, [turn], shortens=self._kept < self._session.turns)
+
+        def finish() -> Session:
+            write()
+            if self._attempt:
+                self._desk.retries.committed(session.key, self._attempt)
+            return session
+
+        return finish
 
     def _save(self, session: Session, mark: Mark, token_ids: list[int]) -> None:
         """The state that generated the reply has read the cue and part of the stop text, and cannot be rewound.

@@ -54,9 +54,9 @@ def asked(service):
 
 def test_a_chain_grows_by_one_turn_and_reads_only_the_last(service, monkeypatch):
     store, sizes, last = service.catalog.store, [], None
-    read, commit = store.read, store.commit
+    read, commit = store.read, store.begin_commit
     monkeypatch.setattr(store, "read", lambda *args: sizes.append(len((log := read(*args)).turns)) or log)
-    monkeypatch.setattr(store, "commit", lambda s, turns, **kw: sizes.append(len(turns)) or commit(s, turns, **kw))
+    monkeypatch.setattr(store, "begin_commit", lambda s, new, **kw: sizes.append(len(new)) or commit(s, new, **kw))
     for text in "abcd":
         last = respond(service, text, last)
         respond(service, "unstored", last, stored=False)

@@ -37,9 +37,13 @@ def shared(request, tmp_path):
     return options_for(request, tmp_path)
 
 
+def commit(store, session, turns=(), **options):
+    return store.begin_commit(session, turns, **options)()
+
+
 def add(store, text, key=KEY):
     session = store.load(key) or Session(key, RAW)
-    return store.commit(session.next(turns=session.turns + 1, title=text), [Turn(text=text)])
+    return commit(store, session.next(turns=session.turns + 1, title=text), [Turn(text=text)])
 
 
 def texts(store, *bounds):
@@ -51,7 +55,7 @@ def test_every_field_comes_back(store):
     setup = Setup("chat", False, "\0\ud83e", [{"type": "function"}], "poet")
     session = Session(KEY, setup).next(turns=1, title="t", mark=mark, receipt=receipt)
     turn = Turn([{"role": "user", "content": ""}], "a", [0, 1], "ee", mark, receipt, {"a": None})
-    assert store.commit(session, [turn])
+    assert commit(store, session, [turn])
     assert store.load(KEY) == session and store.read(KEY) == (session, [turn])
     assert (store.receipt(session, "dd"), store.receipt(session, "ee")) == (receipt, None)
     store.drop_receipt(session)
@@ -63,11 +67,11 @@ def test_only_the_next_version_of_the_same_group_commits(store):
     add(store, "a")
     first, stranger = store.load(KEY), Session(KEY, RAW).next()
     for session in (first, first.next().next(), stranger, stranger.next()):
-        assert not store.commit(dataclasses.replace(session, turns=1), [Turn(text="b")], shortens=True)
+        assert not commit(store, dataclasses.replace(session, turns=1), [Turn(text="b")], shortens=True)
     add(store, "c")
     assert not store.delete(first)
     assert texts(store) == ["a", "c"]
-    assert store.delete(last := store.load(KEY)) and not store.commit(last.next())
+    assert store.delete(last := store.load(KEY)) and not commit(store, last.next())
     assert store.load(KEY) is None
 
 
@@ -75,7 +79,7 @@ def test_turns_can_be_sliced_and_replaced(store):
     for text in "abcdefghijkl":
         add(store, text)
     assert (texts(store, 9, 11), texts(store, 11), texts(store, 0, 0)) == (["j", "k"], ["l"], [])
-    assert store.commit(store.load(KEY).next(turns=2), [Turn(text="x")], shortens=True)
+    assert commit(store, store.load(KEY).next(turns=2), [Turn(text="x")], shortens=True)
     assert texts(store) == ["a", "x"]
 
 
@@ -94,7 +98,7 @@ def test_lists(store):
 
 def test_sessions_of_one_moment_are_each_listed_once(store):
     for name, updated in zip("aBc_de", (1, 2.5, 2.5, 2.5, 2.5, 3), strict=True):
-        assert store.commit(Session(Key("ada", name), RAW, version=1, updated=updated))
+        assert commit(store, Session(Key("ada", name), RAW, version=1, updated=updated))
     listed = []
     while page := store.recent("ada", listed[-1] if listed else None, 2):
         listed += page
@@ -106,27 +110,27 @@ def test_a_key_goes_with_its_turn_and_its_group(store):
     def keyed(key):
         return Turn(text=key, receipt=Receipt("request", {"text": key}, key))
 
-    assert store.commit(Session(KEY, RAW).next(turns=3), [keyed("aa"), keyed("bb"), keyed("cc")])
-    assert store.commit(store.load(KEY).next(turns=2), [keyed("dd")], shortens=True)
-    assert store.commit(store.load(KEY).next(turns=3), [keyed("ee")])
+    assert commit(store, Session(KEY, RAW).next(turns=3), [keyed("aa"), keyed("bb"), keyed("cc")])
+    assert commit(store, store.load(KEY).next(turns=2), [keyed("dd")], shortens=True)
+    assert commit(store, store.load(KEY).next(turns=3), [keyed("ee")])
     third, anew = store.load(KEY), Session(KEY, RAW).next(turns=1)
     found = [store.receipt(third, key) for key in ("aa", "bb", "cc", "dd", "ee")]
     assert [receipt.reply["text"] for receipt in found if receipt] == ["aa", "dd", "ee"]
-    assert store.delete(third) and store.commit(anew, [keyed("dd")])
+    assert store.delete(third) and commit(store, anew, [keyed("dd")])
     assert store.receipt(anew, "aa") is store.receipt(third, "dd") is None and texts(store) == ["dd"]
 
 
 def test_a_receipt_is_not_dropped_from_a_later_version(store):
     first = Session(KEY, RAW).next(receipt=Receipt("a", {}))
     second = first.next(receipt=Receipt("b", {}))
-    assert store.commit(first) and store.commit(second)
+    assert commit(store, first) and commit(store, second)
     store.drop_receipt(first)
     assert store.load(KEY) == second
 
 
 def test_a_long_log_commits_at_once(store):
     turns = [Turn(text=str(number)) for number in range(10_000)]
-    assert store.commit(Session(KEY, RAW).next(turns=len(turns)), turns)
+    assert commit(store, Session(KEY, RAW).next(turns=len(turns)), turns)
     assert store.read(KEY).turns == turns
 
 
@@ -162,7 +166,7 @@ store, key = open_store(SessionOptions(data_dir=Path(sys.argv[1]), session_store
 print(flush=True), input()
 for number in range(60):
     session = store.load(key) or Session(key, Setup("raw"))
-    if store.commit(session.next(turns=session.turns + 1), [Turn(text=f"{sys.argv[2]}{number}")]):
+    if store.begin_commit(session.next(turns=session.turns + 1), [Turn(text=f"{sys.argv[2]}{number}")])():
         print(f"{sys.argv[2]}{number}")
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}

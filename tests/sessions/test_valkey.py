@@ -34,7 +34,7 @@ def store(valkey):
 
 def add(store, text):
     session = store.load(KEY) or Session(KEY, Setup("raw"))
-    return store.commit(session.next(turns=session.turns + 1), [Turn(text=text)])
+    return store.begin_commit(session.next(turns=session.turns + 1), [Turn(text=text)])()
 
 
 def texts(store):
@@ -166,7 +166,7 @@ def test_deleted_text_leaves_the_files_with_their_next_rewrite(tmp_path):
 def test_a_newer_format_is_refused_and_left_alone(valkey, store):
     session = store.load(KEY)
     valkey.client.set("rwkv7:format", 2)
-    for call in (store.check, lambda: store.commit(session.next()), lambda: store.delete(session)):
+    for call in (store.check, lambda: store.begin_commit(session.next())(), lambda: store.delete(session)):
         with pytest.raises(StoreError, match=r"format 2.*upgrade"):
             call()
     assert json.loads(valkey.client.hget("rwkv7:session:ada/s", "record"))["version"] == 1

@@ -1,0 +1,57 @@
+"""Committing the turns of an event loop in batches."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from rwkv7.sessions.job import Job
+
+_BATCH = 32  # so the first of a crowd start their next turns while the rest are committed
+
+
+class Clerk:
+    """Keeps one thread busy. With one for each turn, a crowd's would take the interpreter lock from the event loop."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Job, asyncio.Future[None]]] = deque()
+        self._working: asyncio.Task[None] | None = None
+
+    def commit(self, job: Job) -> asyncio.Future[None]:
+        """For a job that `can_share_commit`."""
+        self._waiting.append((job, committed := asyncio.get_running_loop().create_future()))
+        if not self._working or self._working.done():
+            self._working = asyncio.create_task(self._work())
+        return committed
+
+    async def _work(self) -> None:
+        while self._waiting:
+            batch = dict(self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH)))
+            try:
+                errors = await asyncio.to_thread(_commit_all, list(batch))
+            except RuntimeError as error:  # no thread could be started
+                errors = dict.fromkeys(batch, error)
+            for job, committed in batch.items():
+                failure = errors.pop(job, None)
+                if committed.cancelled():
+                    continue
+                if failure:
+                    committed.set_exception(failure)
+                else:
+                    committed.set_result(None)
+
+
+def _commit_all(jobs: Sequence[Job]) -> dict[Job, Exception]:
+    """Returns the errors, each of which is for its own request to raise."""
+    begun: dict[Job, Callable[[], None]] = {}
+    errors: dict[Job, Exception] = {}
+    for job in jobs:
+        try:
+            begun[job] = job.begin_commit()
+        except Exception as error:  # noqa: BLE001
+            errors[job] = error
+    for job, finish in begun.items():  # the first writes for all
+        try:
+            finish()
+        except Exception as error:  # noqa: BLE001
+            errors[job] = error
+    return errors
