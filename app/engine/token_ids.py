@@ -3,6 +3,8 @@
 from array import array
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from rwkv7.engine.errors import RequestError
 
 
@@ -12,7 +14,9 @@ def in_vocabulary(ids: Sequence[int], vocab_size: int) -> bool:
 
 def checked_ids(ids: Iterable[int], vocab_size: int, param: str) -> "array[int]":
     try:
-        if in_vocabulary(tokens := array("i", ids), vocab_size):
+        tokens = array("i", ids)
+        # Unsigned, a negative id is too large. Python's `min` and `max` would hold up a server's streams.
+        if not tokens or np.frombuffer(tokens, np.uintc).max() < vocab_size:
             return tokens
     except (TypeError, OverflowError):
         pass

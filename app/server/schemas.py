@@ -4,6 +4,7 @@ import json
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import from_json
 
 from rwkv7.engine.errors import RequestError
 from rwkv7.server.limits import TooLarge
@@ -59,9 +60,8 @@ class Fields(BaseModel):
 
 
 def _load_object(data: bytes, deepest: int) -> object:
-    # Not pydantic's parser, which refuses half a surrogate pair: a client that cuts text in mid-emoji sends one.
     try:
-        body = json.loads(data)
+        body = _load(data)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"the request body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
@@ -69,6 +69,14 @@ def _load_object(data: bytes, deepest: int) -> object:
     if data.count(b"[") + data.count(b"{") > deepest and _is_too_deep(body, deepest):
         raise RequestError(f"the request body is nested more than {deepest} levels deep")
     return body
+
+
+def _load(data: bytes) -> object:
+    """Streams wait for either parser, and pydantic's takes a quarter of the time over token ids."""
+    try:
+        return from_json(data, cache_strings=False)
+    except ValueError:  # It refuses half a surrogate pair, which a client that cuts text in mid-emoji sends.
+        return json.loads(data)
 
 
 def _is_too_deep(body: object, deepest: int) -> bool:
