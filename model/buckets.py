@@ -8,7 +8,7 @@ _TILE_ROWS = 64  # a product takes as long for part of a tile as for all of it, 
 
 
 def ladder(largest: int) -> list[int]:
-    """1, 2, 4, 8, 16, 32, 48, 64, 80 …: from 64 on, four sizes an octave, but no part of a tile from 128 on."""
+    """1, 2, 4, 8, 16, 32, 48, 64, 80 …: four sizes an octave, but from 128 on only whole tiles: 192, 256, 320 …"""
     sizes = [1]
     while (size := sizes[-1]) < largest:
         least = _TILE_ROWS if size >= 2 * _TILE_ROWS else min(size, 16)
