@@ -99,8 +99,8 @@ def test_merging_holds_back_neither_the_first_token_nor_the_last():
     assert [len(update.earlier) for update in rig.updates[0]] == [0, 48]
 
 
-@pytest.mark.parametrize(("streams", "step_ms", "steps"), [(1, 1, 1), (8, 1.5, 1), (256, 3, 11), (1024, 13, 2)])
-def test_the_more_streams_the_more_steps_share_an_update_within_35_ms(streams, step_ms, steps):
+@pytest.mark.parametrize(("streams", "step_ms", "steps"), [(1, 1, 1), (8, 1.5, 1), (256, 2.8, 10), (1024, 13, 2)])
+def test_the_more_streams_the_more_steps_share_an_update_within_30_ms(streams, step_ms, steps):
     pace = Pace()
     due = [step for step in range(100) if pace.is_due(streams, 1 + step * step_ms / 1000)]
     assert {later - earlier for earlier, later in pairwise(due)} == {steps}
@@ -112,7 +112,7 @@ def test_streams_are_told_before_a_long_step_that_would_make_them_late():
         now += tokens / 100_000
         if pace.is_due(256, now, following / tokens):
             told.append(now)
-    assert 0.02 < max(later - earlier for earlier, later in pairwise(told)) <= 0.035
+    assert 0.02 < max(later - earlier for earlier, later in pairwise(told)) <= 0.03
 
 
 def test_a_short_prompt_overtakes_a_long_one_which_still_advances():
