@@ -1,11 +1,13 @@
 """The engine as its callers see it: requests go in from any thread, and updates come back through a callback."""
 
+import asyncio
 import atexit
 import itertools
 import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -81,7 +83,7 @@ class Engine:
         return self._ended is None and not self._stalled
 
     def submit(self, request: Request, deliver: Deliver) -> int:
-        """Returns the request's id. `deliver` runs on the engine's thread, so it must be quick and never block."""
+        """Returns the request's id. Other requests wait for `deliver`, so it must be quick and never block."""
         return self.submit_all([request], deliver)[0]
 
     def submit_all(self, requests: Sequence[Request], deliver: Deliver) -> list[int]:
@@ -102,6 +104,10 @@ class Engine:
     def progress(self, request_id: int) -> int:
         """How far into its prompt a request is while that is being read in slices. It may be 0 before and after."""
         return self._positions.get(request_id, 0)
+
+    def reporting_here(self) -> AbstractContextManager[None]:
+        """While this is open, an isolated engine calls `deliver` in the running event loop, where it is never late."""
+        return self._worker.reporting_in(asyncio.get_running_loop())
 
     # The next five block, so they are not for an event loop or for `deliver`.
 
@@ -125,11 +131,17 @@ class Engine:
             except OSError as error:
                 log.warning("Cannot write a state file (%s): its history will be read again when needed", error)
 
-    def forget(self, group: str) -> None:
-        """Remove a group's states from every tier, those that running requests were about to save included."""
+    def forget(self, group: str, *, wait: bool = True) -> None:
+        """Remove a group's states from every tier, those that running requests were about to save included.
+
+        Without `wait` it returns before the step that is under way has ended. No later request finds them either way.
+        """
         if self._folder:
             self._folder.erase(group)
-        self._call(lambda call_id: Forget(call_id, group))
+        if wait:
+            self._call(lambda call_id: Forget(call_id, group))
+        else:
+            self._worker.send(Forget(next(self._ids), group))
 
     def usage(self) -> Usage:
         usage: Usage = self._call(Measure)

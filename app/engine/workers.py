@@ -1,5 +1,6 @@
 """The two homes of the engine's loop: a thread of this process, or a child process."""
 
+import asyncio
 import contextlib
 import gc
 import logging
@@ -17,6 +18,7 @@ from typing import NamedTuple, Protocol
 
 import psutil
 
+from rwkv7.engine.inlet import Inlet, framed
 from rwkv7.engine.messages import Answer, Command, ModelInfo, Progress, Report, Update
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.outbox import Outbox
@@ -28,7 +30,6 @@ log = logging.getLogger(__name__)
 
 Reporter = Callable[[Report], None]
 _CUT_OFF = (EOFError, OSError, pickle.UnpicklingError)  # reading from a process that has ended
-_REPORT_BYTES = 2**18
 _GRACE_SECONDS = 5
 _CLOSING_SECONDS = 120  # gigabytes of states may be waiting for their files
 
@@ -40,6 +41,9 @@ class Worker(Protocol):
 
     def run(self, report: Reporter) -> None:
         """Report each step's updates until the loop ends. Raises if it fails."""
+
+    def reporting_in(self, loop: asyncio.AbstractEventLoop) -> contextlib.AbstractContextManager[None]:
+        """Report from the running event loop, if that can be done."""
 
     def send(self, command: Command) -> None:
         """Never waits for the loop."""
@@ -75,6 +79,9 @@ class ThreadWorker:
             self._executor = None
             release_memory(device)
 
+    def reporting_in(self, loop: asyncio.AbstractEventLoop) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def send(self, command: Command) -> None:
         self._inbox.put(command)
 
@@ -109,8 +116,7 @@ class ProcessWorker:
     def __init__(self, options: EngineOptions) -> None:
         context = multiprocessing.get_context("spawn")
         incoming, reports = _socket_pair()
-        with incoming:  # One read takes all that waits: after each, a busy server is slow to hand back the interpreter.
-            self._reports = incoming.makefile("rb", _REPORT_BYTES)
+        self._reports = Inlet(incoming)
         ours, commands = _socket_pair()
         level = logging.getLogger("rwkv7").getEffectiveLevel()
         self._process = context.Process(target=_serve, args=(options, commands, reports, level), name="rwkv7-engine")
@@ -126,7 +132,8 @@ class ProcessWorker:
 
     def _wait_until_ready(self) -> _Ready:
         try:
-            message = self._receive()
+            while isinstance(message := self._reports.receive(), logging.LogRecord):
+                _log(message)
         except _CUT_OFF:
             self._process.join(_GRACE_SECONDS)
             status = self._process.exitcode
@@ -137,13 +144,23 @@ class ProcessWorker:
         raise LoadError(str(message))
 
     def run(self, report: Reporter) -> None:
+        def take(message: object) -> None:
+            if isinstance(message, list):
+                report(list(map(Update._make, message)))
+            elif isinstance(message, Progress | Answer):
+                report(message)
+            elif isinstance(message, logging.LogRecord):
+                _log(message)
+
         try:
-            while isinstance(message := self._receive(), list | Progress | Answer):
-                report(list(map(Update._make, message)) if isinstance(message, list) else message)
+            self._reports.run(take)
         except _CUT_OFF:
             raise RuntimeError("its process ended") from None
         finally:
             self._reports.close()
+
+    def reporting_in(self, loop: asyncio.AbstractEventLoop) -> contextlib.AbstractContextManager[None]:
+        return self._reports.lent_to(loop)
 
     def send(self, command: Command) -> None:
         self._outbox.put(command)
@@ -166,10 +183,9 @@ class ProcessWorker:
         self._process.join()
         self._outbox.close()
 
-    def _receive(self) -> object:
-        while isinstance(message := pickle.load(self._reports), logging.LogRecord):
-            logging.getLogger(message.name).handle(message)
-        return message
+
+def _log(record: logging.LogRecord) -> None:
+    logging.getLogger(record.name).handle(record)
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -190,7 +206,7 @@ def _serve(options: EngineOptions, commands: socket.socket, reports: socket.sock
 
     def send(message: object) -> None:
         with sending:
-            reports.sendall(pickle.dumps(message))
+            reports.sendall(framed(message))
 
     logger = logging.getLogger("rwkv7")
     logger.setLevel(log_level)

@@ -52,6 +52,7 @@ class Server(uvicorn.Server):
     banner = ""
 
     def __init__(self, service: Service, served_name: str, settings: Settings, log: RequestLog | None = None) -> None:
+        self._engine = service.engine
         self._gate = Gate(settings.limits)
         self._grace = settings.shutdown_grace
         connection = functools.partial(
@@ -78,6 +79,10 @@ class Server(uvicorn.Server):
         else:
             self._gate.draining = True
             super().handle_exit(sig, frame)
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        with self._engine.reporting_here():
+            await super().serve(sockets)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))

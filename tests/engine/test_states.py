@@ -96,14 +96,15 @@ def test_a_damaged_or_foreign_file_is_a_miss_that_harms_no_other(options, tmp_pa
             assert resume(engine, 2).end().error == STATE_MISSING
 
 
-def test_forgetting_clears_every_tier(options):
+@pytest.mark.parametrize("wait", [True, False])
+def test_forgetting_clears_every_tier(options, wait):
     with Engine(options) as engine:
         save(engine, options, 0)
     with Engine(options) as engine:
         resume(engine, 0).tokens()
         save(engine, options, 1).end()
         for index in (0, 1):
-            engine.forget(STATES[index].group)
+            engine.forget(STATES[index].group, wait=wait)
             assert resume(engine, index).end().error == STATE_MISSING
         assert (engine.usage().device.used, engine.usage().host.used) == (0, 0)
     assert files(options) == []

@@ -4,6 +4,7 @@ import asyncio
 import gc
 from collections import Counter
 from contextlib import closing
+from queue import SimpleQueue
 
 import httpx
 import pytest
@@ -11,9 +12,11 @@ from scripted_engine import ScriptedEngine
 from server import open_request, serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.engine.engine import Engine
+from rwkv7.engine.messages import Request
 from rwkv7.engine.options import EngineOptions
+from rwkv7.engine.params import Sampling
 from rwkv7.server.app import create_app
+from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.service import Service
 
 
@@ -43,10 +46,25 @@ def test_requests_that_arrive_together_start_a_few_at_a_time_and_in_order():
 
 
 @pytest.fixture(scope="module")
-def url():
-    service = Service(Engine(EngineOptions(model="demo", device="cpu")), TEMPLATES["g1"])
-    with closing(service), serve_in_thread(service) as url:
+def service(tmp_path_factory):
+    options = SessionOptions(data_dir=tmp_path_factory.mktemp("crowds"))
+    with closing(Service.load(EngineOptions(model="demo", device="cpu"), "g1", options, isolated=True)) as service:
+        yield service
+
+
+@pytest.fixture(scope="module")
+def url(service):
+    with serve_in_thread(service) as url:
         yield url
+
+
+def test_tokens_reach_the_event_loop_without_a_thread_between(service, url):
+    httpx.get(f"{url}/health", timeout=60, trust_env=False).raise_for_status()
+    service.engine.usage()  # the engine's thread may take one more message
+    in_a_loop = SimpleQueue()
+    request = Request([1], Sampling(max_tokens=3, ignore_eos=True))
+    service.engine.submit(request, lambda update: in_a_loop.put(asyncio.get_running_loop().is_running()))
+    assert all(in_a_loop.get(timeout=60) for _ in range(3))
 
 
 @pytest.mark.parametrize(

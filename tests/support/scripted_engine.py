@@ -1,5 +1,6 @@
 """A stand-in for the engine that says what a test tells it to, and records what it was asked."""
 
+import contextlib
 import itertools
 import queue
 
@@ -77,13 +78,16 @@ class ScriptedEngine:
     def progress(self, request_id):
         return 0
 
+    def reporting_here(self):
+        return contextlib.nullcontext()
+
     def recent_usage(self, timeout):
         return None
 
     def read_state(self, snapshot):
         return None
 
-    def forget(self, group):
+    def forget(self, group, wait=True):
         self.cache = {key: tokens for key, tokens in self.cache.items() if key[1] != group}
 
     def close(self):

@@ -1,0 +1,107 @@
+"""Receiving from a child process: on a thread, or for a time in an event loop."""
+
+import asyncio
+import contextlib
+import pickle
+import selectors
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+_HEAD = struct.Struct("<Q")  # the length of the pickle that follows
+_READ_BYTES = 2**18
+
+
+def framed(message: object) -> bytes:
+    data = pickle.dumps(message)
+    return _HEAD.pack(len(data)) + data
+
+
+class Inlet:
+    """Reads `framed` messages from a socket, in order. If the sender has gone, that is an EOFError or an OSError."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._connection = connection
+        self._readable = selectors.DefaultSelector()
+        self._readable.register(connection, selectors.EVENT_READ)
+        self._landing = memoryview(bytearray(_READ_BYTES))
+        self._unfinished = bytearray()
+        self._arrived: deque[object] = deque()
+        self._take: Callable[[object], None] | None = None
+        self._reading = threading.Lock()
+        self._ended: Future[None] = Future()
+        self._not_lent = threading.Event()
+        self._not_lent.set()
+
+    def receive(self) -> object:
+        """Wait for one message. Only before `run`."""
+        while not self._arrived:
+            self._readable.select()
+            self._read()
+        return self._arrived.popleft()
+
+    def run(self, take: Callable[[object], None]) -> None:
+        """Give each message to `take`, until None arrives. What `take` raises is raised here, wherever it ran."""
+        self._take = take
+        while self._hand_over():
+            self._readable.select()
+            self._not_lent.wait()
+        self._ended.result()
+
+    @contextlib.contextmanager
+    def lent_to(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        """Have the running loop do the work of `run`.
+
+        A thread cannot rely on the interpreter lock beside a busy loop. Each of the loop's system calls frees the lock
+        for too short a time to take it, and yet restarts the timer after which a thread may demand it.
+        """
+        with contextlib.ExitStack() as stack:
+
+            def on_readable() -> None:
+                if not self._hand_over():
+                    stack.close()
+
+            # The thread goes on if the socket is closed already, or if the loop cannot watch one, as on Windows.
+            with contextlib.suppress(OSError, NotImplementedError):
+                watched = stack.enter_context(self._connection.dup())  # which `close` cannot take from under the loop
+                loop.add_reader(watched, on_readable)
+                stack.callback(loop.remove_reader, watched)
+                self._not_lent.clear()
+                stack.callback(self._not_lent.set)
+            yield
+
+    def close(self) -> None:
+        self._readable.close()
+        self._connection.close()
+
+    def _hand_over(self) -> bool:
+        """Whether more may come."""
+        with self._reading:
+            if self._take and not self._ended.done():
+                try:
+                    if not self._arrived:
+                        self._read()
+                    while self._arrived:
+                        if (message := self._arrived.popleft()) is None:
+                            self._ended.set_result(None)
+                            break
+                        self._take(message)
+                except Exception as error:  # noqa: BLE001
+                    self._ended.set_exception(error)
+            return not self._ended.done()
+
+    def _read(self) -> None:
+        """Go on for as long as a first message keeps coming, since its sender waits meanwhile."""
+        data = self._unfinished
+        with contextlib.suppress(BlockingIOError):
+            while not self._arrived:
+                if not (count := self._connection.recv_into(self._landing)):
+                    raise EOFError
+                data += self._landing[:count]
+                while len(data) >= _HEAD.size and len(data) >= (end := _HEAD.size + _HEAD.unpack_from(data)[0]):
+                    self._arrived.append(pickle.loads(memoryview(data)[_HEAD.size : end]))
+                    del data[:end]

@@ -1,0 +1,114 @@
+"""Reading a child's messages, on a thread and in an event loop."""
+
+import asyncio
+import random
+import socket
+import threading
+from concurrent.futures import Future
+from contextlib import closing
+from itertools import groupby
+from queue import SimpleQueue
+
+import pytest
+
+from rwkv7.engine.inlet import Inlet, framed
+
+
+class Link:
+    """An inlet that runs on a thread, and the other end of its socket."""
+
+    def __init__(self):
+        ours, self.sender = socket.socketpair()
+        self.inlet, self.taken, self.ended = Inlet(ours), SimpleQueue(), Future()
+        self.thread = threading.Thread(target=self._run, daemon=True)
+
+    def _run(self):
+        try:
+            with closing(self.inlet):
+                self.inlet.run(self._take)
+            self.ended.set_result(None)
+        except (EOFError, ValueError) as error:
+            self.ended.set_exception(error)
+
+    def _take(self, message):
+        if message == "bad":
+            raise ValueError(message)
+        self.taken.put((message, threading.current_thread()))
+
+    def reader_of(self, message):
+        self.sender.sendall(framed(message))
+        taken, thread = self.taken.get(timeout=30)
+        assert taken == message
+        return thread
+
+
+@pytest.fixture
+def link():
+    link = Link()
+    with link.sender:
+        yield link
+
+
+def test_a_loop_reads_while_it_is_lent_to_and_then_the_thread_again(link):
+    async def lend():
+        with link.inlet.lent_to(asyncio.get_running_loop()):
+            return [await asyncio.to_thread(link.reader_of, number) for number in range(20)]
+
+    link.thread.start()
+    assert link.reader_of("before") is link.thread
+    assert set(asyncio.run(lend())[1:]) == {threading.current_thread()}  # the thread may have been on its way
+    assert link.reader_of("after") is link.thread
+
+
+def test_messages_of_any_size_cut_anywhere_keep_their_order_as_the_reader_changes(link):
+    rng = random.Random(0)
+    messages = [rng.randbytes(rng.choice([0, 1, 7, 300, 2**18, 2**20])) for _ in range(200)]
+    data = memoryview(b"".join(map(framed, [*messages, None])))
+
+    def send():
+        at = 0
+        while at < len(data):
+            at += link.sender.send(data[at : at + rng.choice([1, 5, 1000, 2**19])])
+
+    async def lend_now_and_then():
+        while not link.ended.done():
+            count = link.taken.qsize()
+            with link.inlet.lent_to(asyncio.get_running_loop()):
+                while link.taken.qsize() < count + 10 and not link.ended.done():
+                    await asyncio.sleep(0)
+            while link.taken.qsize() < count + 20 and not link.ended.done():
+                await asyncio.sleep(0.001)
+
+    threading.Thread(target=send, daemon=True).start()
+    assert link.inlet.receive() == messages[0]
+    link.thread.start()
+    asyncio.run(asyncio.wait_for(lend_now_and_then(), 60))
+    taken, readers = zip(*(link.taken.get() for _ in range(link.taken.qsize())), strict=True)
+    assert list(taken) == messages[1:] and len(list(groupby(readers))) > 1
+    assert link.ended.exception() is None
+
+
+@pytest.mark.parametrize(
+    ("last", "error"), [(framed(None), type(None)), (framed("cut")[:-1], EOFError), (framed("bad"), ValueError)]
+)
+def test_an_ending_that_the_loop_reads_reaches_the_thread(link, last, error):
+    async def lend():
+        loop = asyncio.get_running_loop()
+        with link.inlet.lent_to(loop):
+            for number in range(2):
+                await asyncio.to_thread(link.reader_of, number)
+            link.sender.sendall(framed("last words") + last)
+            link.sender.close()
+            assert type(await asyncio.to_thread(link.ended.exception, 30)) is error
+        with link.inlet.lent_to(loop):  # a server may start just after its engine has died
+            pass
+
+    link.thread.start()
+    asyncio.run(lend())
+    assert link.taken.get_nowait()[0] == "last words"
+
+
+def test_the_thread_goes_on_beside_a_loop_that_cannot_watch_a_socket(link):
+    link.thread.start()
+    with link.inlet.lent_to(asyncio.AbstractEventLoop()):
+        assert [link.reader_of(number) for number in range(3)] == [link.thread] * 3
