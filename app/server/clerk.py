@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from rwkv7.sessions.job import Job
 
@@ -13,6 +14,7 @@ class Clerk:
     """Keeps one thread busy. With one for each turn, a crowd's would take the interpreter lock from the event loop."""
 
     def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)  # its own, as slow turns may have taken all the others
         self._waiting: deque[tuple[Job, asyncio.Future[None]]] = deque()
         self._working: asyncio.Task[None] | None = None
 
@@ -27,7 +29,7 @@ class Clerk:
         while self._waiting:
             batch = dict(self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH)))
             try:
-                errors = await asyncio.to_thread(_commit_all, list(batch))
+                errors = await asyncio.get_running_loop().run_in_executor(self._thread, _commit_all, list(batch))
             except RuntimeError as error:  # no thread could be started
                 errors = dict.fromkeys(batch, error)
             for job, committed in batch.items():

@@ -180,7 +180,7 @@ class Catalog:
         with contextlib.suppress(StoreError):
             current = self.store.load(session.key)
             if not current or current.group != session.group:
-                self._states.erase(session.group)
+                self._states.erase(session.group, wait=False)  # other sessions' commits may be queued behind this
 
     def _create(self, log: Log) -> None:
         try:

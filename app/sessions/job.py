@@ -22,6 +22,7 @@ class Job:
 
     Blocking callers use `wait` or `stream`. An event loop takes their steps itself: `start`; after each wake-up
     `collect`, and `proceed` on a thread if it is `blocked`, until `done`; and in every case `close`.
+    If it `can_share_commit`, `begin_commit` may take the place of `proceed`.
     A job is only ever blocked if it has a writer, or a long prompt and a reply with a thought or tool calls.
     """
 

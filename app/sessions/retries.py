@@ -5,6 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rwkv7.chat.recorded import RecordedReply, record
 from rwkv7.chat.reply import Reply
@@ -33,6 +34,15 @@ class Attempt:
         return Receipt(self.request, record(reply), self.key, self.is_retry)
 
 
+class _Unanswered(NamedTuple):
+    attempt: Attempt
+    since: float
+    commits_at: float | None = None  # `Session.updated` of its turn, which a retry may see before `committed` is called
+
+    def is_answered_in(self, session: Session, receipt: Receipt) -> bool:
+        return session.updated == self.commits_at or (receipt.by_retry and session.updated >= self.since)
+
+
 class Retries:
     """Without a key, a retry may belong to the last turn or to a later call with the same words that never became one.
 
@@ -42,7 +52,7 @@ class Retries:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._lock = threading.Lock()
-        self._unanswered: OrderedDict[tuple[Key, str], tuple[Attempt, float]] = OrderedDict()
+        self._unanswered: OrderedDict[tuple[Key, str], _Unanswered] = OrderedDict()
 
     def arrive(self, key: Key, attempt: Attempt) -> None:
         """Call this before anything can refuse the attempt."""
@@ -50,9 +60,9 @@ class Retries:
             return
         now, unanswered = time.time(), self._unanswered
         with self._lock:
-            unanswered[key, attempt.request] = attempt, now
+            unanswered[key, attempt.request] = _Unanswered(attempt, now)
             unanswered.move_to_end((key, attempt.request))
-            while len(unanswered) > _REMEMBER_MOST or next(iter(unanswered.values()))[1] < now - _REMEMBER_SECONDS:
+            while len(unanswered) > _REMEMBER_MOST or next(iter(unanswered.values())).since < now - _REMEMBER_SECONDS:
                 unanswered.popitem(last=False)
 
     def earlier_reply(self, session: Session, attempt: Attempt) -> Reply | None:
@@ -66,16 +76,22 @@ class Retries:
         if not receipt or receipt.request != attempt.request or time.time() - session.updated > RETRY_SECONDS:
             return None
         if attempt.is_retry:
-            unanswered, since = self._unanswered.get((session.key, attempt.request), (None, 0.0))
-            answered_elsewhere = receipt.by_retry and session.updated >= since
-            return RecordedReply(receipt.reply) if answered_elsewhere or not unanswered else None
+            first = self._unanswered.get((session.key, attempt.request))
+            return RecordedReply(receipt.reply) if not first or first.is_answered_in(session, receipt) else None
         # The user has said the same again. Its retry may reach another process, or this one after a restart.
         with contextlib.suppress(StoreError):
             self._store.drop_receipt(session)
         return None
 
+    def committing(self, session: Session, attempt: Attempt) -> None:
+        """Call this before the store is given `session`, with the attempt's turn."""
+        with self._lock:
+            first = self._unanswered.get((session.key, attempt.request))
+            if first and attempt is first.attempt:
+                self._unanswered[session.key, attempt.request] = first._replace(commits_at=session.updated)
+
     def committed(self, key: Key, attempt: Attempt) -> None:
         with self._lock:
-            latest, _ = self._unanswered.get((key, attempt.request), (None, 0))
-            if latest and (attempt.is_retry or attempt is latest):
+            first = self._unanswered.get((key, attempt.request))
+            if first and (attempt.is_retry or attempt is first.attempt):
                 del self._unanswered[key, attempt.request]

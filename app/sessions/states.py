@@ -48,7 +48,8 @@ class FiledStates:
             with self._optional():
                 self._folder.open_group(group)
 
-    def erase(self, group: str) -> None:
+    def erase(self, group: str, *, wait: bool = True) -> None:
+        """`wait` is for an engine, whose step may take a CPU many seconds."""
         if self._folder:
             with _explained():
                 self._folder.erase(group)
@@ -88,10 +89,10 @@ class LiveStates(FiledStates):
         self._engine = engine
         self._reader = reader
 
-    def erase(self, group: str) -> None:
+    def erase(self, group: str, *, wait: bool = True) -> None:
         super().erase(group)
         with contextlib.suppress(EngineError), _explained():  # an engine that has stopped holds nothing
-            self._engine.forget(group)
+            self._engine.forget(group, wait=wait)
 
     def copy(self, source: Session, target: Session) -> None:
         if (mark := target.mark) and mark.position:

@@ -11,7 +11,7 @@ class Store(Protocol):
 
     @property
     def is_at_hand(self) -> bool:
-        """Whether `load` and `has_at_least` wait for no lock and no network."""
+        """Whether it is on this machine, and `load` and `has_at_least` wait for no lock."""
 
     def check(self) -> None:
         """Raise if it cannot be used, and warn if it may lose what it has acknowledged."""

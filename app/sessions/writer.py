@@ -111,6 +111,8 @@ class Writer:
             receipt=None if keyed else receipt,
         )
         turn = dataclasses.replace(turn, receipt=receipt if keyed else None)
+        if self._attempt:
+            self._desk.retries.committing(session, self._attempt)
         write = self._desk.catalog.begin_commit(session, [turn], shortens=self._kept < self._session.turns)
 
         def finish() -> Session:

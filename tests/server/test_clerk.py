@@ -14,15 +14,17 @@ from rwkv7.server.app import create_app
 from rwkv7.server.clerk import Clerk
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.errors import SessionConflict, StoreFull
-from rwkv7.sessions.job import INLINE_TOKENS
+from rwkv7.sessions.job import INLINE_TOKENS, Answered
+from rwkv7.sessions.log import LOCAL, Key
 from rwkv7.sessions.options import SessionOptions
+from rwkv7.sessions.retries import Attempt
 from rwkv7.sessions.service import Service
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def open_service(folder):
-    return closing(Service(ScriptedEngine(">\nFine."), TEMPLATES["g1"], SessionOptions(data_dir=folder)))
+def open_service(folder, **options):
+    return closing(Service(ScriptedEngine(">\nFine."), TEMPLATES["g1"], SessionOptions(data_dir=folder, **options)))
 
 
 @pytest.fixture
@@ -32,8 +34,8 @@ def service(tmp_path):
         yield service
 
 
-def ended_turn(service, name, messages=HELLO):
-    job = service.chat(messages, SamplingParams(), Context(session_id=name))
+def ended_turn(service, name, messages=HELLO, attempt=None):
+    job = service.chat(messages, SamplingParams(), Context(session_id=name, attempt=attempt))
     job.start(lambda: None, streaming=True)
     job.collect()
     assert job.blocked
@@ -91,6 +93,22 @@ def test_a_turn_that_fails_or_is_given_up_leaves_the_rest_of_its_batch_alone(ser
     assert stored(tmp_path) == {*"abde"}
 
 
+def test_a_turn_of_an_erased_session_fails_without_waiting_for_the_engine(service, tmp_path, monkeypatch):
+    service.chat(HELLO, SamplingParams(), Context(session_id="erased")).wait()
+    jobs, waits = [ended_turn(service, name) for name in ("erased", "b")], []
+    service.catalog.delete(Key(LOCAL, "erased"))
+    monkeypatch.setattr(service.engine, "forget", lambda group, wait=True: waits.append(wait))
+    assert commit_together(jobs) == [SessionConflict, None]
+    assert waits == [False] and stored(tmp_path) == {"b"}
+
+
+def test_a_retry_is_a_replay_once_its_turn_is_stored_though_others_of_the_batch_come_first(service):
+    first, _ = (ended_turn(service, name, attempt=Attempt("same")).begin_commit() for name in "ab")
+    first()  # which writes for both
+    retry = Context(session_id="b", attempt=Attempt("same", is_retry=True))
+    assert isinstance(service.chat(HELLO, SamplingParams(), retry), Answered)
+
+
 def test_a_full_disk_fails_every_turn_of_the_batch(service, tmp_path):
     jobs = [ended_turn(service, name) for name in "abc"]
     service.catalog.store._database._writer.execute("PRAGMA max_page_count = 1")
@@ -104,3 +122,12 @@ def test_nothing_queues_behind_a_long_turn_or_a_lost_state(service):
     service.chat(HELLO, SamplingParams(), Context(session_id="lost")).wait()
     service.engine.cache.clear()
     assert not ended_turn(service, "lost").can_share_commit
+
+
+@pytest.mark.replicas
+@pytest.mark.parametrize(("option", "server"), [("session_store", "valkey"), ("state_store", "s3")])
+def test_nothing_queues_behind_another_machine(tmp_path, request, option, server):
+    backend = request.getfixturevalue(server)
+    with open_service(tmp_path, **{option: backend.new_url() if server == "s3" else backend.url}) as service:
+        service.chat(HELLO, SamplingParams(), Context(session_id="first")).wait()
+        assert not ended_turn(service, "second").can_share_commit

@@ -115,6 +115,11 @@ def test_the_id_of_an_abandoned_response_names_no_later_one(service):
         service.responses.note(LOCAL, abandoned)
 
 
+def test_no_commit_queues_behind_a_response_which_may_copy_a_chain(service):
+    respond(service, "one")
+    assert not prepare(service, "two")[1].can_share_commit
+
+
 def test_another_owner_finds_nothing(service):
     first = respond(service, "a", owner="ada")
     for attempt in (service.responses.note, service.responses.delete, lambda *_: respond(service, "b", first)):
