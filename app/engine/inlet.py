@@ -11,13 +11,20 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-_HEAD = struct.Struct("<Q")  # the length of the pickle that follows
+import numpy as np
+
+_HEAD = struct.Struct("<Q?")  # the length of what follows, and whether that is an array of the next pickle
 _READ_BYTES = 2**18
 
 
-def framed(message: object) -> bytes:
-    data = pickle.dumps(message)
-    return _HEAD.pack(len(data)) + data
+def framed(message: object) -> Iterator[bytes | memoryview]:
+    """The pieces to send. Arrays stay out of the pickle, since every stream would wait while a state is copied."""
+    arrays: list[pickle.PickleBuffer] = []
+    data = pickle.dumps(message, protocol=5, buffer_callback=arrays.append)
+    for array in map(pickle.PickleBuffer.raw, arrays):
+        yield _HEAD.pack(len(array), True)
+        yield array
+    yield _HEAD.pack(len(data), False) + data
 
 
 class Inlet:
@@ -30,6 +37,8 @@ class Inlet:
         self._readable.register(connection, selectors.EVENT_READ)
         self._landing = memoryview(bytearray(_READ_BYTES))
         self._unfinished = bytearray()
+        self._arrays: list[memoryview] = []
+        self._unfilled = memoryview(b"")  # of the last array
         self._arrived: deque[object] = deque()
         self._take: Callable[[object], None] | None = None
         self._reading = threading.Lock()
@@ -96,12 +105,29 @@ class Inlet:
 
     def _read(self) -> None:
         """Go on for as long as a first message keeps coming, since its sender waits meanwhile."""
-        data = self._unfinished
         with contextlib.suppress(BlockingIOError):
             while not self._arrived:
-                if not (count := self._connection.recv_into(self._landing)):
+                if not (count := self._connection.recv_into(self._unfilled or self._landing)):
                     raise EOFError
-                data += self._landing[:count]
-                while len(data) >= _HEAD.size and len(data) >= (end := _HEAD.size + _HEAD.unpack_from(data)[0]):
-                    self._arrived.append(pickle.loads(memoryview(data)[_HEAD.size : end]))
-                    del data[:end]
+                if self._unfilled:
+                    self._unfilled = self._unfilled[count:]
+                else:
+                    self._unfinished += self._landing[:count]
+                    self._unpack()
+
+    def _unpack(self) -> None:
+        data = self._unfinished
+        while len(data) >= _HEAD.size:
+            length, is_array = _HEAD.unpack_from(data)
+            end = _HEAD.size + length
+            if is_array:
+                array, start = np.empty(length, np.uint8).data, data[_HEAD.size : end]
+                array[: len(start)] = start
+                self._arrays.append(array)
+                self._unfilled = array[len(start) :]
+            elif len(data) >= end:
+                self._arrived.append(pickle.loads(data[_HEAD.size : end], buffers=self._arrays))
+                self._arrays, self._unfilled = [], memoryview(b"")  # even an empty view would keep its array
+            else:
+                return
+            del data[:end]

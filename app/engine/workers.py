@@ -206,7 +206,8 @@ def _serve(options: EngineOptions, commands: socket.socket, reports: socket.sock
 
     def send(message: object) -> None:
         with sending:
-            reports.sendall(framed(message))
+            for piece in framed(message):
+                reports.sendall(piece)
 
     logger = logging.getLogger("rwkv7")
     logger.setLevel(log_level)

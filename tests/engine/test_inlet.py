@@ -9,9 +9,14 @@ from contextlib import closing
 from itertools import groupby
 from queue import SimpleQueue
 
+import numpy as np
 import pytest
 
 from rwkv7.engine.inlet import Inlet, framed
+
+
+def wire(*messages):
+    return b"".join(piece for message in messages for piece in framed(message))
 
 
 class Link:
@@ -36,7 +41,7 @@ class Link:
         self.taken.put((message, threading.current_thread()))
 
     def reader_of(self, message):
-        self.sender.sendall(framed(message))
+        self.sender.sendall(wire(message))
         taken, thread = self.taken.get(timeout=30)
         assert taken == message
         return thread
@@ -62,8 +67,11 @@ def test_a_loop_reads_while_it_is_lent_to_and_then_the_thread_again(link):
 
 def test_messages_of_any_size_cut_anywhere_keep_their_order_as_the_reader_changes(link):
     rng = random.Random(0)
-    messages = [rng.randbytes(rng.choice([0, 1, 7, 300, 2**18, 2**20])) for _ in range(200)]
-    data = memoryview(b"".join(map(framed, [*messages, None])))
+    contents = [
+        [rng.randbytes(rng.choice([0, 1, 7, 300, 2**18, 2**20])) for _ in range(rng.randrange(4))] for _ in range(200)
+    ]
+    messages = [[rng.choice([part, np.frombuffer(part, np.uint8)]) for part in parts] for parts in contents]
+    data = memoryview(wire(*messages, None))
 
     def send():
         at = 0
@@ -80,16 +88,23 @@ def test_messages_of_any_size_cut_anywhere_keep_their_order_as_the_reader_change
                 await asyncio.sleep(0.001)
 
     threading.Thread(target=send, daemon=True).start()
-    assert link.inlet.receive() == messages[0]
+    assert list(map(bytes, link.inlet.receive())) == contents[0]
     link.thread.start()
     asyncio.run(asyncio.wait_for(lend_now_and_then(), 60))
     taken, readers = zip(*(link.taken.get() for _ in range(link.taken.qsize())), strict=True)
-    assert list(taken) == messages[1:] and len(list(groupby(readers))) > 1
+    assert [list(map(bytes, message)) for message in taken] == contents[1:] and len(list(groupby(readers))) > 1
     assert link.ended.exception() is None
 
 
 @pytest.mark.parametrize(
-    ("last", "error"), [(framed(None), type(None)), (framed("cut")[:-1], EOFError), (framed("bad"), ValueError)]
+    ("last", "error"),
+    [
+        (wire(None), type(None)),
+        (wire("cut")[:-1], EOFError),
+        (wire(np.zeros(100))[:400], EOFError),
+        (wire("bad"), ValueError),
+    ],
+    ids=["none", "cut", "cut in an array", "bad"],
 )
 def test_an_ending_that_the_loop_reads_reaches_the_thread(link, last, error):
     async def lend():
@@ -97,7 +112,7 @@ def test_an_ending_that_the_loop_reads_reaches_the_thread(link, last, error):
         with link.inlet.lent_to(loop):
             for number in range(2):
                 await asyncio.to_thread(link.reader_of, number)
-            link.sender.sendall(framed("last words") + last)
+            link.sender.sendall(wire("last words") + last)
             link.sender.close()
             assert type(await asyncio.to_thread(link.ended.exception, 30)) is error
         with link.inlet.lent_to(loop):  # a server may start just after its engine has died
@@ -106,6 +121,13 @@ def test_an_ending_that_the_loop_reads_reaches_the_thread(link, last, error):
     link.thread.start()
     asyncio.run(lend())
     assert link.taken.get_nowait()[0] == "last words"
+
+
+def test_an_array_is_sent_from_where_it_lies_and_keeps_its_shape(link):
+    state = np.arange(24, dtype=np.float16).reshape(2, 3, 4)
+    assert any(np.shares_memory(np.frombuffer(piece, np.uint8), state) for piece in framed(state))
+    link.sender.sendall(wire(state))
+    np.testing.assert_array_equal(link.inlet.receive(), state, strict=True)
 
 
 def test_the_thread_goes_on_beside_a_loop_that_cannot_watch_a_socket(link):
