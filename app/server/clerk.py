@@ -15,6 +15,7 @@ class Clerk:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)  # its own, as slow turns may have taken all the others
+        self._thread.submit(lambda: None)  # A later failure to start it would leave refused turns queued.
         self._waiting: deque[tuple[Job, asyncio.Future[None]]] = deque()
         self._working: asyncio.Task[None] | None = None
 
@@ -28,10 +29,7 @@ class Clerk:
     async def _work(self) -> None:
         while self._waiting:
             batch = dict(self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH)))
-            try:
-                errors = await asyncio.get_running_loop().run_in_executor(self._thread, _commit_all, list(batch))
-            except RuntimeError as error:  # no thread could be started
-                errors = dict.fromkeys(batch, error)
+            errors = await asyncio.get_running_loop().run_in_executor(self._thread, _commit_all, list(batch))
             for job, committed in batch.items():
                 failure = errors.pop(job, None)
                 if committed.cancelled():

@@ -2,6 +2,8 @@
 
 import asyncio
 import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import httpx
@@ -107,6 +109,22 @@ def test_a_retry_is_a_replay_once_its_turn_is_stored_though_others_of_the_batch_
     first()  # which writes for both
     retry = Context(session_id="b", attempt=Attempt("same", is_retry=True))
     assert isinstance(service.chat(HELLO, SamplingParams(), retry), Answered)
+
+
+def test_a_turn_is_committed_while_the_loops_threads_are_taken_and_none_can_start(service, tmp_path, monkeypatch):
+    clerk, job, committed = Clerk(), ended_turn(service, "a"), threading.Event()
+
+    async def commit():
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        slow_turn = loop.run_in_executor(None, committed.wait, 30)
+        with monkeypatch.context() as patch:
+            patch.delattr(threading.Thread, "start")
+            await asyncio.wait_for(clerk.commit(job), 60)
+        committed.set()
+        return await slow_turn
+
+    assert asyncio.run(commit()) and stored(tmp_path) == {"a"}
 
 
 def test_a_full_disk_fails_every_turn_of_the_batch(service, tmp_path):
