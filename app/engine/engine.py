@@ -106,10 +106,13 @@ class Engine:
         return self._positions.get(request_id, 0)
 
     def reporting_here(self) -> AbstractContextManager[None]:
-        """While this is open, an isolated engine calls `deliver` in the running event loop, where it is never late."""
+        """While this is open, an isolated engine calls `deliver` in the running event loop, if that can watch a socket.
+
+        The loop must not call a method that blocks, `close` included: it would wait for what only it can read.
+        """
         return self._worker.reporting_in(asyncio.get_running_loop())
 
-    # The next five block, so they are not for an event loop or for `deliver`.
+    # The next six block, so they are not for an event loop or for `deliver`.
 
     def read_state(self, snapshot: Snapshot) -> StoredState | None:
         """From wherever it is cached."""

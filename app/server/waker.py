@@ -1,4 +1,4 @@
-"""Waking many tasks from an engine thread at the price of one wake-up of their event loop."""
+"""Waking many tasks as an engine reports, at the price of one wake-up of their event loop."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ _EVENTS_PER_PASS = 32
 
 
 class Waker:
-    """Sets events of one event loop from other threads, in the order asked.
+    """Sets events of one event loop from any thread, in the order asked.
 
     An engine step updates hundreds of streams. `call_soon_threadsafe` for each would cost more than their events do.
     """
@@ -22,7 +22,7 @@ class Waker:
         self._scheduled = False
 
     def setter(self, event: asyncio.Event) -> Callable[[], None]:
-        """`event.set` for other threads. Call this in the event loop."""
+        """`event.set` for any thread. Call this in the event loop."""
         loop = asyncio.get_running_loop()
 
         def wake() -> None:

@@ -62,7 +62,7 @@ class Job:
         return max(map(self._engine.progress, running), default=0), first.prompt_tokens
 
     def start(self, wake: Callable[[], None], *, streaming: bool) -> None:
-        """Submit the requests. An engine thread calls `wake` when there is something to collect."""
+        """Submit the requests. The engine calls `wake`, from any thread, when there is something to collect."""
         append = self._updates.append
         every_token = streaming or any(reply.stops_itself for reply in self.replies)
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from random_model import random_weights, write_random_model
 
 from rwkv7.engine.engine import Engine
 from rwkv7.engine.errors import RequestError
+from rwkv7.engine.loop import Loop
 from rwkv7.engine.messages import STATE_MISSING
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.state_folder import StateFolder
@@ -94,6 +96,15 @@ def test_a_damaged_or_foreign_file_is_a_miss_that_harms_no_other(options, tmp_pa
     for other in (replace(options, model=str(tmp_path / "other.pth")), replace(options, dtype="float32")):
         with Engine(other) as engine:
             assert resume(engine, 2).end().error == STATE_MISSING
+
+
+def test_forgetting_need_not_wait_for_a_loop_that_is_held_up(options, monkeypatch):
+    returned, in_time, handle = threading.Event(), [], Loop._handle
+    monkeypatch.setattr(Loop, "_handle", lambda *arguments: in_time.append(returned.wait(30)) or handle(*arguments))
+    with Engine(options) as engine:
+        engine.forget(STATES[0].group, wait=False)
+        returned.set()
+    assert in_time and all(in_time)
 
 
 @pytest.mark.parametrize("wait", [True, False])
