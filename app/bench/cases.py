@@ -36,6 +36,7 @@ class Result:
     state_terabytes_per_second: float | None = None
     first_token_ms: float | None = None
     longest_pause_ms: float | None = None
+    long_prompt_pause_ms: float | None = None  # the longest of those between its sending and its answer
     peers: dict[str, float] = field(default_factory=dict)  # tokens a second
 
     def as_json(self) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import time
 from collections.abc import Sequence
 from itertools import pairwise
@@ -43,8 +44,16 @@ async def _time(url: str, case: Case, prompt_tokens: int, long_prompt: int | Non
     beside = asyncio.create_task(complete(document, 1)) if document else None
     replies = [reply for rounds in await clients for reply in rounds]
     seconds = (time.perf_counter() - start) / ROUNDS
-    if beside:
-        await beside
-    pauses = [later - earlier for reply in replies for earlier, later in pairwise(reply.arrivals)]
     first = median(reply.first_token_seconds for reply in replies)
-    return Result(case, seconds, first_token_ms=1000 * first, longest_pause_ms=1000 * max(pauses, default=0))
+    result = Result(case, seconds, first_token_ms=1000 * first)
+    if beside:
+        read = await beside
+        result.long_prompt_pause_ms = _longest_pause_ms(replies, read.sent, read.arrivals[-1])
+    result.longest_pause_ms = _longest_pause_ms(replies)
+    return result
+
+
+def _longest_pause_ms(replies: Sequence[Stream], start: float = -math.inf, end: float = math.inf) -> float:
+    """A pause counts whole if any of it lies between `start` and `end`."""
+    pauses = (pause for reply in replies for pause in pairwise(reply.arrivals))
+    return 1000 * max((later - earlier for earlier, later in pauses if later > start and earlier < end), default=0)

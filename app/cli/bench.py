@@ -26,6 +26,7 @@ _COLUMNS = {
     "state_terabytes_per_second": ("state TB/s", ".2f"),
     "first_token_ms": ("first token, ms", ",.1f"),
     "longest_pause_ms": ("longest pause, ms", ",.1f"),
+    "long_prompt_pause_ms": ("during the long prompt", ",.1f"),
     "rwkv": ("rwkv, tokens/s", ",.1f"),
     "fla": ("fla, tokens/s", ",.1f"),
 }

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from server import RWKV7, environment, serve
 
 from rwkv7.bench.cases import Case, parse_cases
 from rwkv7.bench.forward import _passes
-from rwkv7.bench.http import time_server
+from rwkv7.bench.http import _longest_pause_ms, time_server
 from rwkv7.bench.limits import Ceilings
 from rwkv7.engine.errors import RequestError
 from rwkv7.model.placement import Placement
@@ -46,14 +47,21 @@ def test_generation_prints_a_table(model):
 
 def test_a_running_server(model):
     with serve(model, "--device", "cpu", "--api-key", "k") as server:
-        options = ["--cases", "3x4", "--long-prompt", 600, "--api-key", "k", "--json"]
+        options = ["--cases", "3x4", "--long-prompt", 3000, "--api-key", "k", "--json"]
         (result,) = json.loads(bench("--url", f"{server.url}/v1", *options))
         assert {"tokens_per_second", "first_token_ms"} <= result.keys()
+        assert 0 < result["long_prompt_pause_ms"] <= result["longest_pause_ms"]
         for path, key, cause in [("/elsewhere", "k", "status 404"), ("", None, "needs a key"), ("", "a\nb", "ASCII")]:
             with pytest.raises(RequestError, match=cause):
                 time_server(server.url + path, [Case(1, 1)], 4, None, key)
     with pytest.raises(RequestError, match="is a server running there"):
         time_server(server.url, [Case(1, 1)], 4, None)
+
+
+@pytest.mark.parametrize(("span", "seconds"), [((), 9), ((6.5, 7.5), 2), ((4, 7), 5), ((7, 12), 9), ((30, 40), 0)])
+def test_a_pause_counts_whole_in_a_span_that_holds_any_of_it(span, seconds):
+    replies = [SimpleNamespace(arrivals=[0, 5, 7, 8]), SimpleNamespace(arrivals=[11, 20])]
+    assert _longest_pause_ms(replies, *span) == 1000 * seconds
 
 
 @pytest.mark.parametrize("case", [Case(40, 1), Case(40, 3), Case(3, 100), Case(2, 700)])
