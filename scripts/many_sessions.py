@@ -2,8 +2,9 @@
 
     python -P scripts/many_sessions.py
 
-The servers take one turn each in a random order, so that other work on the machine slows all alike. The two small
-ones show how far equal servers differ. The demo model's states need about 4 GB in the temporary folder.
+The servers take one turn each in a random order, so that other work on the machine slows all alike. One of the small
+ones first serves a crowd and erases it, since an engine on a CPU is a little slower after that, whatever it holds.
+The demo model's states need about 5 GB in the temporary folder.
 """
 
 import argparse
@@ -68,6 +69,10 @@ class Server:
         sizes = f"resident {memory / MIB:,.0f} MiB, state files {states / MIB:,.0f} MiB, log {log / MIB:,.1f} MiB"
         print(f"{numbers.stop:>6,} sessions: {sizes}", flush=True)
 
+    def erase(self, numbers: range) -> None:
+        for number in numbers:
+            self._http.delete(f"/sessions/s{number}").raise_for_status()
+
     def processor_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._processes)
 
@@ -92,7 +97,7 @@ def compare(few: Server, twin: Server, many: Server, sessions: int) -> None:
     for name, numbers in cases.items():
         base, *others = zip(*(block({few: active, twin: active, many: numbers()}) for _ in range(ROUNDS)), strict=True)
         print(f"{FEW} sessions: {statistics.mean(base):.0f} ms of the processor a turn")
-        for label, costs in zip(("  on another server", f"  {sessions:,}, {name}"), others, strict=True):
+        for label, costs in zip(("  after a crowd", f"  {sessions:,}, {name}"), others, strict=True):
             changes = [cost / usual - 1 for cost, usual in zip(costs, base, strict=True)]
             print(
                 f"{label}: {statistics.mean(changes):+.1%} ± {statistics.stdev(changes) / ROUNDS**0.5:.1%}", flush=True
@@ -113,6 +118,8 @@ def main() -> None:
         steps = [0, arguments.sessions // 10, arguments.sessions // 2, arguments.sessions]
         for start, stop in pairwise(steps):
             many.fill(range(start, stop))
+        twin.fill(crowd := range(FEW, arguments.sessions * 3 // 10))
+        twin.erase(crowd)
         compare(few, twin, many, arguments.sessions)
 
 
