@@ -72,6 +72,8 @@ class Inlet:
 
             def on_readable() -> None:
                 if not self._hand_over():
+                    with contextlib.suppress(OSError):  # the sender may have gone
+                        watched.shutdown(socket.SHUT_RD)  # The thread may still be waiting for what was read here.
                     stack.close()
 
             # The thread goes on if the socket is closed already, or if the loop cannot watch one, as on Windows.

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import selectors
 import socket
 import threading
 from concurrent.futures import Future
@@ -121,6 +122,28 @@ def test_an_ending_that_the_loop_reads_reaches_the_thread(link, last, error):
     link.thread.start()
     asyncio.run(lend())
     assert link.taken.get_nowait()[0] == "last words"
+
+
+def test_an_ending_that_the_loop_reads_wakes_a_thread_that_was_about_to_wait(link, monkeypatch):
+    about_to_wait, may_wait, select = threading.Event(), threading.Event(), selectors.DefaultSelector.select
+
+    def late_select(*args):
+        if threading.current_thread() is link.thread:
+            about_to_wait.set()
+            may_wait.wait(30)
+        return select(*args)
+
+    async def lend():
+        with link.inlet.lent_to(asyncio.get_running_loop()):
+            link.sender.sendall(wire("last words", None))  # and it stays open, so its closing wakes nobody
+            assert await asyncio.to_thread(link.taken.get, timeout=30) == ("last words", threading.current_thread())
+
+    monkeypatch.setattr(selectors.DefaultSelector, "select", late_select)
+    link.thread.start()
+    assert about_to_wait.wait(30)
+    asyncio.run(lend())
+    may_wait.set()
+    assert link.ended.exception(30) is None
 
 
 def test_an_array_is_sent_from_where_it_lies_and_keeps_its_shape(link):
