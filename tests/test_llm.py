@@ -174,7 +174,9 @@ def test_closing_ends_running_and_later_calls(model):
     llm.close()
 
 
-def test_the_engine_lives_as_long_as_the_llm_or_its_stream(model):
+def test_the_engine_lives_as_long_as_the_llm_or_its_stream(model, request):
+    gc.freeze()  # or the applications of earlier tests would be collected below, and their threads would end
+    request.addfinalizer(gc.unfreeze)
     before = set(threading.enumerate())
     stream = LLM(model, **EXACT).stream("a", ENDLESS)
     next(stream)

@@ -90,10 +90,11 @@ def test_a_request_leaves_nothing_for_the_garbage_collector(url, fields, last_by
                     received += more
 
     ask(1)
-    gc.collect()
+    gc.freeze()  # A collection here would leave some of earlier tests' garbage: S3 clients take two.
     gc.disable()
     try:
         ask(20)
         assert gc.collect() < 20
     finally:
         gc.enable()
+        gc.unfreeze()
