@@ -88,14 +88,14 @@ def block(turns: Mapping[Server, Sequence[int]]) -> list[float]:
     return [1000 * (server.processor_seconds() - before[server]) / BLOCK for server in turns]
 
 
-def compare(few: Server, twin: Server, many: Server, sessions: int) -> None:
+def compare(few: Server, used: Server, many: Server, sessions: int) -> None:
     active = [number % FEW for number in range(BLOCK)]
     cases = {
         f"{FEW} of them in use": lambda: active,
         "each turn in another": lambda: random.sample(range(sessions), BLOCK),
     }
     for name, numbers in cases.items():
-        base, *others = zip(*(block({few: active, twin: active, many: numbers()}) for _ in range(ROUNDS)), strict=True)
+        base, *others = zip(*(block({few: active, used: active, many: numbers()}) for _ in range(ROUNDS)), strict=True)
         print(f"{FEW} sessions: {statistics.mean(base):.0f} ms of the processor a turn")
         for label, costs in zip(("  after a crowd", f"  {sessions:,}, {name}"), others, strict=True):
             changes = [cost / usual - 1 for cost, usual in zip(costs, base, strict=True)]
@@ -111,16 +111,16 @@ def main() -> None:
     arguments = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        few, twin, many = (stack.enter_context(closing(Server(arguments.model, folder / name))) for name in "abc")
+        few, used, many = (stack.enter_context(closing(Server(arguments.model, folder / name))) for name in "abc")
         print(f"Budgets: {DEVICE_CACHE // MIB} MiB on the device, {HOST_CACHE // MIB} MiB on the host")
         few.fill(range(FEW))
-        twin.fill(range(FEW))
+        used.fill(range(FEW))
         steps = [0, arguments.sessions // 10, arguments.sessions // 2, arguments.sessions]
         for start, stop in pairwise(steps):
             many.fill(range(start, stop))
-        twin.fill(crowd := range(FEW, arguments.sessions * 3 // 10))
-        twin.erase(crowd)
-        compare(few, twin, many, arguments.sessions)
+        used.fill(crowd := range(FEW, arguments.sessions * 3 // 10))
+        used.erase(crowd)
+        compare(few, used, many, arguments.sessions)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ Telling a stream costs a web server tens of microseconds, so with hundreds it wo
 """
 
 _SECONDS_PER_STREAM = 320e-6  # so a few streams get each token at once
-_LONGEST_SECONDS = 0.03  # a crowd's coming and going adds up to half as much again
+_LONGEST_SECONDS = 0.03  # a crowd's coming and going can add over 20 ms to a pause
 
 
 class Pace:
