@@ -3,7 +3,7 @@
     python -P scripts/many_sessions.py
 
 The servers take one turn each in a random order, so that other work on the machine slows all alike. One of the small
-ones first serves a crowd and erases it, since an engine on a CPU is a little slower after that, whatever it holds.
+ones first serves a crowd and erases it, since an engine on a CPU can be a little slower after that, whatever it holds.
 The demo model's states need about 5 GB in the temporary folder.
 """
 
