@@ -157,7 +157,7 @@ class Engine:
         return self._usage
 
     def close(self) -> None:
-        """Returns once every durable state is in its file."""
+        """Returns once every durable state is in its file, but for those that a minute's reading does not reach."""
         atexit.unregister(self.close)
         self._ended = self._ended or "the engine is closed"
         self._worker.send(None)

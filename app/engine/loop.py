@@ -1,6 +1,7 @@
 """The engine's own thread of work: take messages, plan a step, launch it, report the one before."""
 
 import contextlib
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -30,10 +31,12 @@ from rwkv7.engine.side import Callback
 from rwkv7.engine.state_folder import StateFolder
 from rwkv7.engine.step import Outcome, Step
 
+log = logging.getLogger(__name__)
+
 Inbox = SimpleQueue[Command | Callback]
 
 _MASK_SECONDS = 0.0003  # most masks are ready by then, and their jobs join the next step instead of sitting it out
-_CLOSING_SECONDS = 5  # for reading the last replies into their sessions' states
+_CLOSING_SECONDS = 60  # for reading the last replies into their sessions' states, which a CPU does slowly
 _SHORTEST_WAIT = 0.01  # a write that is due may be waiting for a host slot
 
 
@@ -139,9 +142,15 @@ class Loop:
     def _closed(self) -> bool:
         if self._closing_by is None:
             return False
-        scheduler, late = self._scheduler, time.monotonic() > self._closing_by
+        scheduler = self._scheduler
         for job in scheduler.jobs:
-            if late or job.sampling.max_tokens or not (self._archive and any(s.durable for s in job.saves)):
+            if job.sampling.max_tokens or not (self._archive and any(s.durable for s in job.saves)):
+                scheduler.remove(job.id)
+        if time.monotonic() > self._closing_by and (unread := scheduler.jobs):
+            log.warning(
+                "No time was left to save the states of %d sessions: their next turns rebuild them", len(unread)
+            )
+            for job in unread:
                 scheduler.remove(job.id)
         scheduler.cache.hurry()
         return scheduler.cache.all_written and not scheduler.jobs

@@ -2,8 +2,10 @@
 
 import errno
 import os
+import re
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -76,6 +78,26 @@ def test_closing_a_child_process_finishes_and_writes_what_was_under_way(options)
         for index in range(len(STATES)):
             save(engine, options, index)
     assert StateFolder(options.state_folder).present(STATES) == STATES
+
+
+@pytest.mark.parametrize(("seconds_a_step", "finishes"), [(10, True), (70, False)])
+def test_closing_reads_for_a_minute_and_says_what_it_left(options, monkeypatch, caplog, seconds_a_step, finishes):
+    clock, closing, launch = SimpleNamespace(now=1), threading.Event(), Loop._launch
+
+    def launch_slowly(self, step):
+        closing.wait()
+        clock.now += seconds_a_step
+        launch(self, step)
+
+    monkeypatch.setattr(Loop, "_launch", launch_slowly)
+    monkeypatch.setattr("rwkv7.engine.loop.time", SimpleNamespace(monotonic=lambda: clock.now))
+    with Engine(options) as engine:
+        for index in range(len(STATES)):
+            save(engine, options, index)
+        monkeypatch.setattr(engine._worker, "release", closing.set)
+    left = len(STATES) - len(StateFolder(options.state_folder).present(STATES))
+    assert (left == 0) == finishes
+    assert re.findall(r"save the states of (\d+) sessions", caplog.text) == ([] if finishes else [str(left)])
 
 
 def test_a_damaged_or_foreign_file_is_a_miss_that_harms_no_other(options, tmp_path):
