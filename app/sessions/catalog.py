@@ -70,7 +70,9 @@ class Catalog:
     def turns(self, session: Session, start: int, stop: int) -> Sequence[Turn]:
         """Turns of exactly this version."""
         log = self.store.read(session.key, start, stop)
-        if not log or (log.session.group, log.session.version) != (session.group, session.version):
+        if not log or log.session.group != session.group:
+            raise SessionConflict(session.key.id, deleted=True)
+        if log.session.version != session.version:
             raise SessionConflict(session.key.id)
         return log.turns
 
@@ -167,20 +169,24 @@ class Catalog:
 
         def finish() -> None:
             try:
-                if not write():
-                    raise SessionConflict(session.key.id)
-            except (SessionConflict, StoreError):
+                written = write()
+            except StoreError:
                 self.sweep_if_erased(session)
                 raise
+            if not written:
+                gone = self.sweep_if_erased(session)
+                raise SessionConflict(session.key.id, deleted=gone and session.version > 1)  # a first one lost a race
 
         return finish
 
-    def sweep_if_erased(self, session: Session) -> None:
-        """Remove the states that were made for a session which does not exist, or no longer does."""
+    def sweep_if_erased(self, session: Session) -> bool:
+        """Remove the states that were made for a session which does not exist, or no longer does. Say if it did."""
         with contextlib.suppress(StoreError):
             current = self.store.load(session.key)
             if not current or current.group != session.group:
                 self._states.erase(session.group, wait=False)  # other sessions' commits may be queued behind this
+                return True
+        return False
 
     def _create(self, log: Log) -> None:
         try:

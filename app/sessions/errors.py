@@ -14,10 +14,11 @@ class SessionExists(RequestError):
 
 
 class SessionConflict(RequestError):
-    """Another request is writing the session, or has just done so."""
+    """Another request is writing the session, or has just changed or deleted it."""
 
-    def __init__(self, session_id: str) -> None:
-        super().__init__(f"session {session_id!r} is in use by another request; retry when that ends", "session_id")
+    def __init__(self, session_id: str, *, deleted: bool = False) -> None:
+        cause = "was deleted during this request" if deleted else "is in use by another request; retry when that ends"
+        super().__init__(f"session {session_id!r} {cause}", "session_id")
 
 
 class TooManySessions(RequestError):

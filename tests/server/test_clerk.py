@@ -104,6 +104,14 @@ def test_a_turn_of_an_erased_session_fails_without_waiting_for_the_engine(servic
     assert waits == [False] and stored(tmp_path) == {"b"}
 
 
+def test_a_turn_that_ended_before_its_session_was_erased_names_that_cause(service):
+    service.chat(HELLO, SamplingParams(), Context(session_id="erased")).wait()
+    job = ended_turn(service, "erased")
+    service.catalog.delete(Key(LOCAL, "erased"))
+    with pytest.raises(SessionConflict, match="was deleted"):
+        job.begin_commit()()
+
+
 def test_a_retry_is_a_replay_once_its_turn_is_stored_though_others_of_the_batch_come_first(service):
     first, _ = (ended_turn(service, name, attempt=Attempt("same")).begin_commit() for name in "ab")
     first()  # which writes for both

@@ -122,7 +122,7 @@ def test_a_turn_cannot_bring_back_a_session_that_was_erased_under_it(service, en
     service.catalog.delete(KEY)
     if made_again:  # and so has the same version as before
         say(service, user("New"))
-    with pytest.raises(SessionConflict):
+    with pytest.raises(SessionConflict, match="was deleted"):
         job.wait()
     assert group not in {key[1] for key in engine.cache}
     say(service, user("Hi"))
