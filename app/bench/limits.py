@@ -7,12 +7,15 @@ from typing import Self
 
 import torch
 
-from rwkv7.bench.cases import Case
+from rwkv7.bench.cases import Case, Result
 from rwkv7.bench.clock import median_seconds
+from rwkv7.engine.options import EngineOptions
 from rwkv7.kernels.multiply import multiply
-from rwkv7.model.placement import Placement
+from rwkv7.model.placement import Placement, choose_device, choose_dtype, place
+from rwkv7.model.quantization import choose_quantization
 from rwkv7.model.state import StatePool
 from rwkv7.weights.shape import ModelShape
+from rwkv7.weights.source import open_model
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +44,47 @@ class Ceilings:
         return cls(bandwidth, rate)
 
     def forward_seconds(self, case: Case, shape: ModelShape, placement: Placement) -> float:
-        head = shape.vocab * shape.width
-        body = shape.parameters - 2 * head
-        skipped = shape.layers * shape.width * shape.hidden * _ZEROS**case.total
-        moved: float = placement.weight_bytes(shape) - head * placement.weight_dtype.itemsize  # all but the embedding
-        moved -= skipped * placement.large_dtype.itemsize
-        moved += 2 * case.sequences * StatePool.slot_bytes(shape, placement)
-        operations = 2 * (body * case.total + head * case.sequences)
-        if placement.on_gpu and placement.quantization and placement.quantization.narrows_inputs:
-            operations //= 2  # eight-bit tensor cores run at twice the rate
+        return self._seconds(*_work(case, shape, placement))
+
+    def generation_seconds(self, case: Case, prompt_tokens: int, shape: ModelShape, placement: Placement) -> float:
+        """A pass over the prompts, and one for each later token. The one's operations may hide in the others' bytes."""
+        reading = _work(Case(case.sequences, prompt_tokens), shape, placement)
+        step = _work(Case(case.sequences, 1), shape, placement)
+        return self._seconds(*(once + (case.tokens - 1) * each for once, each in zip(reading, step, strict=True)))
+
+    def _seconds(self, moved: float, operations: float) -> float:
         return max(moved / self.bytes_per_second, operations / self.operations_per_second)
+
+
+def shape_and_placement(options: EngineOptions) -> tuple[ModelShape, Placement]:
+    """Without loading the model."""
+    device = choose_device(options.device)
+    shape = open_model(options.model, options.tokenizer, str(device)).checkpoint.shape
+    dtypes = choose_dtype(options.dtype), choose_dtype(options.state_dtype)
+    return shape, place(shape, device, *dtypes, choose_quantization(options.quantize, device))
+
+
+def add_generation_shares(results: list[Result], prompt_tokens: int, shape: ModelShape, placement: Placement) -> None:
+    try:
+        with placement.current():
+            ceilings = Ceilings.measure(placement)
+    except torch.OutOfMemoryError:  # a server may hold all of it
+        log.warning("%s has too little free memory to measure its limit", placement.device)
+        return
+    for result in results:
+        least = ceilings.generation_seconds(result.case, prompt_tokens, shape, placement)
+        result.share_of_limit = least / result.seconds
+
+
+def _work(case: Case, shape: ModelShape, placement: Placement) -> tuple[float, float]:
+    """The bytes and the operations of one pass."""
+    head = shape.vocab * shape.width
+    body = shape.parameters - 2 * head
+    skipped = shape.layers * shape.width * shape.hidden * _ZEROS**case.total
+    moved: float = placement.weight_bytes(shape) - head * placement.weight_dtype.itemsize  # all but the embedding
+    moved -= skipped * placement.large_dtype.itemsize
+    moved += 2 * case.sequences * StatePool.slot_bytes(shape, placement)
+    operations = 2 * (body * case.total + head * case.sequences)
+    if placement.on_gpu and placement.quantization and placement.quantization.narrows_inputs:
+        operations //= 2  # eight-bit tensor cores run at twice the rate
+    return moved, operations

@@ -1,13 +1,14 @@
 """One layer's WKV kernels alone, gates and group norm included: decode for one token a sequence, else prefill."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from rwkv7.bench.cases import Case, Result
 from rwkv7.bench.clock import median_seconds
-from rwkv7.bench.limits import Ceilings
+from rwkv7.bench.limits import Ceilings, shape_and_placement
 from rwkv7.bench.peers import fla_rates
 from rwkv7.engine.options import EngineOptions
 from rwkv7.kernels.batch import Capacity, pack
@@ -17,19 +18,16 @@ from rwkv7.kernels.wkv import WkvInputs, WkvWeights
 from rwkv7.kernels.wkv_chunk import wkv_chunk
 from rwkv7.kernels.wkv_step import wkv_step
 from rwkv7.model.graphs import Graphs
-from rwkv7.model.placement import Placement, choose_device, choose_dtype, place
+from rwkv7.model.placement import Placement
 from rwkv7.model.workspace import Workspace
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.shape import ModelShape
-from rwkv7.weights.source import open_model
 
 _ROW_TENSORS = 7  # the least that a WKV kernel moves: six inputs and the output
 
 
 def time_wkv(options: EngineOptions, cases: Sequence[Case], peers: bool) -> list[Result]:
-    device = choose_device(options.device)
-    shape = open_model(options.model, options.tokenizer, str(device)).checkpoint.shape
-    placement = place(shape, device, choose_dtype(options.dtype), choose_dtype(options.state_dtype))
+    shape, placement = shape_and_placement(replace(options, quantize=None))
     if not placement.card:
         raise LoadError("The WKV kernels are timed on a GPU in float16: choose another mode here.")
     results = []
@@ -43,7 +41,7 @@ def time_wkv(options: EngineOptions, cases: Sequence[Case], peers: bool) -> list
             if case.tokens == 1:
                 result.state_terabytes_per_second = state / seconds / 1e12
             elif peers:
-                result.peers = fla_rates(shape, device, case)
+                result.peers = fla_rates(shape, placement.device, case)
     return results
 
 

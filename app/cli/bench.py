@@ -52,6 +52,9 @@ def bench(
     long_prompt: Annotated[
         int | None, Option("--long-prompt", metavar="N", min=1, help="With --url: send N tokens beside the streams.")
     ] = None,
+    same_machine: Annotated[
+        bool, Option("--same-machine", help="With --url: the server runs --model here, so report shares of the limit.")
+    ] = False,
     peers: Annotated[
         bool, Option("--peers", help="Also time the rwkv package (forward) or flash-linear-attention (wkv).")
     ] = False,
@@ -69,12 +72,19 @@ def bench(
         raise BadParameter("a server can only be timed generating", param_hint="--mode")
     if long_prompt and not url:
         raise BadParameter("it needs --url", param_hint="--long-prompt")
+    if same_machine and not (url and model):
+        raise BadParameter("it needs --url, and the server's --model", param_hint="--same-machine")
     if peers and mode == Mode.generate:
         raise BadParameter("peers are timed in the modes forward and wkv", param_hint="--peers")
     chosen = parse_cases(cases or _CASES[mode])
     engine = EngineOptions(
         model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype, quantize=quantize
     )
+    hardware = None
+    if mode == Mode.generate and (same_machine or not url):
+        from rwkv7.bench import limits
+
+        hardware = limits.shape_and_placement(engine)  # now, so that a wrong model wastes no run
     if url:
         from rwkv7.bench.http import time_server
 
@@ -88,6 +98,8 @@ def bench(
         from rwkv7.bench.wkv import time_wkv
 
         results = (time_wkv if mode == Mode.wkv else time_forward)(engine, chosen, peers)
+    if hardware:
+        limits.add_generation_shares(results, prompt_tokens, *hardware)
     if as_json:
         print(json.dumps([result.as_json() for result in results], indent=2))
     else:

@@ -41,7 +41,7 @@ def test_json_lists_each_case_and_the_official_package(model):
 
 def test_generation_prints_a_table(model):
     lines = bench("--model", model, "--device", "cpu", "--mode", "generate", "--cases", "2x4").splitlines()
-    assert lines[0].split() == ["case", "tokens/s", "ms"]
+    assert lines[0].split() == ["case", "tokens/s", "ms", "of", "the", "limit"]
     assert lines[-1].split()[0] == "2x4"
 
 
@@ -51,6 +51,11 @@ def test_a_running_server(model):
         (result,) = json.loads(bench("--url", f"{server.url}/v1", *options))
         assert {"tokens_per_second", "first_token_ms"} <= result.keys()
         assert 0 < result["long_prompt_pause_ms"] <= result["longest_pause_ms"]
+        assert "share_of_limit" not in result
+        (result,) = json.loads(
+            bench("--url", server.url, *options, "--same-machine", "--model", model, "--device", "cpu")
+        )
+        assert result["share_of_limit"] > 0
         for path, key, cause in [("/elsewhere", "k", "status 404"), ("", None, "needs a key"), ("", "a\nb", "ASCII")]:
             with pytest.raises(RequestError, match=cause):
                 time_server(server.url + path, [Case(1, 1)], 4, None, key)
@@ -80,6 +85,20 @@ def test_limits_agree_with_those_worked_out_separately_for_an_h100(case, limit):
     half = Placement(torch.device("cpu"), torch.float16, torch.float16)
     seconds = Ceilings(3.09e12, 656e12).forward_seconds(case, synthetic_checkpoint("1.5B").shape, half)
     assert case.total / seconds == pytest.approx(limit, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("case", "prompt_tokens", "seconds"),
+    [
+        (Case(1, 1000), 1, 1000 / 1460),
+        (Case(1, 1), 8192, 8192 / 257_000),
+        (Case(256, 256), 64, 256 * 256 / 129_000),  # the prompts' operations fit into the time of the bytes
+    ],
+)
+def test_the_limit_of_generation_counts_a_pass_for_each_token(case, prompt_tokens, seconds):
+    half = Placement(torch.device("cpu"), torch.float16, torch.float16)
+    found = Ceilings(3.09e12, 656e12).generation_seconds(case, prompt_tokens, synthetic_checkpoint("1.5B").shape, half)
+    assert found == pytest.approx(seconds, rel=0.03)
 
 
 @pytest.mark.parametrize("text", ["", "1", "0x1", "1x", "1x1,", "ax2", "1x1x1"])
