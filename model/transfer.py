@@ -10,7 +10,12 @@ from numpy.typing import NDArray
 
 def to_device(values: Sequence[object] | NDArray[np.uint8], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     tensor = torch.as_tensor(values, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    pinned = torch.empty(tensor.shape, dtype=dtype, pin_memory=True)
+    # Over 32,768 elements, as five masks are, torch's own copy waits for all its threads: milliseconds on a busy host.
+    np.copyto(pinned.numpy(), tensor.numpy())
+    return pinned.to(device, non_blocking=True)
 
 
 class HostBuffer:
