@@ -1,7 +1,8 @@
-"""Following each constrained job through its grammar, on side threads, so that no other job waits for a mask."""
+"""Following each constrained job through its grammar, on side threads, so that no free job waits for a mask."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import starmap
 from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -47,9 +48,11 @@ class Guides:
     def begin(self, job: Job, grammar: str) -> None:
         self._compilers.run(partial(self._start, job, grammar), partial(self._resume, job))
 
-    def advance(self, job: Job, token: int) -> None:
+    def advance(self, tokens: Mapping[Job, int]) -> None:
+        """One task for a whole step: with one for each job, the threads keep the interpreter lock from the loop."""
         self.pending += 1
-        self._maskers.run(partial(_consume, self._matchers[job], token), partial(self._advanced, job))
+        moves = [(self._matchers[job], token) for job, token in tokens.items()]
+        self._maskers.run(lambda: list(starmap(_consume, moves)), partial(self._advanced, list(tokens)))
 
     def close(self) -> None:
         self._compilers.close()
@@ -61,9 +64,10 @@ class Guides:
         matcher, mask = self._compiled(grammar)
         return matcher.deep_copy(), mask
 
-    def _advanced(self, job: Job, result: tuple[LLMatcher, bytes]) -> None:
+    def _advanced(self, jobs: list[Job], results: list[tuple[LLMatcher, bytes]]) -> None:
         self.pending -= 1
-        self._resume(job, result)
+        for job, result in zip(jobs, results, strict=True):
+            self._resume(job, result)
 
     def _resume(self, job: Job, result: tuple[LLMatcher, bytes] | None) -> None:
         if result is None or job.ended:

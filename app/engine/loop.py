@@ -81,9 +81,8 @@ class Loop:
         growth = following.tokens / (step.tokens or 1)
         merge = not self._pace.is_due(len(step.predicting), time.monotonic(), growth)
         updates = self._scheduler.complete(step, outcome, merge)
-        for index in step.masks:
-            if not (job := step.predicting[index]).ended:
-                self._guides.advance(job, outcome.tokens[index])
+        if guided := {job: outcome.tokens[i] for i in step.masks if not (job := step.predicting[i]).ended}:
+            self._guides.advance(guided)
         if not merge and (reading := self._scheduler.reading):
             self._report(Progress({job.id: job.position for job in reading.values()}))
         if updates:
