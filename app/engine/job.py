@@ -41,6 +41,7 @@ class Job:
         self._merges = request.merge and sampling.logprobs is None and sampling.grammar is None
         self._untold_tokens: list[int] = []
         self._untold_text = ""
+        self._owes_text = True  # its last update had none, so the client's pause goes on
 
     @property
     def unread(self) -> int:
@@ -54,16 +55,17 @@ class Job:
         self.saves = deque(snapshot for snapshot in self.saves if snapshot.group != group)
 
     def receive(self, token: int, pieces: Sequence[bytes], logprobs: Logprobs | None, merge: bool) -> Update | None:
-        """With `merge` the token may be left for a later update, unless it is the first or the last."""
+        """With `merge` the token may be left for a later update, unless it is the last or text is owed."""
         self.received += 1
         stop_token, last = token in self._stop_tokens, self.received == self.sampling.max_tokens
         text = self._untold_text + self._text.add(b"" if stop_token else pieces[token], last or stop_token)
         reason: FinishReason | None = "stop" if stop_token or self._text.stopped else "length" if last else None
-        if merge and self._merges and self.received > 1 and not reason:
+        if merge and self._merges and not (reason or self._owes_text):
             self._untold_tokens.append(token)
             self._untold_text = text
             return None
         earlier, self._untold_tokens, self._untold_text = self._untold_tokens, [], ""
+        self._owes_text = not text
         scored = self.prompt_logprobs if self.received == 1 else None
         return Update(self.id, token, text, reason, self.cached, None, logprobs, scored, earlier)
 

@@ -8,6 +8,7 @@ import pytest
 from pretend_device import LIMITS, Rig, next_token, snapshot
 
 from rwkv7.engine import state_cache
+from rwkv7.engine.job import Job
 from rwkv7.engine.messages import STATE_MISSING, Request
 from rwkv7.engine.pace import Pace
 from rwkv7.engine.params import Sampling
@@ -97,6 +98,15 @@ def test_merging_holds_back_neither_the_first_token_nor_the_last():
     rig.scheduler.add(0, endless([1], merge=True))
     rig.finish()
     assert [len(update.earlier) for update in rig.updates[0]] == [0, 48]
+
+
+@pytest.mark.parametrize("text", ["山", "</a"], ids=["a character", "nearly a stop string"])
+def test_text_that_was_not_ready_when_it_was_due_does_not_wait_for_the_next_time(text):
+    job = Job(0, Request([1], Sampling(max_tokens=50, stop=("</s>",)), merge=True))
+    pieces = [bytes([byte]) for byte in range(256)]
+    due = [False, True, False, False, False]
+    updates = [job.receive(byte, pieces, None, not now) for byte, now in zip(f"a{text}b".encode(), due, strict=True)]
+    assert [update and update.text for update in updates] == ["a", "", "", text, None]
 
 
 @pytest.mark.parametrize(("streams", "step_ms", "steps"), [(1, 1, 1), (8, 1.5, 1), (256, 2.8, 10), (1024, 13, 2)])
