@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
+from operator import countOf
 
 from rwkv7.engine.errors import RequestError
 
@@ -24,7 +25,8 @@ def _parse_prompt(prompt: object) -> Prompt:
     if isinstance(prompt, str):
         return prompt
     if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
-        kinds = set(map(type, prompt))
-        if bool not in kinds and all(issubclass(kind, Integral) for kind in kinds):
-            return list(prompt if kinds == {int} else map(int, prompt))
+        if countOf(map(type, prompt), int) == len(prompt):  # the quickest test, which a server's streams wait for
+            return list(prompt)
+        if all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, prompt))):
+            return list(map(int, prompt))
     raise RequestError("prompt must be a string, a list of token ids, or a list of those", "prompt")

@@ -17,7 +17,7 @@ class Job:
         self.id = request_id
         self.sampling = sampling = request.sampling
         self.initial = request.initial
-        self._prompt = array("i", request.prompt)
+        self._prompt = array("I", request.prompt)
         self.offset, self.end = request.offset, request.offset + len(request.prompt)
         # Logits come from reading a token, so a job that generates must read at least its last one.
         resumable = 0 if request.score_prompt else self.end - bool(sampling.max_tokens)

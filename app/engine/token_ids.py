@@ -13,9 +13,9 @@ def in_vocabulary(ids: Sequence[int], vocab_size: int) -> bool:
 
 
 def checked_ids(ids: Iterable[int], vocab_size: int, param: str) -> "array[int]":
+    """A server's streams wait meanwhile. A signed array takes three times as long to fill, and Python's `max` too."""
     try:
-        tokens = array("i", ids)
-        # Unsigned, a negative id is too large. Python's `min` and `max` would hold up a server's streams.
+        tokens = array("I", ids)
         if not tokens or np.frombuffer(tokens, np.uintc).max() < vocab_size:
             return tokens
     except (TypeError, OverflowError):
