@@ -34,7 +34,9 @@ def test_perplexity_is_that_of_the_official_package(run, tmp_path):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_mode_is_compared_with_the_unquantized_model(run, mode):
     command = ["eval", HELD_OUT, "--model", "demo", "--max-tokens", 1500, "--json"]
-    exact, figures = (json.loads(run(*command, *more)[1]) for more in ([], ["--quantize", mode]))
+    (_, exact, _), (_, figures, errors) = run(*command), run(*command, "--quantize", mode)
+    assert "does not fit" not in errors  # on a full card, the comparison would be with a CPU's figures
+    exact, figures = json.loads(exact), json.loads(figures)
     assert figures["unquantized_perplexity"] == pytest.approx(exact["perplexity"], rel=1e-6)
     assert figures["perplexity"] == pytest.approx(exact["perplexity"], rel=MODES[mode])
     assert 0 < figures["kl_divergence"] < MODES[mode]
