@@ -1,8 +1,10 @@
 """Following each constrained job through its grammar, on side threads, so that no free job waits for a mask."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import starmap
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -14,6 +16,13 @@ from rwkv7.weights.tokenizer import Tokenizer
 
 _WIDEST_ROW = 10_000  # of the parser, where each optional property of an object takes four items
 _KEPT_GRAMMARS = 4
+_SLOW_SECONDS = 0.0005  # most masks take a tenth of this, and those of a `pattern` can take more
+
+
+class _Position(NamedTuple):
+    matcher: LLMatcher
+    mask: bytes
+    slow: bool = False  # to make, so the next one will probably be too
 
 
 class _Vocabulary:
@@ -42,38 +51,46 @@ class Guides:
         self._compiled = lru_cache(_KEPT_GRAMMARS)(partial(_compile, vocabulary))  # the choices of a request share one
         # A new grammar can take a second, and a mask takes well under a millisecond.
         self._compilers, self._maskers = SideThreads("grammar", 1, post), SideThreads("mask", 2, post)
-        self._matchers: WeakKeyDictionary[Job, LLMatcher] = WeakKeyDictionary()
-        self.pending = 0
+        self._slow_maskers = SideThreads("slow-mask", 2, post)
+        self._positions: WeakKeyDictionary[Job, _Position] = WeakKeyDictionary()
+        self.pending = 0  # tasks that are quick enough to wait for
 
     def begin(self, job: Job, grammar: str) -> None:
         self._compilers.run(partial(self._start, job, grammar), partial(self._resume, job))
 
     def advance(self, tokens: Mapping[Job, int]) -> None:
-        """One task for a whole step: with one for each job, the threads keep the interpreter lock from the loop."""
-        self.pending += 1
-        moves = [(self._matchers[job], token) for job, token in tokens.items()]
-        self._maskers.run(lambda: list(starmap(_consume, moves)), partial(self._advanced, list(tokens)))
+        """Quick masks share a task: with one for each, the threads keep the interpreter lock from the loop."""
+        moves = {}
+        for job, token in tokens.items():
+            matcher, _, slow = self._positions[job]
+            if slow:
+                self._slow_maskers.run(partial(_consume, matcher, token), partial(self._resume, job))
+            else:
+                moves[job] = matcher, token
+        if moves:
+            self.pending += 1
+            self._maskers.run(lambda: list(starmap(_consume, moves.values())), partial(self._advanced, list(moves)))
 
     def close(self) -> None:
-        self._compilers.close()
-        self._maskers.close()
+        for threads in (self._compilers, self._maskers, self._slow_maskers):
+            threads.close()
 
-    def _start(self, job: Job, grammar: str) -> tuple[LLMatcher, bytes] | None:
+    def _start(self, job: Job, grammar: str) -> _Position | None:
         if job.ended:
             return None
         matcher, mask = self._compiled(grammar)
-        return matcher.deep_copy(), mask
+        return _Position(matcher.deep_copy(), mask)
 
-    def _advanced(self, jobs: list[Job], results: list[tuple[LLMatcher, bytes]]) -> None:
+    def _advanced(self, jobs: list[Job], positions: list[_Position]) -> None:
         self.pending -= 1
-        for job, result in zip(jobs, results, strict=True):
-            self._resume(job, result)
+        for job, position in zip(jobs, positions, strict=True):
+            self._resume(job, position)
 
-    def _resume(self, job: Job, result: tuple[LLMatcher, bytes] | None) -> None:
-        if result is None or job.ended:
+    def _resume(self, job: Job, position: _Position | None) -> None:
+        if position is None or job.ended:
             return
-        matcher, job.mask = result
-        self._matchers[job], job.held = matcher, False
+        matcher, job.mask, _ = self._positions[job] = position
+        job.held = False
         if matcher.is_error():
             self._fail(job, f"{BAD_GRAMMAR}: {matcher.get_error().splitlines()[0]:.200}")
 
@@ -83,6 +100,8 @@ def _compile(vocabulary: LLTokenizer, grammar: str) -> tuple[LLMatcher, bytes]:
     return matcher, matcher.compute_bitmask()
 
 
-def _consume(matcher: LLMatcher, token: int) -> tuple[LLMatcher, bytes]:
+def _consume(matcher: LLMatcher, token: int) -> _Position:
+    start = time.thread_time()  # which leaves out waiting for the interpreter lock
     matcher.consume_token(token)
-    return matcher, matcher.compute_bitmask()
+    mask = matcher.compute_bitmask()
+    return _Position(matcher, mask, slow=time.thread_time() - start > _SLOW_SECONDS)

@@ -1,0 +1,81 @@
+"""Which jobs wait for which masks. The test takes the loop's place."""
+
+import threading
+from contextlib import closing
+from itertools import count
+from queue import SimpleQueue
+from types import SimpleNamespace
+
+import pytest
+
+from rwkv7.engine import guides
+from rwkv7.engine.job import Job
+from rwkv7.engine.messages import Request
+from rwkv7.engine.params import Sampling
+from rwkv7.weights.tokenizer import ByteTokenizer
+
+GRAMMAR = 'start: "abcd"'
+
+
+def allowed(job):
+    bits = int.from_bytes(job.mask, "little")
+    return None if job.held else "".join(chr(token) for token in range(256) if bits >> token & 1)
+
+
+class Bench:
+    def __init__(self, jobs):
+        self.inbox, self.failed = SimpleQueue(), []
+        vocabulary = guides.index_vocabulary(ByteTokenizer())
+        self.guides = guides.Guides(vocabulary, self.inbox.put, lambda job, error: self.failed.append(job))
+        self.jobs = [Job(index, Request([1], Sampling(grammar=GRAMMAR))) for index in range(jobs)]
+        for job in self.jobs:
+            self.guides.begin(job, GRAMMAR)
+            self.take()
+
+    def advance(self, letters):
+        for job in self.jobs[: len(letters)]:
+            job.held = True
+        self.guides.advance(dict(zip(self.jobs, letters.encode(), strict=False)))
+
+    def take(self):
+        self.inbox.get(timeout=60)()
+
+
+@pytest.fixture
+def bench():
+    bench = Bench(4)
+    with closing(bench.guides):
+        yield bench
+
+
+def test_a_job_that_fails_or_leaves_strands_none_that_share_its_task(bench):
+    bench.advance("!aaa")
+    bench.jobs[1].ended = True
+    bench.take()
+    assert bench.failed == bench.jobs[:1]
+    assert list(map(allowed, bench.jobs[1:])) == [None, "b", "b"]
+    assert bench.guides.pending == 0
+
+
+def test_jobs_whose_masks_were_slow_do_not_hold_up_the_next_of_others(bench, monkeypatch):
+    clock = SimpleNamespace(thread_time=count().__next__)
+    monkeypatch.setattr(guides, "time", clock)
+    bench.advance("aaa")
+    bench.take()
+    clock.thread_time, released = lambda: 0, threading.Event()
+
+    def consume(matcher, token, real=guides._consume):
+        assert token == ord("a") or released.wait(10)
+        return real(matcher, token)
+
+    monkeypatch.setattr(guides, "_consume", consume)
+    bench.advance("bbba")
+    bench.take()
+    assert list(map(allowed, bench.jobs)) == [None, None, None, "b"]
+    assert bench.guides.pending == 0
+    released.set()
+    for _ in range(3):
+        bench.take()
+    bench.advance("cccb")  # those were quick, so all share a task again
+    bench.take()
+    assert list(map(allowed, bench.jobs)) == ["d", "d", "d", "c"]
