@@ -14,6 +14,7 @@ from rwkv7.kernels.multiply import multiply
 from rwkv7.model.placement import Placement, choose_device, choose_dtype, place
 from rwkv7.model.quantization import choose_quantization
 from rwkv7.model.state import StatePool
+from rwkv7.weights.errors import brief
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.source import open_model
 
@@ -56,10 +57,10 @@ class Ceilings:
         return max(moved / self.bytes_per_second, operations / self.operations_per_second)
 
 
-def shape_and_placement(options: EngineOptions) -> tuple[ModelShape, Placement]:
+def shape_and_placement(options: EngineOptions, shape: ModelShape | None = None) -> tuple[ModelShape, Placement]:
     """Without loading the model."""
     device = choose_device(options.device)
-    shape = open_model(options.model, options.tokenizer, str(device)).checkpoint.shape
+    shape = shape or open_model(options.model, options.tokenizer, str(device)).checkpoint.shape
     dtypes = choose_dtype(options.dtype), choose_dtype(options.state_dtype)
     return shape, place(shape, device, *dtypes, choose_quantization(options.quantize, device))
 
@@ -68,12 +69,14 @@ def add_generation_shares(results: list[Result], prompt_tokens: int, shape: Mode
     try:
         with placement.current():
             ceilings = Ceilings.measure(placement)
-    except torch.OutOfMemoryError:  # a server may hold all of it
-        log.warning("%s has too little free memory to measure its limit", placement.device)
+    except RuntimeError as error:  # A server may hold all the memory, and only some of torch's errors say so by type.
+        log.warning("Cannot measure the limit of %s: %s", placement.device, brief(error))
         return
     for result in results:
         least = ceilings.generation_seconds(result.case, prompt_tokens, shape, placement)
         result.share_of_limit = least / result.seconds
+        if result.share_of_limit > 1:
+            log.warning("%s beats the limit: the model fits in a cache, or the server runs another", result.case)
 
 
 def _work(case: Case, shape: ModelShape, placement: Placement) -> tuple[float, float]:

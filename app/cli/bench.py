@@ -74,6 +74,8 @@ def bench(
         raise BadParameter("it needs --url", param_hint="--long-prompt")
     if same_machine and not (url and model):
         raise BadParameter("it needs --url, and the server's --model", param_hint="--same-machine")
+    if same_machine and long_prompt:
+        raise BadParameter("the limit does not count a --long-prompt", param_hint="--same-machine")
     if peers and mode == Mode.generate:
         raise BadParameter("peers are timed in the modes forward and wkv", param_hint="--peers")
     chosen = parse_cases(cases or _CASES[mode])
@@ -81,7 +83,7 @@ def bench(
         model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype, quantize=quantize
     )
     hardware = None
-    if mode == Mode.generate and (same_machine or not url):
+    if same_machine:
         from rwkv7.bench import limits
 
         hardware = limits.shape_and_placement(engine)  # now, so that a wrong model wastes no run

@@ -50,8 +50,8 @@ class Engine:
 
     def __init__(self, options: EngineOptions, *, isolated: bool = False) -> None:
         self._worker: Worker = ProcessWorker(options) if isolated else ThreadWorker(options)
-        self.name, self.origin, self.tokenizer, self._shape, self.fingerprint, self.states = self._worker.info
-        self.vocab_size = self._shape.vocab
+        self.name, self.origin, self.tokenizer, self.shape, self.fingerprint, self.states = self._worker.info
+        self.vocab_size = self.shape.vocab
         self._folder = StateFolder(options.state_folder, options.disk_cache) if options.state_folder else None
         self._ids = itertools.count()
         self._lock = threading.Lock()
@@ -124,7 +124,7 @@ class Engine:
         """Check a state from outside, and file it. If that fails or there is no folder, it will be a miss."""
         if state.fingerprint != self.fingerprint:
             raise RequestError("the state was made with other weights, or in another precision")
-        if not state.fits(self._shape) or state.position != snapshot.position:
+        if not state.fits(self.shape) or state.position != snapshot.position:
             raise RequestError("the state's sizes or its number of tokens do not fit")
         if not state.is_finite():
             raise RequestError("the state holds values that are not finite")

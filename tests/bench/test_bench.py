@@ -10,10 +10,10 @@ from models import EXACT, make_runner
 from random_model import write_random_model
 from server import RWKV7, environment, serve
 
-from rwkv7.bench.cases import Case, parse_cases
+from rwkv7.bench.cases import Case, Result, parse_cases
 from rwkv7.bench.forward import _passes
 from rwkv7.bench.http import _longest_pause_ms, time_server
-from rwkv7.bench.limits import Ceilings
+from rwkv7.bench.limits import Ceilings, add_generation_shares
 from rwkv7.engine.errors import RequestError
 from rwkv7.model.placement import Placement
 from rwkv7.weights.checkpoint import open_checkpoint
@@ -47,8 +47,8 @@ def test_generation_prints_a_table(model):
 
 def test_a_running_server(model):
     with serve(model, "--device", "cpu", "--api-key", "k") as server:
-        options = ["--cases", "3x4", "--long-prompt", 3000, "--api-key", "k", "--json"]
-        (result,) = json.loads(bench("--url", f"{server.url}/v1", *options))
+        options = ["--cases", "3x4", "--api-key", "k", "--json"]
+        (result,) = json.loads(bench("--url", f"{server.url}/v1", "--long-prompt", 3000, *options))
         assert {"tokens_per_second", "first_token_ms"} <= result.keys()
         assert 0 < result["long_prompt_pause_ms"] <= result["longest_pause_ms"]
         assert "share_of_limit" not in result
@@ -99,6 +99,25 @@ def test_the_limit_of_generation_counts_a_pass_for_each_token(case, prompt_token
     half = Placement(torch.device("cpu"), torch.float16, torch.float16)
     found = Ceilings(3.09e12, 656e12).generation_seconds(case, prompt_tokens, synthetic_checkpoint("1.5B").shape, half)
     assert found == pytest.approx(seconds, rel=0.03)
+
+
+def share_on_a_cpu(seconds):
+    result, cpu = Result(Case(1, 1), seconds), Placement(torch.device("cpu"), torch.float16, torch.float16)
+    add_generation_shares([result], 1, synthetic_checkpoint("1.5B").shape, cpu)
+    return result.share_of_limit
+
+
+def test_results_outlive_a_limit_that_cannot_be_measured(monkeypatch, caplog):
+    monkeypatch.setattr(Ceilings, "measure", lambda placement: torch.empty(2**60, dtype=torch.uint8))
+    assert share_on_a_cpu(1) is None
+    assert "allocate" in caplog.text
+
+
+@pytest.mark.parametrize("seconds", [1e-4, 1])
+def test_only_a_share_above_the_limit_is_doubted(monkeypatch, caplog, seconds):
+    monkeypatch.setattr(Ceilings, "measure", lambda placement: Ceilings(3.09e12, 656e12))
+    assert share_on_a_cpu(seconds) == pytest.approx(1 / 1460 / seconds, rel=0.03)
+    assert ("beats the limit" in caplog.text) == (seconds < 1)
 
 
 @pytest.mark.parametrize("text", ["", "1", "0x1", "1x", "1x1,", "ax2", "1x1x1"])
