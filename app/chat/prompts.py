@@ -27,6 +27,6 @@ def _parse_prompt(prompt: object) -> Prompt:
     if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
         if countOf(map(type, prompt), int) == len(prompt):  # the quickest test, which a server's streams wait for
             return list(prompt)
-        if all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, prompt))):
+        if all(kind is not bool and issubclass(kind, Integral) for kind in set(map(type, prompt))):
             return list(map(int, prompt))
     raise RequestError("prompt must be a string, a list of token ids, or a list of those", "prompt")
