@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -85,17 +86,24 @@ def test_threads_share_one_tokenizer(tokenizer):
 
 @pytest.mark.parametrize("tokenizer", ["world", "bpe"], indirect=True)
 def test_other_threads_run_during_a_long_encode(tokenizer):
-    encoded = []
-    worker = threading.Thread(target=lambda: encoded.extend(tokenizer.encode(TEXT * 5000) for _ in range(3)))
+    another_ran = threading.Event()
+
+    def encode_until_another_runs():
+        # One encode frees the GIL for about a millisecond, which a busy machine may give to another process.
+        deadline = time.monotonic() + 10
+        while not another_ran.is_set() and time.monotonic() < deadline:
+            tokenizer.encode(TEXT * 5000)
+        return another_ran.is_set()
+
     interval = sys.getswitchinterval()
     sys.setswitchinterval(100)  # from here the worker is never made to hand over the GIL
     try:
-        worker.start()
-        finished_alone = len(encoded) == 3
-        worker.join()
+        with ThreadPoolExecutor(1) as pool:
+            interrupted = pool.submit(encode_until_another_runs)
+            another_ran.set()
     finally:
         sys.setswitchinterval(interval)
-    assert len(encoded) == 3 and not finished_alone
+    assert interrupted.result()
 
 
 def test_a_pickle_works_in_a_process_without_torch_or_the_file(world, bpe, tmp_path):
