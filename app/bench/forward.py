@@ -9,7 +9,7 @@ import numpy as np
 
 from rwkv7.bench.cases import Case, Result
 from rwkv7.bench.clock import median_seconds
-from rwkv7.bench.limits import Ceilings
+from rwkv7.bench.limits import add_shares
 from rwkv7.bench.peers import official_rates
 from rwkv7.engine.executor import Executor
 from rwkv7.engine.options import EngineOptions
@@ -21,15 +21,11 @@ _DRAWS = 8  # of random tokens: equal ones would share their zero activations, a
 
 def time_forward(options: EngineOptions, cases: Sequence[Case], peers: bool) -> list[Result]:
     executor = Executor(replace(options, max_batch=max(case.sequences for case in cases)))
-    runner, placement = executor.runner, executor.placement
+    shape, placement = executor.info.shape, executor.placement
     with executor.active():
-        seconds = [_time(runner, case) for case in cases]
-        ceilings = Ceilings.measure(placement)
-    results = [
-        Result(case, taken, ceilings.forward_seconds(case, runner.network.shape, placement) / taken)
-        for case, taken in zip(cases, seconds, strict=True)
-    ]
-    del executor, runner  # the peer needs the memory
+        results = [Result(case, _time(executor.runner, case)) for case in cases]
+    del executor  # the limit and the peer need the memory
+    add_shares(results, placement, lambda ceilings, case: ceilings.forward_seconds(case, shape, placement))
     if peers:
         for result, rates in zip(results, official_rates(options, placement.device, cases), strict=False):
             result.peers = rates

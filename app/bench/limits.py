@@ -1,6 +1,7 @@
 """The least time that the hardware allows: bytes over bandwidth or operations over rate, whichever is longer."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -66,6 +67,13 @@ def shape_and_placement(options: EngineOptions, shape: ModelShape | None = None)
 
 
 def add_generation_shares(results: list[Result], prompt_tokens: int, shape: ModelShape, placement: Placement) -> None:
+    add_shares(
+        results, placement, lambda ceilings, case: ceilings.generation_seconds(case, prompt_tokens, shape, placement)
+    )
+
+
+def add_shares(results: list[Result], placement: Placement, least: Callable[[Ceilings, Case], float]) -> None:
+    """`least` gives a case's limit in seconds. If the device cannot be measured, the results stand without shares."""
     try:
         with placement.current():
             ceilings = Ceilings.measure(placement)
@@ -73,10 +81,9 @@ def add_generation_shares(results: list[Result], prompt_tokens: int, shape: Mode
         log.warning("Cannot measure the limit of %s: %s", placement.device, brief(error))
         return
     for result in results:
-        least = ceilings.generation_seconds(result.case, prompt_tokens, shape, placement)
-        result.share_of_limit = least / result.seconds
+        result.share_of_limit = least(ceilings, result.case) / result.seconds
         if result.share_of_limit > 1:
-            log.warning("%s beats the limit: the model fits in a cache, or the server runs another", result.case)
+            log.warning("%s beats the limit: its data fits in a cache, or another model ran", result.case)
 
 
 def _work(case: Case, shape: ModelShape, placement: Placement) -> tuple[float, float]:

@@ -8,7 +8,7 @@ import torch
 
 from rwkv7.bench.cases import Case, Result
 from rwkv7.bench.clock import median_seconds
-from rwkv7.bench.limits import Ceilings, shape_and_placement
+from rwkv7.bench.limits import add_shares, shape_and_placement
 from rwkv7.bench.peers import fla_rates
 from rwkv7.engine.options import EngineOptions
 from rwkv7.kernels.batch import Capacity, pack
@@ -30,18 +30,21 @@ def time_wkv(options: EngineOptions, cases: Sequence[Case], peers: bool) -> list
     shape, placement = shape_and_placement(replace(options, quantize=None))
     if not placement.card:
         raise LoadError("The WKV kernels are timed on a GPU in float16: choose another mode here.")
-    results = []
+
+    def state_bytes(case: Case) -> int:
+        return 2 * case.sequences * shape.width * shape.head_size * placement.state_dtype.itemsize
+
+    def moved_bytes(case: Case) -> int:
+        return state_bytes(case) + _ROW_TENSORS * case.total * shape.width * 2
+
     with placement.current():
-        timings = [_time(placement.card, shape, placement, case) for case in cases]
-        bandwidth = Ceilings.measure(placement).bytes_per_second
-        for case, seconds in zip(cases, timings, strict=True):
-            state = 2 * case.sequences * shape.width * shape.head_size * placement.state_dtype.itemsize
-            rows = _ROW_TENSORS * case.total * shape.width * 2
-            results.append(result := Result(case, seconds, (state + rows) / bandwidth / seconds))
-            if case.tokens == 1:
-                result.state_terabytes_per_second = state / seconds / 1e12
+        results = [Result(case, _time(placement.card, shape, placement, case)) for case in cases]
+        add_shares(results, placement, lambda ceilings, case: moved_bytes(case) / ceilings.bytes_per_second)
+        for result in results:
+            if result.case.tokens == 1:
+                result.state_terabytes_per_second = state_bytes(result.case) / result.seconds / 1e12
             elif peers:
-                result.peers = fla_rates(shape, placement.device, case)
+                result.peers = fla_rates(shape, placement.device, result.case)
     return results
 
 

@@ -11,10 +11,11 @@ from random_model import write_random_model
 from server import RWKV7, environment, serve
 
 from rwkv7.bench.cases import Case, Result, parse_cases
-from rwkv7.bench.forward import _passes
+from rwkv7.bench.forward import _passes, time_forward
 from rwkv7.bench.http import _longest_pause_ms, time_server
 from rwkv7.bench.limits import Ceilings, add_generation_shares
 from rwkv7.engine.errors import RequestError
+from rwkv7.engine.options import EngineOptions
 from rwkv7.model.placement import Placement
 from rwkv7.weights.checkpoint import open_checkpoint
 from rwkv7.weights.synthetic import synthetic_checkpoint
@@ -36,6 +37,7 @@ def test_json_lists_each_case_and_the_official_package(model):
     results = json.loads(bench("--model", model, "--device", "cpu", "--cases", "1x1,3x5", "--json", "--peers"))
     assert [result["case"] for result in results] == ["1x1", "3x5"]
     assert results[1]["tokens_per_second"] == pytest.approx(15_000 / results[1]["milliseconds"])
+    assert all(result["share_of_limit"] > 0 for result in results)
     assert [list(result.get("peers", ())) for result in results] == [["rwkv"], []]
 
 
@@ -107,10 +109,12 @@ def share_on_a_cpu(seconds):
     return result.share_of_limit
 
 
-def test_results_outlive_a_limit_that_cannot_be_measured(monkeypatch, caplog):
+def test_results_outlive_a_limit_that_cannot_be_measured(model, monkeypatch, caplog):
     monkeypatch.setattr(Ceilings, "measure", lambda placement: torch.empty(2**60, dtype=torch.uint8))
     assert share_on_a_cpu(1) is None
-    assert "allocate" in caplog.text
+    (result,) = time_forward(EngineOptions(model=str(model), device="cpu"), [Case(1, 1)], peers=False)
+    assert result.seconds > 0 and result.share_of_limit is None
+    assert caplog.text.count("Cannot measure the limit") == 2 and "allocate" in caplog.text
 
 
 @pytest.mark.parametrize("seconds", [1e-4, 1])
@@ -118,6 +122,22 @@ def test_only_a_share_above_the_limit_is_doubted(monkeypatch, caplog, seconds):
     monkeypatch.setattr(Ceilings, "measure", lambda placement: Ceilings(3.09e12, 656e12))
     assert share_on_a_cpu(seconds) == pytest.approx(1 / 1460 / seconds, rel=0.03)
     assert ("beats the limit" in caplog.text) == (seconds < 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--url URL --mode forward", "only be timed generating"),
+        ("--long-prompt 9", "needs --url"),
+        ("--url URL --same-machine", "the server's --model"),
+        ("--url URL --same-machine --model demo --long-prompt 9", "does not count a --long-prompt"),
+        ("--mode generate --peers", "forward and wkv"),
+    ],
+)
+def test_options_that_do_not_go_together_are_refused(arguments, cause):
+    command = [*RWKV7, "bench", *arguments.split()]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(COLUMNS="200"), check=False)
+    assert done.returncode == 2 and cause in done.stderr
 
 
 @pytest.mark.parametrize("text", ["", "1", "0x1", "1x", "1x1,", "ax2", "1x1x1"])
