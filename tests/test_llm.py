@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from random_model import write_random_model
+from server import wait_until
 
 import rwkv7
 from rwkv7 import LLM, EngineError, LoadError, RequestError, SamplingParams
@@ -124,9 +125,16 @@ def test_a_dropped_stream_frees_its_slot_and_its_session(one_slot):
 
 
 def test_ctrl_c_cancels_a_batch(one_slot):
-    threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
+    def press_once_both_are_in(thread):
+        try:
+            wait_until(lambda: (usage := one_slot._service.engine.usage()).waiting and not usage.free_slots)
+        finally:
+            signal.pthread_kill(thread, signal.SIGINT)
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        pressed = pool.submit(press_once_both_are_in, threading.get_ident())
         one_slot.generate(["a", "b"], ENDLESS)
+    pressed.result()
     assert within(60, lambda: one_slot.generate("a", GREEDY)).finish_reason == "length"
 
 
@@ -182,7 +190,7 @@ def test_the_engine_lives_as_long_as_the_llm_or_its_stream(model, request):
     next(stream)
     gc.collect()
     next(stream)
-    assert set(threading.enumerate()) > before
+    assert set(threading.enumerate()) - before
     del stream
     assert set(threading.enumerate()) <= before
 

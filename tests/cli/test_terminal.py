@@ -11,7 +11,7 @@ import time
 
 import psutil
 import pytest
-from server import RWKV7, environment
+from server import RWKV7, environment, is_running, wait_until
 
 from rwkv7 import LLM, SamplingParams
 
@@ -86,6 +86,7 @@ def test_chat_has_editing_and_history_and_ctrl_c_stops_only_the_reply(tmp_path):
         terminal.type("Half a li")
         terminal.until("Half a li")
         time.sleep(0.2)  # readline passes over a signal that comes while it is handling a key
+        wait_until(lambda: psutil.Process(terminal.process.pid).status() == psutil.STATUS_SLEEPING)
         terminal.type(CTRL_C)
         terminal.until(PROMPT)
 
@@ -169,13 +170,6 @@ def test_a_file_of_prompts_outlasts_a_kill_and_ctrl_c(tmp_path):
         assert terminal.finish() == 130
     assert "20 of 30 results saved" in terminal.screen
     assert [json.loads(line)["input"] for line in target.read_text().splitlines()] == lines[:20]
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.mark.parametrize(

@@ -155,11 +155,17 @@ def test_when_the_loop_fails_waiters_hear_of_it(model, monkeypatch):
 
 
 def test_a_stalled_loop_fails_its_waiters_and_is_not_healthy_until_it_recovers(model, monkeypatch):
-    gate, launch = threading.Event(), Executor.launch
+    stuck, gate, launch = threading.Event(), threading.Event(), Executor.launch
+
+    def launch_past_the_gate(self, step):
+        stuck.set()
+        return gate.wait(60) and launch(self, step)
+
     monkeypatch.setattr(engine_module, "_WATCH_SECONDS", 0.01)
     with Engine(exact(model)) as engine:
-        monkeypatch.setattr(Executor, "launch", lambda self, step: gate.wait(60) and launch(self, step))
+        monkeypatch.setattr(Executor, "launch", launch_past_the_gate)
         call = Call(engine, [1], max_tokens=10**6)
+        assert stuck.wait(60)
         with monkeypatch.context() as impatient:
             impatient.setattr(engine_module, "_STALL_SECONDS", 0)
             assert "stalled" in call.end().error

@@ -83,6 +83,8 @@ def test_messages_of_any_size_cut_anywhere_keep_their_order_as_the_reader_change
         while not link.ended.done():
             count = link.taken.qsize()
             with link.inlet.lent_to(asyncio.get_running_loop()):
+                if not count:  # any sooner, and it might read everything
+                    link.thread.start()
                 while link.taken.qsize() < count + 10 and not link.ended.done():
                     await asyncio.sleep(0)
             while link.taken.qsize() < count + 20 and not link.ended.done():
@@ -90,7 +92,6 @@ def test_messages_of_any_size_cut_anywhere_keep_their_order_as_the_reader_change
 
     threading.Thread(target=send, daemon=True).start()
     assert list(map(bytes, link.inlet.receive())) == contents[0]
-    link.thread.start()
     asyncio.run(asyncio.wait_for(lend_now_and_then(), 60))
     taken, readers = zip(*(link.taken.get() for _ in range(link.taken.qsize())), strict=True)
     assert [list(map(bytes, message)) for message in taken] == contents[1:] and len(list(groupby(readers))) > 1

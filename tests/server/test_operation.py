@@ -11,11 +11,10 @@ from urllib.parse import urlsplit
 
 import httpx
 import openai
-import psutil
 import pytest
 import torch
 from random_model import random_weights
-from server import RWKV7, environment, open_request, read_metrics, serve, wait_until
+from server import RWKV7, engine_of, environment, load, open_request, read_metrics, serve, wait_until
 
 from rwkv7.cli.serve_options import _parse_port
 from rwkv7.engine import state_file
@@ -54,15 +53,6 @@ def server(folder):
 def http(server):
     with httpx.Client(base_url=server.url, headers={"x-api-key": KEY}, timeout=60, trust_env=False) as http:
         yield http
-
-
-def engine_of(server):
-    return max(psutil.Process(server.process.pid).children(), key=lambda child: child.memory_info().rss)
-
-
-def load(server):
-    metrics = read_metrics(server.url)
-    return metrics["rwkv7_requests_running"], metrics["rwkv7_requests_waiting"]
 
 
 def logged(server, request_id):
@@ -161,7 +151,7 @@ def test_a_frozen_engine_fails_health_and_all_that_waits_until_it_thaws(server, 
     http.post(TEXT, json=SAFE | {"session_id": "kept"}).raise_for_status()
     (engine := engine_of(server)).suspend()
     try:
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(7) as pool:
             # The prompts are far more than the pipe to the engine holds.
             waiting = [pool.submit(http.post, TEXT, json={"prompt": "a" * 4000, "n": 3}) for _ in range(4)]
             waiting += [pool.submit(http.post, TEXT, json={"prompt": "a" * 10**6})]

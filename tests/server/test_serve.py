@@ -8,7 +8,7 @@ import openai
 import psutil
 import pytest
 from random_model import write_random_model
-from server import serve
+from server import engine_of, is_running, load, open_request, serve, wait_until
 
 from rwkv7 import LLM, SamplingParams
 
@@ -35,8 +35,8 @@ def client(server):
     return server.client()
 
 
-def post(server, body, timeout=60):
-    return httpx.post(f"{server.url}/v1/completions", json=body, timeout=timeout, trust_env=False)
+def post(server, body):
+    return httpx.post(f"{server.url}/v1/completions", json=body, timeout=60, trust_env=False)
 
 
 def test_models_and_health(server, client):
@@ -110,28 +110,29 @@ def test_disconnects_free_their_slots(server, client):
     def endless():
         return client.chat.completions.create(model="m", messages=HI, stream=True, **ENDLESS)
 
-    def give_up_on(body):
-        with pytest.raises(httpx.ReadTimeout):
-            post(server, body | {"max_tokens": 10**9, "ignore_eos": True}, timeout=0.3)
+    def give_up_on(prompt, before, during):
+        wait_until(lambda: load(server) == before)
+        with open_request(server.url, "/v1/completions", {"prompt": prompt, "max_tokens": 10**9, "ignore_eos": True}):
+            wait_until(lambda: load(server) == during)
+        wait_until(lambda: load(server) == before)
 
-    give_up_on({"prompt": "generating"})
-    give_up_on({"prompt": "still being read " * 50_000})
+    give_up_on("generating", (0, 0), (1, 0))
+    give_up_on("still being read " * 50_000, (0, 0), (1, 0))
     with endless() as first, endless() as second:
         next(first), next(second)
         endless().close()  # these two wait for a slot
-        give_up_on({"prompt": "waiting"})
+        give_up_on("waiting", (2, 0), (2, 1))
     with endless() as first, endless() as second:  # both slots are free again
         assert next(first).id != next(second).id
 
 
 def test_sigterm_ends_streams_with_an_error_and_leaves_no_process(server, client):
     """Keep this test last: it stops the server, and another would take seconds to start."""
-    children = psutil.Process(server.process.pid).children()
+    engine, children = engine_of(server), psutil.Process(server.process.pid).children()
     stream = client.chat.completions.create(model="m", messages=HI, stream=True, **ENDLESS)
     next(stream)
     server.process.send_signal(signal.SIGTERM)
     with pytest.raises(openai.APIError, match="shutting down"):
         list(stream)
-    assert server.process.wait(60) == 0
-    alive = psutil.wait_procs(children, timeout=1)[1]
-    assert children and all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    assert server.process.wait(60) == 0 and not is_running(engine)
+    wait_until(lambda: not any(map(is_running, children)))  # Python's resource tracker ends after its parent

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
+
 RWKV7 = [sys.executable, "-P", "-m", "rwkv7"]
 
 
@@ -99,6 +101,22 @@ def read_metrics(url):
     text = httpx.get(f"{str(url).rstrip('/')}/metrics", trust_env=False, timeout=20).raise_for_status().text
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
     return {" ".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
+
+
+def load(server):
+    metrics = read_metrics(server.url)
+    return metrics["rwkv7_requests_running"], metrics["rwkv7_requests_waiting"]
+
+
+def engine_of(server):
+    return max(psutil.Process(server.process.pid).children(), key=lambda child: child.memory_info().rss)
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def wait_until(condition, timeout=60):
