@@ -173,7 +173,7 @@ def test_a_stalled_reader_delays_nobody_and_loses_nothing(http, engine):
     assert sum(len(json.loads(chunk[6:])["choices"][0]["text"]) for chunk in chunks) == 2 * len(piece)
 
 
-@pytest.mark.parametrize("settings", [{"client_timeout": 1}])
+@pytest.mark.parametrize("settings", [{"client_timeout": 0.2}])
 def test_a_client_that_stops_reading_is_dropped_and_one_that_only_waits_is_not(http, engine):
     engine.script = None
     with http.stream("POST", TEXT, json={"prompt": "a", "stream": True}) as patient:
@@ -212,7 +212,7 @@ def test_a_reader_is_not_dropped_while_it_works_through_the_systems_buffer(http,
         assert engine.cancelled.empty()
 
 
-@pytest.mark.parametrize("settings", [{"client_timeout": 1}])
+@pytest.mark.parametrize("settings", [{"client_timeout": 0.2}])
 def test_a_request_that_stops_coming_is_dropped(http):
     whole, begun = b"GET /health HTTP/1.1\r\n\r\n", b"POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"
     for sent in (b"", begun[:20], begun, whole + begun[:20]):

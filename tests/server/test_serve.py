@@ -135,4 +135,4 @@ def test_sigterm_ends_streams_with_an_error_and_leaves_no_process(server, client
     with pytest.raises(openai.APIError, match="shutting down"):
         list(stream)
     assert server.process.wait(60) == 0 and not is_running(engine)
-    wait_until(lambda: not any(map(is_running, children)))  # Python's resource tracker ends after its parent
+    wait_until(lambda: not any(map(is_running, children)), timeout=1)  # Python's resource tracker ends after its parent

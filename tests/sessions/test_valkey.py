@@ -118,7 +118,7 @@ def test_a_commit_that_was_given_up_does_not_land_later(valkey, store):
         over.wait(60)
 
     with relay(valkey, hold_back) as url:
-        with opened(f"{url}?socket_timeout=3") as flaky, pytest.raises(StoreDown):
+        with opened(f"{url}?socket_timeout=0.5") as flaky, pytest.raises(StoreDown):
             add(flaky, "second")
         assert held[0]() == b":3\r\n"  # it reaches Valkey only now
         over.set()
@@ -126,7 +126,7 @@ def test_a_commit_that_was_given_up_does_not_land_later(valkey, store):
 
 
 def test_only_the_first_call_waits_for_a_hung_server(valkey, caplog):
-    with opened(f"{valkey.url}?socket_timeout=3") as store:
+    with opened(f"{valkey.url}?socket_timeout=0.5") as store:
         add(store, "first")
         valkey.hang()
         for _ in range(1000):  # which would take minutes if each waited
