@@ -158,10 +158,7 @@ def test_a_file_of_prompts_outlasts_a_kill_and_ctrl_c(tmp_path):
     with start(endless_from=10) as terminal:
         terminal.until("Generating .* 29/30 prompts")
         children = psutil.Process(terminal.process.pid).children(recursive=True)
-    deadline = time.monotonic() + 60
-    while any(map(is_running, children)):
-        assert time.monotonic() < deadline, "the engine outlives a killed command"
-        time.sleep(0.05)
+    wait_until(lambda: not any(map(is_running, children)))  # the engine must not outlive a killed command
 
     with start(endless_from=20) as terminal:
         terminal.until("holds 10 of 30 results")
