@@ -104,9 +104,9 @@ def free_memory(device: torch.device) -> int:
 
 
 def release_memory(device: torch.device) -> None:
-    """Hand unused memory back to the GPU. A dropped model's graphs refer to their runner, so it takes a collection."""
+    """Hand unused memory back. A dropped model's graphs refer to their runner, so it takes a collection."""
+    gc.collect()
     if device.type == "cuda":
-        gc.collect()
         torch.cuda.empty_cache()
 
 

@@ -14,6 +14,7 @@ from rwkv7.bench.peers import official_rates
 from rwkv7.engine.executor import Executor
 from rwkv7.engine.options import EngineOptions
 from rwkv7.kernels.feed import Feed
+from rwkv7.model.memory import release_memory
 from rwkv7.model.runner import Runner
 
 _DRAWS = 8  # of random tokens: equal ones would share their zero activations, and flatter the sparse path
@@ -24,7 +25,8 @@ def time_forward(options: EngineOptions, cases: Sequence[Case], peers: bool) -> 
     shape, placement = executor.info.shape, executor.placement
     with executor.active():
         results = [Result(case, _time(executor.runner, case)) for case in cases]
-    del executor  # the limit and the peer need the memory
+    del executor
+    release_memory(placement.device)  # the limit and the peer need it
     add_shares(results, placement, lambda ceilings, case: ceilings.forward_seconds(case, shape, placement))
     if peers:
         for result, rates in zip(results, official_rates(options, placement.device, cases), strict=False):

@@ -48,7 +48,8 @@ class Executor:
         try:
             with placement.current():
                 network = load_network(source.checkpoint, placement)
-                release_memory(device)
+                if placement.on_gpu:
+                    release_memory(device)
                 loaded = time.monotonic()
                 pool = StatePool(shape, placement, plan.sequences + plan.cached + len(named))
                 for name, slot in named.items():

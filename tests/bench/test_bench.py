@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -115,6 +116,14 @@ def test_results_outlive_a_limit_that_cannot_be_measured(model, monkeypatch, cap
     (result,) = time_forward(EngineOptions(model=str(model), device="cpu"), [Case(1, 1)], peers=False)
     assert result.seconds > 0 and result.share_of_limit is None
     assert caplog.text.count("Cannot measure the limit") == 2 and "allocate" in caplog.text
+
+
+def test_the_model_is_gone_before_the_limit_is_measured(model, monkeypatch):
+    alive, at_measuring = weakref.WeakSet(), []
+    monkeypatch.setattr("rwkv7.bench.forward._time", lambda runner, case: alive.add(runner) or len(alive))
+    monkeypatch.setattr(Ceilings, "measure", lambda placement: at_measuring.append(len(alive)) or Ceilings(1e12, 1e12))
+    (result,) = time_forward(EngineOptions(model=str(model), device="cpu"), [Case(1, 1)], peers=False)
+    assert (result.seconds, at_measuring) == (1, [0])
 
 
 @pytest.mark.parametrize("seconds", [1e-4, 1])
