@@ -164,7 +164,7 @@ class _Routes:
         return body.model
 
     def _names(self) -> tuple[str, ...]:
-        return self._name, *self._service.engine.states
+        return self._name, *(name for name in self._service.engine.states if name != self._name)
 
     def _check_model(self, name: str) -> None:
         if name not in self._names():

@@ -41,6 +41,8 @@ def run(service: Service, served_name: str, listener: socket.socket, settings: S
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         gc.freeze()  # or each full collection would walk every imported module while streams wait
         _warn_if_open(listener.getsockname()[0], settings)
+        if served_name in service.engine.states:
+            logger.warning("%r names the model too, so only the field `state` picks that state.", served_name)
         url = listen(listener, server.config.backlog)
         server.banner = f"Serving {served_name} at {url}/v1\nChat page at {url}/"
         server.run([listener])

@@ -7,6 +7,7 @@ import httpx
 import openai
 import psutil
 import pytest
+import torch
 from random_model import write_random_model
 from server import engine_of, is_running, load, open_request, serve, wait_until
 
@@ -42,6 +43,19 @@ def post(server, body):
 def test_models_and_health(server, client):
     assert [model.id for model in client.models.list()] == ["m"]
     assert httpx.get(f"{server.url}/health", trust_env=False).json() == {"status": "ok"}
+
+
+def test_tuned_states_are_served_and_one_may_have_the_name_of_the_model(model, tmp_path):
+    torch.save({f"blocks.{n}.att.time_state": torch.randn(2, 64, 64) for n in range(2)}, file := tmp_path / "state.pth")
+    states = ["--state", f"poet={file}", "--state", f"random={file}"]
+    with serve(model, "--device", "cpu", *states) as server:
+        assert [model.id for model in server.client().models.list()] == ["random", "poet"]
+        plain, as_model, as_state = (
+            post(server, {"prompt": "Hi", "temperature": 0} | fields).json()["choices"][0]["text"]
+            for fields in ({"model": "random"}, {"model": "poet"}, {"state": "random"})
+        )
+    assert plain != as_model == as_state
+    assert "'random' names the model too" in server.log_text
 
 
 def test_concurrent_chats_equal_the_python_api(model, client):
