@@ -15,6 +15,7 @@ from rwkv7.sessions.api import Sessions
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.options import SessionOptions, data_folder
 from rwkv7.sessions.service import Service
+from rwkv7.weights.errors import LoadError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +78,11 @@ class LLM:
         host_cache: int | None = None,
         disk_cache: int | None = None,
     ) -> None:
+        if states and not hasattr(states, "items"):
+            raise LoadError(f"states must map each name to a file, not be a {type(states).__name__}.")
+        for name, size in (("device_cache", device_cache), ("host_cache", host_cache), ("disk_cache", disk_cache)):
+            if isinstance(size, str):
+                raise LoadError(f"{name} must be a number of bytes, such as 2**30, not {size!r}.")
         options = EngineOptions(
             model=None if model is None else os.fspath(model),
             tokenizer=None if tokenizer is None else os.fspath(tokenizer),

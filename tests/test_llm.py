@@ -159,6 +159,10 @@ def test_load_errors(model, tmp_path):
         LLM(model, template="chatml")
     with pytest.raises(LoadError, match=r"missing\.pth"):
         LLM(tmp_path / "missing.pth")
+    with pytest.raises(LoadError, match="host_cache must be a number of bytes"):
+        LLM(model, host_cache="1GiB")
+    with pytest.raises(LoadError, match="states must map each name"):
+        LLM(model, states=["poet.pth"])
 
 
 def test_a_world_checkpoint_gets_the_world_template(tmp_path, caplog):
