@@ -33,15 +33,16 @@ class Ceilings:
     def measure(cls, placement: Placement) -> Self:
         device, dtype = placement.device, placement.activation_dtype
         side, repeats = (8192, 20) if placement.on_gpu else (2048, 1)  # long enough for a GPU to meet its power limit
+        a, b, out = torch.randn(3, side, side, dtype=dtype, device=device)
+        product = partial(torch.mm, out=out) if placement.on_gpu else multiply
+        seconds = median_seconds(lambda: [product(a, b) for _ in range(repeats)], device)
+        rate = 2 * side**3 * repeats / seconds
+        # Second, because copies are slower for a moment after a GPU has freed a model's memory.
         data = torch.rand(2**28 if placement.on_gpu else 2**27, device=device)
         if placement.on_gpu:
             bandwidth = data.nbytes / median_seconds(lambda: data[: 2**27].copy_(data[2**27 :]), device)
         else:
             bandwidth = data.nbytes / median_seconds(data.sum, device)
-        a, b, out = torch.randn(3, side, side, dtype=dtype, device=device)
-        product = partial(torch.mm, out=out) if placement.on_gpu else multiply
-        seconds = median_seconds(lambda: [product(a, b) for _ in range(repeats)], device)
-        rate = 2 * side**3 * repeats / seconds
         log.info("This device moves %.3g TB/s and multiplies at %.3g TFLOP/s", bandwidth / 1e12, rate / 1e12)
         return cls(bandwidth, rate)
 
