@@ -11,6 +11,7 @@ from rwkv7.chat.reply import Reply
 from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.params import SamplingParams
+from rwkv7.engine.units import in_bytes
 from rwkv7.sessions.api import Sessions
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.options import SessionOptions, data_folder
@@ -52,7 +53,7 @@ class LLM:
         data_dir: Where sessions are kept. By default the platform's folder for user data.
         states: Tuned starting states: a name for each file.
         prefix_cache: Let calls without a session resume from states that earlier calls left.
-        device_cache: Bytes for idle states on the device.
+        device_cache: Room for idle states on the device: bytes, or a size such as "2GiB".
         host_cache: The same in host memory.
         disk_cache: The same in files.
 
@@ -74,15 +75,12 @@ class LLM:
         data_dir: str | os.PathLike[str] | None = None,
         states: Mapping[str, str | os.PathLike[str]] | None = None,
         prefix_cache: bool = True,
-        device_cache: int | None = None,
-        host_cache: int | None = None,
-        disk_cache: int | None = None,
+        device_cache: int | str | None = None,
+        host_cache: int | str | None = None,
+        disk_cache: int | str | None = None,
     ) -> None:
         if states and not hasattr(states, "items"):
             raise LoadError(f"states must map each name to a file, not be a {type(states).__name__}.")
-        for name, size in (("device_cache", device_cache), ("host_cache", host_cache), ("disk_cache", disk_cache)):
-            if isinstance(size, str):
-                raise LoadError(f"{name} must be a number of bytes, such as 2**30, not {size!r}.")
         options = EngineOptions(
             model=None if model is None else os.fspath(model),
             tokenizer=None if tokenizer is None else os.fspath(tokenizer),
@@ -92,9 +90,9 @@ class LLM:
             quantize=quantize,
             max_batch=max_batch,
             states=tuple((name, os.fspath(file)) for name, file in (states or {}).items()),
-            device_cache=device_cache,
-            host_cache=host_cache,
-            disk_cache=disk_cache,
+            device_cache=_budget("device_cache", device_cache),
+            host_cache=_budget("host_cache", host_cache),
+            disk_cache=_budget("disk_cache", disk_cache),
         )
         folder = data_folder(None if data_dir is None else os.fspath(data_dir))
         self._service = Service.load(options, template, SessionOptions(data_dir=folder, prefix_cache=prefix_cache))
@@ -208,6 +206,13 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _budget(name: str, size: int | str | None) -> int | None:
+    try:
+        return in_bytes(size) if isinstance(size, str) else size
+    except ValueError as error:
+        raise LoadError(f"{name} must be a size: {error}.") from None
 
 
 def _checked(params: SamplingParams | None) -> SamplingParams:

@@ -159,10 +159,24 @@ def test_load_errors(model, tmp_path):
         LLM(model, template="chatml")
     with pytest.raises(LoadError, match=r"missing\.pth"):
         LLM(tmp_path / "missing.pth")
-    with pytest.raises(LoadError, match="host_cache must be a number of bytes"):
-        LLM(model, host_cache="1GiB")
+    with pytest.raises(LoadError, match="host_cache must be a size: 'plenty' is not like 512MiB"):
+        LLM(model, host_cache="plenty")
     with pytest.raises(LoadError, match="states must map each name"):
         LLM(model, states=["poet.pth"])
+
+
+def test_a_budget_given_as_text_is_enforced(model, tmp_path):
+    def files_after_eight_sessions(folder, **budgets):
+        with LLM(model, data_dir=folder, **EXACT, **budgets) as llm:
+            for session_id in "abcdefgh":
+                llm.chat([user("Hi")], GREEDY, session_id=session_id)
+        return [file.stat().st_size for file in folder.rglob("*.safetensors")]
+
+    sizes = files_after_eight_sessions(tmp_path / "roomy")
+    assert len(sizes) == 8
+    kib = sum(sizes) // 2 // 1024
+    kept = files_after_eight_sessions(tmp_path / "tight", device_cache="1MB", host_cache="1MB", disk_cache=f"{kib}KiB")
+    assert 0 < sum(kept) <= kib * 1024
 
 
 def test_a_world_checkpoint_gets_the_world_template(tmp_path, caplog):

@@ -1,31 +1,25 @@
 """The options that several commands share. Their values are checked by the code that uses them."""
 
-import re
 from typing import Annotated
 
 from typer import BadParameter, Option
 
-_BYTES = {"": 1, "b": 1} | {
-    unit: base**power
-    for power, letter in enumerate("kmgt", start=1)
-    for unit, base in ((letter, 1024), (f"{letter}ib", 1024), (f"{letter}b", 1000))
-}
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def _quantity(text: str, units: dict[str, int], examples: str) -> float:
-    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([a-z]*)", text.strip().lower(), re.ASCII)
-    if not found or found[2] not in units:
-        raise BadParameter(f"{text!r} is not like {examples}")
-    return float(found[1]) * units[found[2]]
+from rwkv7.engine.units import in_bytes, in_seconds
 
 
 def parse_size(text: str) -> int:
-    return int(_quantity(text, _BYTES, "512MiB or 4GB"))
+    try:
+        return in_bytes(text)
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
 
 
 def parse_duration(text: str) -> float:
-    if not (seconds := _quantity(text, _SECONDS, "90s, 30m, 12h or 7d")):
+    try:
+        seconds = in_seconds(text)
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
+    if not seconds:
         raise BadParameter("it must be more than 0")
     return seconds
 
