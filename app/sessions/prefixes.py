@@ -12,9 +12,10 @@ from rwkv7.sessions.names import digest, names_along
 
 # Each save ends a step of the prefill early and copies a state, so it has to spare at least this many tokens.
 _WORTH = 16
-# Prompts that share a document differ near their ends, but nobody says how near. So for each distance from the end,
-# the last multiple of its stride before that is saved.
-_STRIDES = {64: 256, 256: 256, 1024: 1024, 4096: 4096, 16384: 16384}
+# Prompts that share a document differ near their ends, but nobody says how near. So two multiples of each stride are
+# saved: the last that is a margin from the end, and the last that is a whole stride from it.
+_STRIDES = (256, 1024, 4096, 16384)
+_MARGIN = 64
 _LOOKBACK = 32  # boundaries, and multiples of each stride, to look for
 
 
@@ -59,9 +60,10 @@ class Prefixes:
         for position in (*boundaries[:1], *boundaries[-2:]):
             if position - max(saved, default=0) >= _WORTH:
                 saved.add(position)
-        for distance, stride in _STRIDES.items():
+        for stride in _STRIDES:
             sought.update(range(stride, length, stride)[-_LOOKBACK:])
-            saved.update(range(stride, length - distance + 1, stride)[-1:])
+            for distance in (_MARGIN, stride):
+                saved.update(range(stride, length - distance + 1, stride)[-1:])
         return {position for position in sought if position >= _WORTH} | saved, saved
 
     def _snapshots(self, positions: set[int]) -> dict[int, Snapshot]:

@@ -63,8 +63,11 @@ def test_prompts_that_share_a_document_resume_near_its_end(warm, cold):
     assert (hit.token_ids, hit.cached_tokens, miss.cached_tokens) == (miss.token_ids, 1280, 0)
 
 
-@pytest.mark.parametrize(("document", "question", "cached"), [(1000, 100, 768), (1830, 480, 1024), (4050, 120, 3840)])
-def test_a_document_resumes_though_its_question_crosses_a_round_position(warm, cold, document, question, cached):
+@pytest.mark.parametrize(
+    ("document", "question", "cached"),
+    [(1000, 100, 768), (1830, 480, 1024), (4050, 120, 3840), (1100, 700, 1024), (2100, 600, 2048)],
+)
+def test_a_document_resumes_wherever_its_question_starts(warm, cold, document, question, cached):
     first, second = ([f"Of {document} bytes".ljust(document, ".") + letter * question] for letter in "ab")
     warm.complete(first, PARAMS).wait()
     hit, miss = (service.complete(second, PARAMS).wait()[0] for service in (warm, cold))
