@@ -1,5 +1,6 @@
 """The Python API."""
 
+import math
 import os
 import weakref
 from collections.abc import Generator, Mapping, Sequence
@@ -209,6 +210,8 @@ class LLM:
 
 
 def _budget(name: str, size: int | str | None) -> int | None:
+    if isinstance(size, float) and math.isfinite(size):  # as in 2e9
+        return int(size)
     try:
         return in_bytes(size) if isinstance(size, str) else size
     except ValueError as error:

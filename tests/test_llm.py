@@ -165,7 +165,7 @@ def test_load_errors(model, tmp_path):
         LLM(model, states=["poet.pth"])
 
 
-def test_a_budget_given_as_text_is_enforced(model, tmp_path):
+def test_a_budget_given_as_text_or_a_float_is_enforced(model, tmp_path):
     def files_after_eight_sessions(folder, **budgets):
         with LLM(model, data_dir=folder, **EXACT, **budgets) as llm:
             for session_id in "abcdefgh":
@@ -175,7 +175,7 @@ def test_a_budget_given_as_text_is_enforced(model, tmp_path):
     sizes = files_after_eight_sessions(tmp_path / "roomy")
     assert len(sizes) == 8
     kib = sum(sizes) // 2 // 1024
-    kept = files_after_eight_sessions(tmp_path / "tight", device_cache="1MB", host_cache="1MB", disk_cache=f"{kib}KiB")
+    kept = files_after_eight_sessions(tmp_path / "tight", device_cache="1MB", host_cache=1e6, disk_cache=f"{kib}KiB")
     assert 0 < sum(kept) <= kib * 1024
 
 
