@@ -65,8 +65,8 @@ class Executor:
         self.info = ModelInfo(source.name, source.origin, source.tokenizer, shape, network.fingerprint(), digests)
         self.vocabulary = index_vocabulary(source.tokenizer)  # now, as it holds the interpreter lock
         # A quarter of a full step keeps the matrix products efficient, and the streams' pauses short.
-        prompts = self.runner.capacity.prompts
-        self.limits = Limits(plan.sequences, plan.cached, self.host.slots, plan.rows, prompts, plan.rows // 4, named)
+        rows, prompts, sizes = plan.rows, self.runner.capacity.prompts, self.runner.row_sizes
+        self.limits = Limits(plan.sequences, plan.cached, self.host.slots, rows, prompts, rows // 4, named, sizes)
         self._results = double_buffer(plan.sequences, device)
         log.info("Ready %.1f s after loading, with batches of up to %d", time.monotonic() - loaded, plan.sequences)
 

@@ -47,6 +47,11 @@ class Job:
     def unread(self) -> int:
         return self.end - self.position
 
+    @property
+    def readable(self) -> int:
+        """The most that one step can read: a state is saved only between steps."""
+        return next((s.position for s in self.saves if s.position > self.position), self.end) - self.position
+
     def tokens(self, start: int, end: int) -> Sequence[int]:
         return self._prompt[start - self.offset : end - self.offset]
 

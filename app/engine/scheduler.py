@@ -164,8 +164,11 @@ class Scheduler:
         """Short prompts go first, and the oldest is sure of a quarter of the step, so none starves."""
         budget = self._budget_beside(len(step.feeds)) if step.feeds else self._limits.rows
         oldest, *others = self.reading.values()
+        jobs = sorted([oldest, *sorted(others, key=_unread)[: self._limits.prompts - 1]], key=_unread)
+        if step.feeds and not jobs[-1].sampling.max_tokens:  # no first token is put off if that one is cut short
+            budget = self._unpadded(min(budget, sum(job.readable for job in jobs)), len(step.feeds)) or budget
         budget -= (assured := min(oldest.unread, -(-budget // 4)))
-        for job in sorted([oldest, *sorted(others, key=_unread)[: self._limits.prompts - 1]], key=_unread):
+        for job in jobs:
             if job is oldest:
                 budget += assured
             if budget:
@@ -177,6 +180,11 @@ class Scheduler:
         if sum(unread) > size >= 4 * max(unread):
             size *= 2  # a crowd of short prompts is soon over, and each is a stream that sits out every step
         return min(max(size - streams, size // 2), self._limits.rows - streams)
+
+    def _unpadded(self, tokens: int, streams: int) -> int:
+        """The most of these tokens that fill a graph exactly, or 0 if so few would not be worth a further step."""
+        fitting = max((size - streams for size in self._limits.sizes if size - streams <= tokens), default=0)
+        return fitting if fitting >= self._limits.slice // 4 else 0
 
     def _read(self, job: Job, most: int, step: Step) -> int:
         """Read up to the job's next saved state. States are copied after the forward pass, so that ends its share."""

@@ -19,6 +19,7 @@ class Limits:
     prompts: int  # prompts in a step
     slice: int  # tokens in a step that streams are waiting for
     named: Mapping[str, int] = field(default_factory=dict)  # the slots of the named states
+    sizes: Sequence[int] = ()  # that a step's tokens are padded to, smallest first
 
 
 class Scoring(NamedTuple):

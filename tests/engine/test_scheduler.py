@@ -29,6 +29,7 @@ def test_any_mix_of_arrivals_cancels_evictions_and_erasures_equals_each_request_
     rng = random.Random(seed)
     monkeypatch.setattr(state_cache, "WRITE_DELAY", rng.choice([0, 1000]))
     limits = replace(LIMITS, cached=rng.choice([1, 3]), host=rng.choice([1, 2, 5]))
+    limits = replace(limits, sizes=(2, 4, 6, 12, 16) if seed % 3 else ())
     rig = Rig(limits, lead=seed % 2, files=rng.choice([None, {}, {}]))
     stems = [[rng.randrange(8) for _ in range(40)] for _ in range(2)]
     requests, cancelled = {}, set()
@@ -90,6 +91,18 @@ def test_beside_many_streams_prompts_gather_but_a_lone_one_does_not_wait():
     assert prompts_read == [1, 0, 0, 0, 4, 0, 0, 0, 4]
     rig.scheduler.add(159, endless([2] * 500))
     assert sum(len(feed.tokens) for feed in rig.step().feeds) == 159 + 128
+
+
+@pytest.mark.parametrize(
+    ("sampling", "length", "reads"), [(READ, 150, [124, 26]), (READ, 70, [70]), (Sampling(max_tokens=1), 150, [150])]
+)
+def test_only_a_large_read_without_a_reply_is_cut_down_to_a_graph(sampling, length, reads):
+    rig = Rig(Limits(sequences=8, cached=1, host=1, rows=1024, prompts=8, slice=256, sizes=(64, 128, 192, 256)))
+    for stream in range(4):
+        rig.scheduler.add(stream, endless([1]))
+    rig.step()
+    rig.scheduler.add(4, Request([2] * length, sampling))
+    assert [len(feed.tokens) for _ in range(3) for feed in rig.step().feeds[4:]] == reads
 
 
 def test_merging_holds_back_neither_the_first_token_nor_the_last():
