@@ -19,11 +19,13 @@ from rwkv7.sessions.errors import StoreError, StoreFull
 # It takes all the items that have queued for it, and gives a result for each.
 Write = Callable[[sqlite3.Connection, list[Any]], list[bool]]
 
+# Of a new file. Larger pages waste space on padding. Smaller ones take more system calls, which a sandbox makes slow.
+_PAGE_BYTES = 2048
+_CHECKPOINT_BYTES = 2**22
 # `secure_delete` zeroes a deleted row, but not the copies that it left behind whenever the tree was rebalanced. Only
-# the start of a row is in the tree: the rest is in overflow pages, which never move. So a table puts this column
-# before its text, and pages are as small as they can be.
-PADDING = "padding BLOB NOT NULL DEFAULT (zeroblob(512))"
-_PAGE_BYTES = 512
+# the start of a row is in the tree, less than a page: the rest is in overflow pages, which never move. So a table puts
+# this column before its text. A file with smaller pages has its own padding in its schema.
+PADDING = f"padding BLOB NOT NULL DEFAULT (zeroblob({_PAGE_BYTES}))"
 
 _BUSY_SECONDS = 30  # to wait for another process
 
@@ -156,9 +158,12 @@ class Database:
         connection.execute("PRAGMA synchronous = FULL")  # a commit outlasts a power cut too
         connection.execute("PRAGMA secure_delete = ON")
         connection.execute("PRAGMA temp_store = MEMORY")  # or a statement's journal could leave text in another file
-        connection.execute(f"PRAGMA wal_autocheckpoint = {2**22 // _PAGE_BYTES}")
-        if self._has_schema(connection):
-            return
+        if not self._has_schema(connection):
+            self._create(connection)
+        (page_bytes,) = connection.execute("PRAGMA page_size").fetchone()
+        connection.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_BYTES // page_bytes}")
+
+    def _create(self, connection: sqlite3.Connection) -> None:
         connection.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
         _use_write_ahead_log(connection)
         with _transaction(connection):

@@ -3,11 +3,13 @@
 import dataclasses
 import random
 import re
+import shutil
 import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +21,7 @@ from rwkv7.sessions.stores import open_store
 
 KEY, RAW = Key("ada", "s"), Setup("raw")
 VALKEY = pytest.param("valkey", marks=pytest.mark.replicas)
+SMALL_PAGES = Path(__file__).parents[1] / "data/formats/1/data/sessions.sqlite3"  # of 512 bytes
 
 
 def options_for(request, folder):
@@ -181,9 +184,26 @@ for number in range(60):
     assert sorted(texts(open_store(shared))) == sorted(acknowledged)
 
 
-def test_deleted_text_is_nowhere_in_the_files(tmp_path):
+@pytest.fixture(params=["new", "small pages"])
+def log_file(request, tmp_path):
+    if request.param == "small pages":
+        shutil.copyfile(SMALL_PAGES, tmp_path / "log")
+    return tmp_path / "log"
+
+
+def test_text_of_any_length_lies_only_in_overflow_pages(log_file):
+    with closing(SQLiteStore(log_file)) as store:
+        for length in range(1, 1500, 15):
+            add(store, "<~>" * length, Key("ada", str(length)))
+    data = log_file.read_bytes()
+    size = int.from_bytes(data[16:18])
+    # A page of a tree starts with its type, and an overflow page with the high byte of the next one's number.
+    assert {data[at] for at in range(0, len(data), size) if b"<~>" in data[at : at + size]} == {0}
+
+
+def test_deleted_text_is_nowhere_in_the_files(log_file, tmp_path):
     """It takes many sessions that come and go for SQLite to move rows about, and leave copies behind."""
-    rng, store = random.Random(0), SQLiteStore(tmp_path / "log")
+    rng, store = random.Random(0), SQLiteStore(log_file)
     add(store, "")
     store._database._writer.execute("PRAGMA synchronous = OFF")
     live, names = list(range(100)), iter(range(100, 10**6))
