@@ -28,10 +28,19 @@ def parse_cases(text: str) -> list[Case]:
     return cases
 
 
+class LongPrompt(NamedTuple):
+    """One that was read beside all the rounds of a case."""
+
+    tokens: int
+    rounds: int
+    seconds: float  # until it and they had all ended
+
+
 @dataclass
 class Result:
     case: Case
     seconds: float
+    long_prompt: LongPrompt | None = None
     share_of_limit: float | None = None
     state_terabytes_per_second: float | None = None
     first_token_ms: float | None = None
@@ -41,6 +50,7 @@ class Result:
 
     def as_json(self) -> dict[str, object]:
         """Figures that do not apply are left out."""
-        figures = {name: value for name, value in asdict(self).items() if value and name not in ("case", "seconds")}
+        inputs = ("case", "seconds", "long_prompt")
+        figures = {name: value for name, value in asdict(self).items() if value and name not in inputs}
         rate = self.case.total / self.seconds
         return {"case": str(self.case), "tokens_per_second": rate, "milliseconds": 1000 * self.seconds} | figures

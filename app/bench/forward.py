@@ -27,7 +27,7 @@ def time_forward(options: EngineOptions, cases: Sequence[Case], peers: bool) -> 
         results = [Result(case, _time(executor.runner, case)) for case in cases]
     del executor
     release_memory(placement.device)  # the limit and the peer need it
-    add_shares(results, placement, lambda ceilings, case: ceilings.forward_seconds(case, shape, placement))
+    add_shares(results, placement, lambda ceilings, result: ceilings.forward_seconds(result.case, shape, placement))
     if peers:
         for result, rates in zip(results, official_rates(options, placement.device, cases), strict=False):
             result.peers = rates

@@ -10,7 +10,7 @@ from statistics import median
 
 from httptools import HttpParserError
 
-from rwkv7.bench.cases import Case, Result
+from rwkv7.bench.cases import Case, LongPrompt, Result
 from rwkv7.bench.client import Stream, stream
 from rwkv7.bench.generate import ROUNDS, random_prompt, sampled
 from rwkv7.engine.errors import RequestError
@@ -46,8 +46,9 @@ async def _time(url: str, case: Case, prompt_tokens: int, long_prompt: int | Non
     seconds = (time.perf_counter() - start) / ROUNDS
     first = median(reply.first_token_seconds for reply in replies)
     result = Result(case, seconds, first_token_ms=1000 * first)
-    if beside:
+    if beside and long_prompt:
         read = await beside
+        result.long_prompt = LongPrompt(long_prompt, ROUNDS, time.perf_counter() - start)
         result.long_prompt_pause_ms = _longest_pause_ms(replies, read.sent, read.arrivals[-1])
     result.longest_pause_ms = _longest_pause_ms(replies)
     return result

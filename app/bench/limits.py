@@ -8,7 +8,7 @@ from typing import Self
 
 import torch
 
-from rwkv7.bench.cases import Case, Result
+from rwkv7.bench.cases import Case, LongPrompt, Result
 from rwkv7.bench.clock import median_seconds
 from rwkv7.engine.options import EngineOptions
 from rwkv7.kernels.multiply import multiply
@@ -49,11 +49,17 @@ class Ceilings:
     def forward_seconds(self, case: Case, shape: ModelShape, placement: Placement) -> float:
         return self._seconds(*_work(case, shape, placement))
 
-    def generation_seconds(self, case: Case, prompt_tokens: int, shape: ModelShape, placement: Placement) -> float:
+    def generation_seconds(
+        self, case: Case, prompt_tokens: int, shape: ModelShape, placement: Placement, beside: LongPrompt | None = None
+    ) -> float:
         """A pass over the prompts, and one for each later token. The one's operations may hide in the others' bytes."""
         reading = _work(Case(case.sequences, prompt_tokens), shape, placement)
         step = _work(Case(case.sequences, 1), shape, placement)
-        return self._seconds(*(once + (case.tokens - 1) * each for once, each in zip(reading, step, strict=True)))
+        moved, operations = (once + (case.tokens - 1) * each for once, each in zip(reading, step, strict=True))
+        if not beside:
+            return self._seconds(moved, operations)
+        _, more = _work(Case(1, beside.tokens), shape, placement)  # it shares the streams' reading of the weights
+        return self._seconds(beside.rounds * moved, beside.rounds * operations + more)
 
     def _seconds(self, moved: float, operations: float) -> float:
         return max(moved / self.bytes_per_second, operations / self.operations_per_second)
@@ -68,13 +74,14 @@ def shape_and_placement(options: EngineOptions, shape: ModelShape | None = None)
 
 
 def add_generation_shares(results: list[Result], prompt_tokens: int, shape: ModelShape, placement: Placement) -> None:
-    add_shares(
-        results, placement, lambda ceilings, case: ceilings.generation_seconds(case, prompt_tokens, shape, placement)
-    )
+    def least(ceilings: Ceilings, result: Result) -> float:
+        return ceilings.generation_seconds(result.case, prompt_tokens, shape, placement, result.long_prompt)
+
+    add_shares(results, placement, least)
 
 
-def add_shares(results: list[Result], placement: Placement, least: Callable[[Ceilings, Case], float]) -> None:
-    """`least` gives a case's limit in seconds. If the device cannot be measured, the results stand without shares."""
+def add_shares(results: list[Result], placement: Placement, least: Callable[[Ceilings, Result], float]) -> None:
+    """`least` gives a limit in seconds. If the device cannot be measured, the results stand without shares."""
     try:
         with placement.current():
             ceilings = Ceilings.measure(placement)
@@ -82,7 +89,7 @@ def add_shares(results: list[Result], placement: Placement, least: Callable[[Cei
         log.warning("Cannot measure the limit of %s: %s", placement.device, brief(error))
         return
     for result in results:
-        result.share_of_limit = least(ceilings, result.case) / result.seconds
+        result.share_of_limit = least(ceilings, result) / (result.long_prompt or result).seconds
         if result.share_of_limit > 1:
             log.warning("%s beats the limit: its data fits in a cache, or another model ran", result.case)
 

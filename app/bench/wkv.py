@@ -39,7 +39,7 @@ def time_wkv(options: EngineOptions, cases: Sequence[Case], peers: bool) -> list
 
     with placement.current():
         results = [Result(case, _time(placement.card, shape, placement, case)) for case in cases]
-        add_shares(results, placement, lambda ceilings, case: moved_bytes(case) / ceilings.bytes_per_second)
+        add_shares(results, placement, lambda ceilings, result: moved_bytes(result.case) / ceilings.bytes_per_second)
         for result in results:
             if result.case.tokens == 1:
                 result.state_terabytes_per_second = state_bytes(result.case) / result.seconds / 1e12

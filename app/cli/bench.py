@@ -74,8 +74,6 @@ def bench(
         raise BadParameter("it needs --url", param_hint="--long-prompt")
     if same_machine and not (url and model):
         raise BadParameter("it needs --url, and the server's --model", param_hint="--same-machine")
-    if same_machine and long_prompt:
-        raise BadParameter("the limit does not count a --long-prompt", param_hint="--same-machine")
     if peers and mode == Mode.generate:
         raise BadParameter("peers are timed in the modes forward and wkv", param_hint="--peers")
     chosen = parse_cases(cases or _CASES[mode])

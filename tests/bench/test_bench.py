@@ -11,7 +11,7 @@ from models import EXACT, make_runner
 from random_model import write_random_model
 from server import RWKV7, environment, serve
 
-from rwkv7.bench.cases import Case, Result, parse_cases
+from rwkv7.bench.cases import Case, LongPrompt, Result, parse_cases
 from rwkv7.bench.forward import _passes, time_forward
 from rwkv7.bench.http import _longest_pause_ms, time_server
 from rwkv7.bench.limits import Ceilings, add_generation_shares
@@ -55,10 +55,12 @@ def test_a_running_server(model):
         assert {"tokens_per_second", "first_token_ms"} <= result.keys()
         assert 0 < result["long_prompt_pause_ms"] <= result["longest_pause_ms"]
         assert "share_of_limit" not in result
-        (result,) = json.loads(
-            bench("--url", server.url, *options, "--same-machine", "--model", model, "--device", "cpu")
-        )
-        assert result["share_of_limit"] > 0
+        here = ["--url", server.url, *options, "--same-machine", "--model", model, "--device", "cpu"]
+        for beside in ([], ["--long-prompt", 300]):
+            (result,) = json.loads(bench(*here, *beside))
+            assert result["share_of_limit"] > 0 and "long_prompt" not in result
+        (timed,) = time_server(server.url, [Case(1, 1)], 4, 3000, "k")
+        assert timed.long_prompt.tokens == 3000 and timed.long_prompt.seconds > timed.long_prompt.rounds * timed.seconds
         for path, key, cause in [("/elsewhere", "k", "status 404"), ("", None, "needs a key"), ("", "a\nb", "ASCII")]:
             with pytest.raises(RequestError, match=cause):
                 time_server(server.url + path, [Case(1, 1)], 4, None, key)
@@ -104,10 +106,16 @@ def test_the_limit_of_generation_counts_a_pass_for_each_token(case, prompt_token
     assert found == pytest.approx(seconds, rel=0.03)
 
 
-def share_on_a_cpu(seconds):
-    result, cpu = Result(Case(1, 1), seconds), Placement(torch.device("cpu"), torch.float16, torch.float16)
+def share_on_a_cpu(seconds, beside=None):
+    result, cpu = Result(Case(1, 1), seconds, beside), Placement(torch.device("cpu"), torch.float16, torch.float16)
     add_generation_shares([result], 1, synthetic_checkpoint("1.5B").shape, cpu)
     return result.share_of_limit
+
+
+@pytest.mark.parametrize(("tokens", "least"), [(100_000, 100_000 / 257_000), (10, 3 / 1460)])
+def test_a_long_prompt_counts_once_against_the_time_of_the_whole_run(monkeypatch, tokens, least):
+    monkeypatch.setattr(Ceilings, "measure", lambda placement: Ceilings(3.09e12, 656e12))
+    assert share_on_a_cpu(0.1, LongPrompt(tokens, rounds=3, seconds=2)) == pytest.approx(least / 2, rel=0.03)
 
 
 def test_results_outlive_a_limit_that_cannot_be_measured(model, monkeypatch, caplog):
@@ -139,7 +147,6 @@ def test_only_a_share_above_the_limit_is_doubted(monkeypatch, caplog, seconds):
         ("--url URL --mode forward", "only be timed generating"),
         ("--long-prompt 9", "needs --url"),
         ("--url URL --same-machine", "the server's --model"),
-        ("--url URL --same-machine --model demo --long-prompt 9", "does not count a --long-prompt"),
         ("--mode generate --peers", "forward and wkv"),
     ],
 )
