@@ -34,7 +34,7 @@ class Runner:
         logits: fp32, a row for each feed of the last batch that asked to `predict`, in their order.
         logit_slots: The slot of each such row, and NONE after them.
         logit_sizes: The numbers of rows that `forward` may return.
-        row_sizes: The numbers of tokens that a batch is padded to. Without graphs there are none.
+        row_sizes: The numbers of tokens that a batch with prompts is padded to. Without graphs there are none.
         last_rows: Where each feed of the last batch ends, for `logits_at`.
     """
 
@@ -46,7 +46,7 @@ class Runner:
         self.logit_sizes = buckets.ladder(sequences) if card else list(range(1, sequences + 1))
         self.last_rows: list[int] = []
         self._capacities = buckets.capacities(self.capacity) if card else []
-        self.row_sizes = sorted({capacity.rows for capacity in self._capacities})
+        self.row_sizes = sorted({capacity.rows for capacity in self._capacities if capacity.prompts})
 
         self._workspace = workspace = Workspace(shape, placement, self.capacity)
         self._ops = (

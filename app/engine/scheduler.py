@@ -165,14 +165,13 @@ class Scheduler:
         budget = self._budget_beside(len(step.feeds)) if step.feeds else self._limits.rows
         oldest, *others = self.reading.values()
         jobs = sorted([oldest, *sorted(others, key=_unread)[: self._limits.prompts - 1]], key=_unread)
-        if step.feeds and not jobs[-1].sampling.max_tokens:  # no first token is put off if that one is cut short
-            budget = self._unpadded(min(budget, sum(job.readable for job in jobs)), len(step.feeds)) or budget
+        cut = self._cut_to_a_graph(jobs, len(step.feeds), budget)
         budget -= (assured := min(oldest.unread, -(-budget // 4)))
         for job in jobs:
             if job is oldest:
                 budget += assured
             if budget:
-                budget -= self._read(job, budget, step)
+                budget -= self._read(job, min(budget, cut.get(job, budget)), step)
 
     def _budget_beside(self, streams: int) -> int:
         """The streams count towards the slice, because a larger step would be padded to the next graph."""
@@ -181,10 +180,15 @@ class Scheduler:
             size *= 2  # a crowd of short prompts is soon over, and each is a stream that sits out every step
         return min(max(size - streams, size // 2), self._limits.rows - streams)
 
-    def _unpadded(self, tokens: int, streams: int) -> int:
-        """The most of these tokens that fill a graph exactly, or 0 if so few would not be worth a further step."""
+    def _cut_to_a_graph(self, jobs: list[Job], streams: int, budget: int) -> dict[Job, int]:
+        """A shorter share for one job that only saves a state, if the step then fills a graph without padding."""
+        savers = [job for job in jobs if job.saves and not job.sampling.max_tokens]
+        if not (streams and savers) or (tokens := sum(job.readable for job in jobs)) >= budget:
+            return {}
         fitting = max((size - streams for size in self._limits.sizes if size - streams <= tokens), default=0)
-        return fitting if fitting >= self._limits.slice // 4 else 0
+        share = savers[-1].readable - (tokens - fitting)
+        worth_a_further_step = fitting >= self._limits.slice // 4
+        return {savers[-1]: share} if share > 0 and worth_a_further_step else {}
 
     def _read(self, job: Job, most: int, step: Step) -> int:
         """Read up to the job's next saved state. States are copied after the forward pass, so that ends its share."""

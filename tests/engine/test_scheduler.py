@@ -93,16 +93,37 @@ def test_beside_many_streams_prompts_gather_but_a_lone_one_does_not_wait():
     assert sum(len(feed.tokens) for feed in rig.step().feeds) == 159 + 128
 
 
+def saving(length, *also_at):
+    prompt = [2] * length
+    return Request(prompt, READ, save=tuple(snapshot(prompt[:end]) for end in (*also_at, length)))
+
+
+def asking(length):
+    return Request([3] * length, Sampling(max_tokens=1))
+
+
 @pytest.mark.parametrize(
-    ("sampling", "length", "reads"), [(READ, 150, [124, 26]), (READ, 70, [70]), (Sampling(max_tokens=1), 150, [150])]
+    ("requests", "reads"),
+    [
+        ([saving(150)], [[124], [26]]),
+        ([saving(200, 150)], [[124], [26], [50]]),
+        ([saving(40), asking(55), asking(55)], [[14, 55, 55], [26]]),
+        ([asking(60), asking(60), saving(65)], [[60, 60, 4], [61]]),
+        ([saving(70)], [[70]]),  # a small step
+        ([saving(20), asking(130)], [[20, 130]]),  # it has too few tokens to give up
+        ([asking(150)], [[150]]),
+        ([Request([2] * 150, READ)], [[150]]),  # as when a prompt is scored
+    ],
 )
-def test_only_a_large_read_without_a_reply_is_cut_down_to_a_graph(sampling, length, reads):
-    rig = Rig(Limits(sequences=8, cached=1, host=1, rows=1024, prompts=8, slice=256, sizes=(64, 128, 192, 256)))
+def test_only_a_read_that_saves_a_state_gives_up_tokens_to_fit_a_graph(requests, reads):
+    rig = Rig(Limits(sequences=8, cached=2, host=1, rows=1024, prompts=8, slice=256, sizes=(64, 128, 192, 256)))
     for stream in range(4):
         rig.scheduler.add(stream, endless([1]))
     rig.step()
-    rig.scheduler.add(4, Request([2] * length, sampling))
-    assert [len(feed.tokens) for _ in range(3) for feed in rig.step().feeds[4:]] == reads
+    for number, request in enumerate(requests, 4):
+        rig.scheduler.add(number, request)
+    assert [[len(feed.tokens) for feed in rig.step().feeds[4:]] for _ in reads] == reads
+    assert not rig.scheduler.reading
 
 
 def test_merging_holds_back_neither_the_first_token_nor_the_last():
