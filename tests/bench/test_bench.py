@@ -1,5 +1,6 @@
 """That `rwkv7 bench` does the work that it reports. How fast is not a test's business."""
 
+import asyncio
 import json
 import subprocess
 import weakref
@@ -13,6 +14,7 @@ from server import RWKV7, environment, serve
 
 from rwkv7.bench.cases import Case, LongPrompt, Result, parse_cases
 from rwkv7.bench.forward import _passes, time_forward
+from rwkv7.bench.generate import ROUNDS
 from rwkv7.bench.http import _longest_pause_ms, time_server
 from rwkv7.bench.limits import Ceilings, add_generation_shares
 from rwkv7.engine.errors import RequestError
@@ -66,6 +68,25 @@ def test_a_running_server(model):
                 time_server(server.url + path, [Case(1, 1)], 4, None, key)
     with pytest.raises(RequestError, match="is a server running there"):
         time_server(server.url, [Case(1, 1)], 4, None)
+
+
+def test_a_long_prompt_that_outlasts_the_streams_is_timed_to_its_end(monkeypatch):
+    now = 0
+
+    async def stream(url, route, body, key):
+        nonlocal now
+        if len(body["prompt"]) == 300:
+            for _ in range(20):  # the streams, which never wait, end first
+                await asyncio.sleep(0)
+            now += 100
+        now += 1
+        return SimpleNamespace(sent=0, arrivals=[now], first_token_seconds=1)
+
+    monkeypatch.setattr("rwkv7.bench.http.stream", stream)
+    monkeypatch.setattr("rwkv7.bench.http.time", SimpleNamespace(perf_counter=lambda: now))
+    (timed,) = time_server("", [Case(1, 1)], 4, 300)
+    assert timed.seconds == 1
+    assert timed.long_prompt == LongPrompt(300, ROUNDS, ROUNDS + 101)
 
 
 @pytest.mark.parametrize(("span", "seconds"), [((), 9), ((6.5, 7.5), 2), ((4, 7), 5), ((7, 12), 9), ((30, 40), 0)])
