@@ -41,7 +41,11 @@ class Scheduler:
         return [*self.waiting.values(), *self.reading.values(), *self._running.values()]
 
     def add(self, request_id: int, request: Request) -> Job:
-        job = self.waiting[request_id] = Job(request_id, request)
+        job = Job(request_id, request)
+        for group in {snapshot.group for snapshot in job.saves if snapshot.durable}:
+            for earlier in (*self.waiting.values(), *self.reading.values()):
+                earlier.give_way(group, job.resumes)
+        self.waiting[request_id] = job
         return job
 
     def remove(self, request_id: int) -> None:

@@ -227,6 +227,24 @@ def test_a_state_that_is_replaced_in_time_is_never_written():
     assert rig.files["00"][1] == [1] * 8
 
 
+def test_a_save_that_is_overtaken_does_not_replace_the_later_one():
+    rig = Rig(files={})
+    for number, (tokens, group) in enumerate([([1] * 60, "00"), ([1] * 60, "01"), ([2] * 3, "00")]):
+        rig.scheduler.add(number, Request(tokens, READ, save=(snapshot(tokens, group, durable=True),)))
+    rig.finish()
+    rig.scheduler.cache.hurry()
+    rig.finish()
+    assert {group: tokens for group, (_, tokens) in rig.files.items()} == {"00": [2] * 3, "01": [1] * 60}
+
+
+def test_a_save_stays_durable_while_the_next_one_depends_on_it():
+    """A closing engine finishes only the jobs that have a durable save."""
+    rig, first = Rig(files={}), snapshot([1] * 60, durable=True)
+    job = rig.scheduler.add(0, Request([1] * 60, READ, save=(first,)))
+    rig.scheduler.add(1, Request([1], READ, 60, (first,), (snapshot([1] * 61, durable=True),)))
+    assert list(job.saves) == [first]
+
+
 def test_an_erased_group_is_not_brought_back_by_work_under_way():
     state = snapshot([1] * 40, durable=True)
     rig = Rig(files={"00": (state.key, [1] * 40)})
