@@ -25,6 +25,7 @@ class Fields(BaseModel):
     # Fields that would change the answer but are not implemented, each with the values that ask for nothing.
     # Ignoring them as unknown would give a wrong answer without a word.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    misnamed: ClassVar[dict[str, str]] = {}  # a neighbouring route's name for a field, and this route's
     schema_fields: ClassVar[tuple[str, ...]] = ()  # those that hold JSON schemas
 
     @classmethod
@@ -37,6 +38,8 @@ class Fields(BaseModel):
             if name in cls.unsupported and value is not None and not _among(value, cls.unsupported[name]):
                 allowed = " or ".join(json.dumps(neutral) for neutral in (*cls.unsupported[name], None))
                 raise RequestError(f"{name} is not supported: leave it out, or set it to {allowed}", name)
+            if name in cls.misnamed and value is not None and value != getattr(body, cls.misnamed[name]):
+                raise RequestError(f"this route takes {cls.misnamed[name]}, not {name}", name)
         if len(data) > limits.max_schema:
             body._check_schemas(limits.max_schema)
         body._check_counts(limits)

@@ -24,6 +24,7 @@ from rwkv7.sessions.service import Service
 
 
 class AppendBody(Fields):
+    misnamed: ClassVar[dict[str, str]] = {"turn": "session_turn"}
     schema_fields: ClassVar[tuple[str, ...]] = ("tools",)
 
     messages: Any = None
@@ -35,6 +36,8 @@ class AppendBody(Fields):
 
 
 class ForkBody(Fields):
+    misnamed: ClassVar[dict[str, str]] = {"session_turn": "turn"}
+
     id: str
     turn: int | None = None
 

@@ -154,6 +154,7 @@ def test_lists_are_paged(http, order, expected):
         ("POST", "/s/fork", {"id": "../x"}, "id"),
         ("POST", "/s/fork", {"id": "x", "turn": 2}, "turn"),
         ("POST", "/s/fork", {"id": "x", "turn": -1}, "turn"),
+        ("POST", "/s/fork", {"id": "x", "session_turn": 0}, "session_turn"),
         ("POST", "/s/rewind", {}, "turn"),
         ("POST", "/s/rewind", {"turn": True}, "turn"),
         ("POST", "/s/append", {}, "messages"),
@@ -161,6 +162,7 @@ def test_lists_are_paged(http, order, expected):
         ("POST", "/s/append", {"text": "a"}, "session_id"),
         ("POST", "/x/append", {"text": 1}, "text"),
         ("POST", "/x/append", {"text": "a", "session_turn": 1}, "session_turn"),
+        ("POST", "/s/append", {"messages": [FINE], "turn": 0}, "turn"),
         ("PUT", "/x", {}, None),
     ],
 )
