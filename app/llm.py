@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal, Self, overload
 
 from rwkv7.chat.prompts import is_batch, parse_prompts
@@ -210,12 +211,17 @@ class LLM:
 
 
 def _budget(name: str, size: int | str | None) -> int | None:
-    if isinstance(size, float) and math.isfinite(size):  # as in 2e9
-        return int(size)
-    try:
-        return in_bytes(size) if isinstance(size, str) else size
-    except ValueError as error:
-        raise LoadError(f"{name} must be a size: {error}.") from None
+    if isinstance(size, str):
+        try:
+            return in_bytes(size)
+        except ValueError as error:
+            raise LoadError(f"{name} must be a size: {error}.") from None
+    if size is None:
+        return None
+    # -1 and True may be meant as "no limit", but would empty the cache.
+    if size is True or not (isinstance(size, Real) and size >= 0):
+        raise LoadError(f"{name} must be a size: {size!r} is not a number of bytes.")
+    return int(size) if math.isfinite(size) else size  # a float, as in 2e9
 
 
 def _checked(params: SamplingParams | None) -> SamplingParams:

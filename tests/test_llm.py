@@ -165,6 +165,12 @@ def test_load_errors(model, tmp_path):
         LLM(model, states=["poet.pth"])
 
 
+@pytest.mark.parametrize("size", [-1, -1e9, float("nan"), True, [1]])
+def test_a_budget_that_is_no_size_is_refused(model, size):
+    with pytest.raises(LoadError, match="disk_cache must be a size"):
+        LLM(model, disk_cache=size)
+
+
 def test_a_budget_given_as_text_or_a_float_is_enforced(model, tmp_path):
     def files_after_eight_sessions(folder, **budgets):
         with LLM(model, data_dir=folder, **EXACT, **budgets) as llm:
