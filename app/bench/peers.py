@@ -1,6 +1,7 @@
 """Other RWKV-7 implementations, timed on the same sizes. Each gives its name and its tokens a second."""
 
 import logging
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 def official_rates(options: EngineOptions, device: torch.device, cases: Sequence[Case]) -> Iterator[dict[str, float]]:
     """The `rwkv` package, which runs one sequence."""
+    if device.type == "cuda" and os.environ.get("RWKV_CUDA_ON") != "1":
+        log.warning("The rwkv package reads prompts far faster with its CUDA kernel: with nvcc, set RWKV_CUDA_ON=1")
     checkpoint = open_model(options.model, options.tokenizer, "cpu").checkpoint
     shape = checkpoint.shape
     weights = {name: checkpoint.tensor(name).clone() for name in tensor_shapes(shape)}
