@@ -23,7 +23,7 @@ _PASS = 1024  # tokens
 
 
 class Evaluation:
-    """Reads a text as one document. Both models go through it side by side, so memory does not grow with it."""
+    """Reads a text as one document. Both models go through it side by side, so no prediction has to be kept."""
 
     def __init__(self, options: EngineOptions, text: str, max_tokens: int | None) -> None:
         options = replace(options, max_batch=1, device_cache=0, host_cache=0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from official import official_model
-from random_model import write_random_model
+from random_model import random_weights, write_random_model
 
 from rwkv7.bench import quality
 from rwkv7.weights.errors import LoadError
@@ -29,6 +29,27 @@ def test_perplexity_is_that_of_the_official_package(run, tmp_path):
     assert status == 0
     expected = {"tokens": 1188, "bytes": 1188, "perplexity": math.exp(loss), "bits_per_byte": loss / math.log(2)}
     assert json.loads(out.rpartition("\n\n")[2]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_divergence_and_agreement_are_those_of_the_official_package_with_rounded_weights(run, tmp_path):
+    weights, text = random_weights(), "".join(f"{number * number} " for number in range(120))
+    torch.save(weights, tmp_path / "model.pth")
+    for name in [name for name, tensor in weights.items() if name.endswith(".weight") and tensor.ndim == 2]:
+        if name != "emb.weight":
+            scale = weights[name].float().abs().amax(1, keepdim=True) / 127
+            weights[name] = (weights[name] / scale).round() * scale
+    torch.save(weights, tmp_path / "rounded.pth")
+    exact, rounded = (
+        official_model(tmp_path / name).forward([0, *text.encode()[:-1]], None, full_output=True)[0].log_softmax(1)
+        for name in ("model.pth", "rounded.pth")
+    )
+    (tmp_path / "text").write_text(text)
+    options = ["--device", "cpu", "--quantize", "int8", "--json"]
+    _, out, _ = run("eval", tmp_path / "text", "--model", tmp_path / "model.pth", *options)
+    figures = json.loads(out.rpartition("\n\n")[2])
+    divergence = torch.nn.functional.kl_div(rounded, exact, reduction="batchmean", log_target=True)
+    assert figures["kl_divergence"] == pytest.approx(float(divergence), rel=0.01)
+    assert figures["top_1_agreement"] == pytest.approx(float((exact.argmax(1) == rounded.argmax(1)).double().mean()))
 
 
 @pytest.mark.parametrize("mode", MODES)

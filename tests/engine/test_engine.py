@@ -68,6 +68,22 @@ def test_staggered_requests_on_the_fused_kernels():
         assert (resumed.tokens(), resumed.end().cached_tokens) == (alone[0], 5)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantize", [None, "int8", "w8a8", "fp8"])
+def test_nothing_compiles_once_the_engine_is_ready(model, monkeypatch, quantize):
+    import triton
+
+    if quantize == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    compiled = []
+    with Engine(EngineOptions(model=str(model), max_batch=8, quantize=quantize)) as engine:
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **launch: compiled.append(launch["repr"]))
+        staggered_and_alone(engine, [torch.randint(256, (n,)).tolist() for n in (3, 1, 9000, 2, 65, 200, 30)])
+        for scored in (False, False, True):  # saving, resuming and scoring
+            Call(engine, [1] * 700, cache=(600,), fields={"score_prompt": scored}, logprobs=3).tokens()
+    assert compiled == []
+
+
 def test_greedy_tokens_are_those_of_the_official_package(engine, model):
     prompt, theirs, expected = torch.randint(256, (600,)).tolist(), official_model(model), []
     logits, state = theirs.forward(prompt, None)

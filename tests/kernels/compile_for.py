@@ -78,5 +78,7 @@ if __name__ == "__main__":
     capability, shared_memory = int(sys.argv[1]), int(sys.argv[2])
     kernels = compile_instead_of_launching(capability)
     modes = {"int8": (1, 32, 1024), "fp8" if capability >= 89 else "w8a8": (1024,)}
+    if capability == 89:  # for the RTX 30 series, which has as little shared memory and no FP8
+        modes["w8a8"] = (1024,)
     launch_everything(Card(132, shared_memory, overlaps=capability >= 90), sys.argv[3], modes)
     print(json.dumps([{"name": kernel.name, "shared_memory": kernel.metadata.shared} for kernel in kernels]))

@@ -6,7 +6,7 @@ import pytest
 import recurrence
 import torch
 from models import CPU_HALF, FUSED, make_runner, read
-from random_model import write_random_model
+from random_model import random_weights, write_random_model
 from rig import CARDS, DEVICE, ON_GPU, error, needs_triton
 
 from rwkv7.kernels.feed import Feed
@@ -79,6 +79,21 @@ def test_a_state_that_is_not_finite_spoils_only_its_own_logits(checkpoint, place
     runner.forward([Feed(slot, 0, list(range(1, 1 + length))) for slot, length in enumerate(lengths)])
     assert not runner.logits[0].isfinite().any()
     assert runner.logits[1].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("placement", "mode"), [*ON_A_CPU, *(pytest.param(FUSED, mode, marks=pytest.mark.gpu) for mode in MODES)]
+)
+def test_outliers_after_relu_squared_do_not_drown_the_other_activations(tmp_path, placement, mode):
+    weights = random_weights()
+    for layer in range(2):
+        weights[f"blocks.{layer}.ffn.key.weight"][:8] *= 32  # a thousand times larger when squared
+        weights[f"blocks.{layer}.ffn.value.weight"][:, :8] = 0  # so that only their effect on the others shows
+    torch.save(weights, tmp_path / "model.pth")
+    checkpoint, tokens = open_checkpoint(tmp_path / "model.pth"), torch.randint(256, (70,)).tolist()
+    runner = make_runner(checkpoint, replace(placement, quantization=QUANTIZATIONS[mode]), rows=80)
+    runner.pool.clear([0])
+    assert error(read(runner, tokens), rounded_logits(checkpoint, mode, tokens)[-1]) < NARROW_LIMITS[mode]
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """Batching and slicing change no answer, and touch no slot outside the batch."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import recurrence
@@ -12,6 +13,7 @@ from rig import DEVICE, MODEST_CARD, error, identical, needs_triton
 from rwkv7.kernels.batch import Capacity
 from rwkv7.kernels.feed import Feed
 from rwkv7.model import buckets
+from rwkv7.model.runner import _with_progress
 from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
 from rwkv7.weights.synthetic import synthetic_checkpoint
 
@@ -64,6 +66,23 @@ def test_long_runs_of_one_token_stay_finite_and_close(tmp_path, seed):
     runner = make_runner(checkpoint, EXACT, rows=1100)
     runner.pool.clear([0])
     assert error(read(runner, [seed] * 1100), exact_logits(checkpoint, [seed] * 1100)[-1]) < 3e-3
+
+
+@pytest.mark.parametrize("placement", [CPU_HALF, pytest.param(FUSED, marks=pytest.mark.gpu)])
+def test_as_many_layers_as_the_deepest_published_model(tmp_path, placement):
+    checkpoint, tokens = open_checkpoint(write_random_model(tmp_path / "model.pth", layers=61)), random_tokens(21)
+    runner = make_runner(checkpoint, placement)
+    runner.pool.clear([0])
+    assert error(read_in_pieces(runner, tokens, [20, 21]), exact_logits(checkpoint, tokens)[-2:]) < HALF_LIMIT
+
+
+def test_a_slow_start_reports_its_progress(monkeypatch, caplog):
+    now = 0
+    monkeypatch.setattr("rwkv7.model.runner.time", SimpleNamespace(monotonic=lambda: now))
+    with caplog.at_level("INFO", "rwkv7"):
+        for seconds in _with_progress([0, 60, 0, 0]):
+            now += seconds
+    assert caplog.messages == ["Compiling kernels and capturing graphs: 2 of 4 batch sizes"]
 
 
 def test_every_batch_within_the_limits_has_a_graph():

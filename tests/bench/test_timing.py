@@ -1,0 +1,92 @@
+"""That the benchmarks time the work which they count, on clocks that the tests set."""
+
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+import torch
+from random_model import write_random_model
+
+from rwkv7 import LLM
+from rwkv7.bench import clock, forward, generate, http, wkv
+from rwkv7.bench.cases import Case
+from rwkv7.bench.client import Stream
+from rwkv7.bench.limits import Ceilings
+from rwkv7.engine.options import EngineOptions
+from rwkv7.model.runner import Runner
+
+
+@pytest.fixture
+def options(tmp_path, monkeypatch):
+    monkeypatch.setattr(Ceilings, "measure", lambda placement: Ceilings(1e13, 1e15))
+    return EngineOptions(model=str(write_random_model(tmp_path / "model.pth")), device="cpu")
+
+
+def uses_the_whole_sampler(settings):
+    penalties = settings["presence_penalty"] > 0 and settings["frequency_penalty"] > 0
+    return penalties and settings["temperature"] > 0 and settings["top_p"] < 1
+
+
+def test_a_time_is_the_median_of_the_runs_after_the_first(monkeypatch):
+    runs, passed = iter([1.5, 9, 1, 2, 3, 5, 6, 7, 1]), []
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: sum(passed)))
+    assert clock.median_seconds(lambda: passed.append(next(runs)), torch.device("cpu")) == 4
+    assert len(passed) == 9
+
+
+def test_forward_passes_vary_their_tokens_by_sequence_and_by_pass(options, monkeypatch):
+    passes = []
+    monkeypatch.setattr(Runner, "forward", lambda self, feeds: passes.append(tuple(feed.tokens[0] for feed in feeds)))
+    forward.time_forward(options, [Case(16, 1)], peers=False)
+    assert len(set(passes)) >= 8
+    assert all(len(set(tokens)) > 12 for tokens in passes)
+
+
+def test_generation_samples_every_token_that_it_counts(options, monkeypatch):
+    replies = []
+
+    def spy(llm, prompts, params):
+        assert uses_the_whole_sampler(vars(params))
+        replies.extend(completions := LLM.generate(llm, prompts, params))
+        return completions
+
+    monkeypatch.setattr(generate._Timed, "generate", spy)
+    monkeypatch.setattr(generate, "time", SimpleNamespace(perf_counter=lambda: len(replies)))
+    (result,) = generate.time_generation(options, [Case(2, 5)], prompt_tokens=7)
+    found = [(reply.prompt_tokens, reply.cached_tokens, len(reply.token_ids)) for reply in replies]
+    assert found == [(7, 0, 5)] * 2 * generate.ROUNDS
+    assert result.seconds == 2
+
+
+def test_a_servers_streams_are_sampled_and_timed_from_their_sending(monkeypatch):
+    bodies, ticks = [], count()
+
+    async def stream(url, route, body, key):
+        bodies.append(body)
+        reply = Stream()
+        for _ in range(3):
+            reply.on_body(b"data")
+        return reply
+
+    monkeypatch.setattr(http, "stream", stream)
+    monkeypatch.setattr("rwkv7.bench.client.time", SimpleNamespace(perf_counter=lambda: 0.25 * next(ticks)))
+    (result,) = http.time_server("", [Case(2, 5)], 7, None)
+    assert [(len(body["prompt"]), body["max_tokens"]) for body in bodies[1:]] == [(7, 5)] * 2 * generate.ROUNDS
+    assert all(map(uses_the_whole_sampler, bodies))
+    assert result.first_token_ms == result.longest_pause_ms == 250
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("case", "kernel"), [(Case(8, 1), "wkv_step"), (Case(2, 100), "wkv_chunk")])
+def test_the_wkv_kernels_are_timed_on_every_row(options, monkeypatch, case, kernel):
+    outputs, run = [], getattr(wkv, kernel)
+
+    def spy(*arguments):
+        outputs.append(arguments[-1].fill_(torch.nan))
+        run(*arguments)
+
+    monkeypatch.setattr(wkv, kernel, spy)
+    (result,) = wkv.time_wkv(EngineOptions(model=options.model), [case], peers=False)
+    assert outputs[-1].shape == (case.total, 128) and outputs[-1].isfinite().all()
+    moved = 2 * 8 * 2 * 64 * 64 * 2  # read and written, by eight sequences of two heads, in float16
+    assert result.state_terabytes_per_second == (moved / result.seconds / 1e12 if case.tokens == 1 else None)
