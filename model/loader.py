@@ -1,6 +1,8 @@
 """Building a network from a checkpoint, one tensor at a time, so that memory never holds two copies."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,7 @@ from rwkv7.kernels.wkv import WkvWeights
 from rwkv7.model.block import Block
 from rwkv7.model.memory import trim_heap
 from rwkv7.model.network import Network
+from rwkv7.model.packing import load_packed
 from rwkv7.model.placement import Placement
 from rwkv7.model.workspace import padded_hidden, padded_ranks
 from rwkv7.weights.checkpoint import Checkpoint
@@ -24,19 +27,33 @@ _WKV_WEIGHTS = ("w0", "a0", "v0", "k_k", "k_a", "r_k", "ln_x.weight", "ln_x.bias
 _EMBEDDING_SLICE = 4096  # rows normalised at a time, in fp32
 _SUMMED = 2**15  # bytes to a checksum
 
+T = TypeVar("T")
+
 
 def load_network(checkpoint: Checkpoint, placement: Placement) -> Network:
     read = _Reader(checkpoint, placement)
+    ((embedding, head),) = _load_each(lambda _: _load_ends(read), 1, placement)
+    blocks = _load_each(partial(_load_block, read), checkpoint.shape.layers, placement)
+    final_norm = read.norm("ln_out")
+    return Network(checkpoint.shape, placement, embedding, blocks, final_norm, head, read.checksums())
+
+
+def _load_each(load: Callable[[int], T], count: int, placement: Placement) -> list[T]:
+    def load_and_trim(index: int) -> T:
+        loaded = load(index)
+        trim_heap()
+        return loaded
+
+    if placement.on_gpu or placement.card:
+        return load_packed(load_and_trim, count, placement.device)
+    return [load_and_trim(index) for index in range(count)]
+
+
+def _load_ends(read: "_Reader") -> tuple[torch.Tensor, Projection]:
     embedding, first_norm = read.matrix("emb.weight"), read.norm("blocks.0.ln0")
     for rows in embedding.split(_EMBEDDING_SLICE):
         rows.copy_(layer_norm_plain(rows, first_norm))
-    head = _large_projection(placement, read.matrix("head.weight"), [Part(checkpoint.shape.vocab)])
-    blocks = []
-    for layer in range(checkpoint.shape.layers):
-        blocks.append(_load_block(read, layer))
-        trim_heap()
-    final_norm = read.norm("ln_out")
-    return Network(checkpoint.shape, placement, embedding, blocks, final_norm, head, read.checksums())
+    return embedding, _large_projection(read.placement, read.matrix("head.weight"), [Part(read.shape.vocab)])
 
 
 def _load_block(read: "_Reader", layer: int) -> Block:

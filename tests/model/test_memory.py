@@ -1,14 +1,20 @@
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from rwkv7.kernels.card import Card
-from rwkv7.model.memory import plan_memory
+from rwkv7.kernels.quantized import FP8, Quantized
+from rwkv7.model.loader import load_network
+from rwkv7.model.memory import plan_memory, release_memory
+from rwkv7.model.packing import load_packed
 from rwkv7.model.placement import Placement
+from rwkv7.model.quantization import QUANTIZATIONS
 from rwkv7.model.state import StatePool
+from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.synthetic import synthetic_checkpoint
 
@@ -31,6 +37,32 @@ def test_more_free_memory_gives_more_slots_and_all_of_them_fit():
 def test_too_little_memory_names_the_remedy(free, batch, remedy):
     with pytest.raises(LoadError, match=f"^Not enough memory on cuda: 14.4 GB of weights.*{remedy}.*$"):
         plan_memory(LARGE, GPU, int(free), batch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "int8"])
+def test_a_gpu_keeps_little_more_than_the_planned_weights(mode):
+    whole, placement = synthetic_checkpoint("7.2B", "cuda"), replace(GPU, quantization=QUANTIZATIONS.get(mode))
+    shape = replace(whole.shape, layers=8)
+    release_memory(GPU.device)
+    before = torch.cuda.memory_reserved()
+    network = load_network(Checkpoint(shape, whole.tensor), placement)
+    release_memory(GPU.device)
+    assert torch.cuda.memory_reserved() - before < 1.02 * placement.weight_bytes(network.shape)
+
+
+def test_packing_keeps_values_types_and_layouts():
+    def load(index):
+        codes = torch.arange(15, dtype=torch.int8).view(3, 5) + index
+        return Quantized(codes.T, torch.full((3, 1), index / 2)), (None, index, codes.to(FP8))
+
+    packed = load_packed(load, 3, torch.device("cpu"))
+    for index, (weight, (*others, narrow)) in enumerate(packed):
+        expected, (*expected_others, expected_narrow) = load(index)
+        assert others == expected_others
+        for found, tensor in zip((weight.codes, weight.scales, narrow), (*expected, expected_narrow), strict=True):
+            torch.testing.assert_close(found, tensor, rtol=0, atol=0, check_stride=True)
+            assert found.untyped_storage().data_ptr() == packed[0][0].codes.data_ptr()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems count a process's memory differently")
