@@ -136,6 +136,7 @@ class _Reader:
         return Norm(self.vector(f"{name}.weight"), self.vector(f"{name}.bias"))
 
     def checksums(self) -> torch.Tensor:
+        torch.cuda.empty_cache()  # or these few megabytes would hold on to a large block
         return torch.cat([self._sums[name] for name in sorted(self._sums)])
 
     def _read(self, name: str, dtype: torch.dtype) -> torch.Tensor:

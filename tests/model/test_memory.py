@@ -44,6 +44,7 @@ def test_too_little_memory_names_the_remedy(free, batch, remedy):
 def test_a_gpu_keeps_little_more_than_the_planned_weights(mode):
     whole, placement = synthetic_checkpoint("7.2B", "cuda"), replace(GPU, quantization=QUANTIZATIONS.get(mode))
     shape = replace(whole.shape, layers=8)
+    whole.tensor("blocks.1.ln1.bias"), whole.tensor("ln_out.bias")  # making them allocates cuBLAS its workspace
     release_memory(GPU.device)
     before = torch.cuda.memory_reserved()
     network = load_network(Checkpoint(shape, whole.tensor), placement)
