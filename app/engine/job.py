@@ -59,12 +59,10 @@ class Job:
         self.resumes = [snapshot for snapshot in self.resumes if snapshot.group != group]
         self.saves = deque(snapshot for snapshot in self.saves if snapshot.group != group)
 
-    def give_way(self, group: str, needed: Sequence[Snapshot]) -> None:
+    def give_way(self, group: str) -> None:
         """A later job saves the group's durable state. It may finish first, and this one must not replace it."""
         if any(snapshot.group == group for snapshot in self.saves):
-            self.saves = deque(
-                s._replace(durable=False) if s.group == group and s not in needed else s for s in self.saves
-            )
+            self.saves = deque(s._replace(durable=False) if s.group == group else s for s in self.saves)
 
     def receive(self, token: int, pieces: Sequence[bytes], logprobs: Logprobs | None, merge: bool) -> Update | None:
         """With `merge` the token may be left for a later update, unless it is the last or text is owed."""

@@ -142,9 +142,7 @@ class Loop:
         if self._closing_by is None:
             return False
         scheduler = self._scheduler
-        for job in scheduler.jobs:
-            if job.sampling.max_tokens or not (self._archive and any(s.durable for s in job.saves)):
-                scheduler.remove(job.id)
+        scheduler.keep_only_saves()
         if time.monotonic() > self._closing_by and (unread := scheduler.jobs):
             log.warning(
                 "No time was left to save the states of %d sessions: their next turns rebuild them", len(unread)

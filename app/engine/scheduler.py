@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from rwkv7.engine.job import NOT_FINITE, Job
-from rwkv7.engine.messages import STATE_MISSING, Request, Snapshot, Update
+from rwkv7.engine.messages import STATE_MISSING, Request, Snapshot, StateKey, Update
 from rwkv7.engine.state_cache import Move, Route, StateCache
 from rwkv7.engine.step import Limits, Outcome, Scoring, Search, Step
 from rwkv7.kernels.feed import SAMPLED, Feed
@@ -44,7 +44,7 @@ class Scheduler:
         job = Job(request_id, request)
         for group in {snapshot.group for snapshot in job.saves if snapshot.durable}:
             for earlier in (*self.waiting.values(), *self.reading.values()):
-                earlier.give_way(group, job.resumes)
+                earlier.give_way(group)
         self.waiting[request_id] = job
         return job
 
@@ -59,6 +59,16 @@ class Scheduler:
         self.cache.forget(group)
         for job in self.jobs:
             job.forget(group)
+
+    def keep_only_saves(self) -> None:
+        """Remove every job but the reads that lead to a file, by their own state or by one that resumes from it."""
+        needed: set[StateKey] = set()
+        for job in sorted(self.jobs, key=lambda job: -job.id):  # a job waits only for earlier ones
+            leads_to_file = self.cache.has_files and any(s.durable or s.key in needed for s in job.saves)
+            if leads_to_file and not job.sampling.max_tokens:
+                needed.update(snapshot.key for snapshot in job.resumes)
+            else:
+                self.remove(job.id)
 
     def plan(self) -> Step:
         """An empty step means that nothing can be done until something happens."""

@@ -227,22 +227,49 @@ def test_a_state_that_is_replaced_in_time_is_never_written():
     assert rig.files["00"][1] == [1] * 8
 
 
+def files_after_closing(rig):
+    while rig.scheduler.jobs or not rig.scheduler.cache.all_written:
+        rig.scheduler.keep_only_saves()
+        rig.scheduler.cache.hurry()
+        rig.step()
+        rig.serve_disk()
+    return {group: tokens for group, (_, tokens) in rig.files.items()}
+
+
 def test_a_save_that_is_overtaken_does_not_replace_the_later_one():
     rig = Rig(files={})
     for number, (tokens, group) in enumerate([([1] * 60, "00"), ([1] * 60, "01"), ([2] * 3, "00")]):
         rig.scheduler.add(number, Request(tokens, READ, save=(snapshot(tokens, group, durable=True),)))
     rig.finish()
-    rig.scheduler.cache.hurry()
-    rig.finish()
-    assert {group: tokens for group, (_, tokens) in rig.files.items()} == {"00": [2] * 3, "01": [1] * 60}
+    assert files_after_closing(rig) == {"00": [2] * 3, "01": [1] * 60}
 
 
-def test_a_save_stays_durable_while_the_next_one_depends_on_it():
-    """A closing engine finishes only the jobs that have a durable save."""
+def test_closing_finishes_a_replaced_save_that_forks_wait_for_and_nothing_else():
+    rig, reply = Rig(files={}), [1] * 60
+    source, fork, second_fork = (snapshot(reply, group, durable=True) for group in ("00", "01", "02"))
+    requests = [
+        Request(reply, READ, save=(source,)),
+        Request((), READ, 60, (source,), (fork,)),
+        Request((), READ, 60, (fork,), (second_fork,)),
+        Request([2], READ, save=(snapshot([2], "00", durable=True),)),  # both sources are rewound
+        Request([3], READ, save=(snapshot([3], "01", durable=True),)),
+        Request([4] * 9, READ, save=(snapshot([4] * 9, "03"),)),
+        endless([5]),
+    ]
+    for number, request in enumerate(requests):
+        rig.scheduler.add(number, request)
+    assert files_after_closing(rig) == {"00": [2], "01": [3], "02": reply}
+    assert not (rig.updates[5] or rig.updates[6])
+
+
+def test_a_second_reading_of_a_cached_state_does_not_replace_the_one_that_follows_it():
     rig, first = Rig(files={}), snapshot([1] * 60, durable=True)
-    job = rig.scheduler.add(0, Request([1] * 60, READ, save=(first,)))
-    rig.scheduler.add(1, Request([1], READ, 60, (first,), (snapshot([1] * 61, durable=True),)))
-    assert list(job.saves) == [first]
+    rig.scheduler.add(0, Request([1] * 60, READ, save=(first,)))
+    rig.finish()
+    rig.scheduler.add(1, Request([1] * 60, READ, save=(first,)))  # a retry with the same reply
+    rig.scheduler.add(2, Request([2], READ, 60, (first,), (snapshot([1] * 60 + [2], durable=True),)))
+    rig.finish()
+    assert files_after_closing(rig) == {"00": [1] * 60 + [2]}
 
 
 def test_an_erased_group_is_not_brought_back_by_work_under_way():
