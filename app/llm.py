@@ -221,7 +221,7 @@ def _budget(name: str, size: int | str | None) -> int | None:
     # -1 and True may be meant as "no limit", but would empty the cache.
     if size is True or not (isinstance(size, Real) and size >= 0):
         raise LoadError(f"{name} must be a size: {size!r} is not a number of bytes.")
-    return int(size) if math.isfinite(size) else size  # a float, as in 2e9
+    return size if size == math.inf else int(size)  # a float, as in 2e9
 
 
 def _checked(params: SamplingParams | None) -> SamplingParams:

@@ -1,4 +1,4 @@
-"""Building a network from a checkpoint, one tensor at a time, so that memory never holds two copies."""
+"""Building a network from a checkpoint, a layer at a time, so that memory never holds two copies of the model."""
 
 from collections.abc import Callable
 from functools import partial
