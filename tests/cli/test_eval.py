@@ -8,15 +8,13 @@ import pytest
 import torch
 from official import official_model
 from random_model import random_weights, write_random_model
+from rig import HAS_FP8, ON_GPU
 
 from rwkv7.bench import quality
 from rwkv7.weights.errors import LoadError
 
 HELD_OUT = Path(__file__).parents[1] / "data" / "held_out.txt"
-ON_GPU = torch.cuda.is_available()
-MODES = {"int8": 0.005, "w8a8": 0.02} | (
-    {"fp8": 0.02} if ON_GPU and torch.cuda.get_device_capability() >= (8, 9) else {}
-)
+MODES = {"int8": 0.005, "w8a8": 0.02} | ({"fp8": 0.02} if ON_GPU and HAS_FP8 else {})
 
 
 def test_perplexity_is_that_of_the_official_package(run, tmp_path):

@@ -9,6 +9,7 @@ import torch
 from calls import Call, exact
 from official import official_model
 from random_model import random_weights, write_random_model
+from rig import HAS_FP8
 
 from rwkv7.engine import engine as engine_module
 from rwkv7.engine.engine import Engine
@@ -73,7 +74,7 @@ def test_staggered_requests_on_the_fused_kernels():
 def test_nothing_compiles_once_the_engine_is_ready(model, monkeypatch, quantize):
     import triton
 
-    if quantize == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+    if quantize == "fp8" and not HAS_FP8:
         pytest.skip("this card has no FP8")
     compiled = []
     with Engine(EngineOptions(model=str(model), max_batch=8, quantize=quantize)) as engine:

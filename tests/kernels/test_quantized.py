@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from rig import CARDS, DEVICE, ON_GPU, error, identical, make_batch, needs_triton, normal, poisoned
+from rig import CARDS, DEVICE, HAS_FP8, ON_GPU, error, identical, make_batch, needs_triton, normal, poisoned
 
 from rwkv7.kernels.accumulate import accumulate, accumulate_plain
 from rwkv7.kernels.dequantize import dequantize
@@ -17,7 +17,6 @@ from rwkv7.kernels.quantized import FP8, Quantized, quantize, quantize_plain
 from rwkv7.kernels.sparse_matvec import sparse_matvec
 from rwkv7.kernels.split_sum import SplitScratch
 
-HAS_FP8 = not ON_GPU or torch.cuda.get_device_capability() >= (8, 9)
 DTYPES = [torch.int8, *[FP8] * HAS_FP8]
 pytestmark = [needs_triton, pytest.mark.parametrize("card", CARDS)]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -7,7 +7,7 @@ import recurrence
 import torch
 from models import CPU_HALF, FUSED, make_runner, read
 from random_model import random_weights, write_random_model
-from rig import CARDS, DEVICE, ON_GPU, error, needs_triton
+from rig import CARDS, DEVICE, HAS_FP8, error, needs_triton
 
 from rwkv7.kernels.feed import Feed
 from rwkv7.model.quantization import QUANTIZATIONS, choose_quantization
@@ -18,7 +18,7 @@ from rwkv7.weights.synthetic import synthetic_checkpoint
 LARGE = ("receptance.weight", "key.weight", "value.weight", "output.weight", "head.weight")
 HALF_LIMIT = 0.005  # as for float16: where only the weights are quantised, the rest adds no more error
 NARROW_LIMITS = {"int8": HALF_LIMIT, "w8a8": 0.03, "fp8": 0.12}  # a few times the rounding of one activation
-MODES = ["int8", "w8a8", *["fp8"] * (not ON_GPU or torch.cuda.get_device_capability() >= (8, 9))]
+MODES = ["int8", "w8a8", *["fp8"] * HAS_FP8]
 
 ON_A_CPU = [(CPU_HALF, "int8"), (CPU_HALF, "w8a8")]
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from random_model import write_random_model
+from rig import HAS_FP8
 
 from rwkv7 import LLM, RequestError, SamplingParams
 from rwkv7.engine import state_file
@@ -221,7 +222,7 @@ def test_an_import_whose_text_was_edited_answers_from_the_text(llm, tmp_path, wi
 
 @pytest.mark.parametrize("mode", ["int8", "w8a8", pytest.param("fp8", marks=pytest.mark.gpu)])
 def test_a_quantized_model_keeps_states_of_its_own(tmp_path, mode):
-    if mode == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+    if mode == "fp8" and not HAS_FP8:
         pytest.skip("this card has no FP8")
     torch.save({f"blocks.{n}.att.time_state": torch.randn(4, 64, 64) / 100 for n in range(6)}, tmp_path / "poet.pth")
     options = {"data_dir": tmp_path, "states": {"poet": tmp_path / "poet.pth"}, "max_batch": 2}

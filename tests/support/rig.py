@@ -13,6 +13,7 @@ from rwkv7.kernels.language import HAS_TRITON
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+HAS_FP8 = not ON_GPU or torch.cuda.get_device_capability() >= (8, 9)  # the interpreter has it too
 CARD = Card.of(DEVICE) if ON_GPU else Card(processors=8, shared_memory=99 * 1024, overlaps=False)
 # What an RTX 30, 40 or 50 card offers, whichever card this is.
 MODEST_CARD = replace(CARD, shared_memory=99 * 1024, overlaps=False)
