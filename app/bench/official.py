@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ def official_model(path: Path, strategy: str = "cpu fp32") -> Any:
     """`path` is a .pth file. The package builds its CUDA kernel only if RWKV_CUDA_ON=1 is set."""
     os.environ["RWKV_V7_ON"] = "1"
     tf32 = torch.backends.cuda.matmul.allow_tf32
-    with contextlib.ExitStack() as stack, contextlib.redirect_stdout(sys.stderr):
+    with contextlib.ExitStack() as stack, _output_to_stderr():
         if not hasattr(torch.jit, "script_method"):  # it names parts of TorchScript that torch 2.16 has dropped
             stand_ins: dict[str, Any] = {
                 "ScriptModule": torch.nn.Module,
@@ -26,8 +27,22 @@ def official_model(path: Path, strategy: str = "cpu fp32") -> Any:
             stack.enter_context(mock.patch.object(torch._C, "_jit_set_autocast_mode", _unchanged, create=True))
         package = import_module("rwkv.model")
     torch.backends.cuda.matmul.allow_tf32 = tf32  # importing it switches that on for the whole process
-    with contextlib.redirect_stdout(sys.stderr):
+    with _output_to_stderr():
         return package.RWKV(model=str(path).removesuffix(".pth"), strategy=strategy)
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """The descriptor too, since the compiler that builds the package's kernel writes straight to that."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _unchanged(value: object) -> object:

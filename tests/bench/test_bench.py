@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import weakref
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from rwkv7.bench.forward import _passes, time_forward
 from rwkv7.bench.generate import ROUNDS
 from rwkv7.bench.http import _longest_pause_ms, time_server
 from rwkv7.bench.limits import Ceilings, add_generation_shares
+from rwkv7.bench.official import official_model
 from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
 from rwkv7.model.placement import Placement
@@ -42,6 +44,17 @@ def test_json_lists_each_case_and_the_official_package(model):
     assert results[1]["tokens_per_second"] == pytest.approx(15_000 / results[1]["milliseconds"])
     assert all(result["share_of_limit"] > 0 for result in results)
     assert [list(result.get("peers", ())) for result in results] == [["rwkv"], []]
+
+
+def test_the_official_packages_compiler_stays_out_of_the_results(model, monkeypatch, capfd):
+    def build(name):
+        os.write(1, b"[1/4] nvcc\n")  # as ninja does, past sys.stdout
+        return SimpleNamespace(RWKV=lambda **options: print("Loading"))
+
+    monkeypatch.setattr("rwkv7.bench.official.import_module", build)
+    official_model(model)
+    os.write(1, b"[]")
+    assert capfd.readouterr() == ("[]", "[1/4] nvcc\nLoading\n")
 
 
 def test_generation_prints_a_table(model):
