@@ -1,4 +1,7 @@
-"""x = table[token], where a token of SAMPLED stands for `sampled[slot]`."""
+"""x = table[token], where a token of SAMPLED stands for `sampled[slot]`.
+
+An eight-bit table is (tokens, groups, group size). No sum runs over a row, so its groups can have a scale each.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,14 @@ import torch
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.card import Card, start_next_kernel
 from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.quantized import Quantized, stored
 
 
 @triton.jit
-def _embed(table, sampled, tokens, slots, x, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def _embed(
+    table, scales, sampled, tokens, slots, x,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     start_next_kernel(OVERLAP)
     row = tl.program_id(0)
     token = tl.load(tokens + row)
@@ -18,16 +25,24 @@ def _embed(table, sampled, tokens, slots, x, WIDTH: tl.constexpr, BLOCK: tl.cons
         slot = tl.load(slots + row)
         token = tl.load(sampled + slot, slot >= 0, other=0)
     columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    tl.store(x + row * WIDTH + columns, tl.load(table + token.to(tl.int64) * WIDTH + columns, inside), inside)
+    at, inside = token.to(tl.int64) * WIDTH + columns, columns < WIDTH
+    values = tl.load(table + at, inside)
+    if scales is not None:
+        values = values.to(tl.float32) * tl.load(scales + at // GROUP, inside)
+    tl.store(x + row * WIDTH + columns, values, inside)
 
 
-def embed(card: Card, table: torch.Tensor, sampled: torch.Tensor, batch: Batch, x: torch.Tensor) -> None:
-    rows, width = x.shape
+def embed(card: Card, table: torch.Tensor | Quantized, sampled: torch.Tensor, batch: Batch, x: torch.Tensor) -> None:
+    (rows, width), (values, scales) = x.shape, stored(table)
+    group, block = values.shape[-1], triton.next_power_of_2(width)
     # Never launched early, so that nothing in this pass can overtake the pass before it.
-    block = triton.next_power_of_2(width)
-    _embed[(rows,)](table, sampled, batch.tokens, batch.slots, x, width, block, card.overlaps)
+    _embed[(rows,)](values, scales, sampled, batch.tokens, batch.slots, x, width, group, block, card.overlaps)
 
 
-def embed_plain(table: torch.Tensor, sampled: torch.Tensor, batch: Batch, x: torch.Tensor) -> None:
-    x.copy_(table[torch.where(batch.tokens < 0, sampled[batch.slots], batch.tokens)])
+def embed_plain(table: torch.Tensor | Quantized, sampled: torch.Tensor, batch: Batch, x: torch.Tensor) -> None:
+    x.copy_(look_up(table, torch.where(batch.tokens < 0, sampled[batch.slots], batch.tokens)))
+
+
+def look_up(table: torch.Tensor | Quantized, tokens: torch.Tensor) -> torch.Tensor:
+    """The tokens' rows, in fp32."""
+    return table.at(tokens).float().flatten(-2) if isinstance(table, Quantized) else table[tokens].float()

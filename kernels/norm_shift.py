@@ -4,6 +4,7 @@
 
 Before a sequence's first row, the previous u is `state[slot]`; its last row's u is left there. If `narrow` is given, it
 gets the first three mixes in eight bits. `out` then gets only those from the third on, which low-rank products read.
+If `squares` is given too, it gets the scales that `squares.py` derives from the first mix.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.norm import Norm, layer_norm, layer_norm_plain
 from rwkv7.kernels.quantized import Quantized, quantize_plain, store_row
+from rwkv7.kernels.squares import scale_of_squares, scale_of_squares_plain
 
 NARROW_MIXES = 3  # those of r, k and v
 _NARROW_MIXES = tl.constexpr(NARROW_MIXES)
@@ -29,7 +31,7 @@ class Shift(NamedTuple):
 
 @triton.jit
 def _norm_shift(
-    x, shift, state, slots, last_rows, out, out_stride, narrow,
+    x, shift, state, slots, last_rows, out, out_stride, narrow, squares,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, MIXES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
@@ -63,8 +65,10 @@ def _norm_shift(
         if narrow is None or i >= _NARROW_MIXES - 1:
             tl.store(out + at, mixed, inside)
         if narrow is not None and i < _NARROW_MIXES:
-            scale = narrow.scales + i * (out_stride // WIDTH) + row
-            store_row(narrow.codes + at, scale, tl.where(inside, mixed, 0.0), inside)
+            mixed = tl.where(inside, mixed, 0.0)
+            store_row(narrow.codes + at, narrow.scales + i * (out_stride // WIDTH) + row, mixed, inside)
+        if squares is not None and i == 0:
+            tl.store(squares + row, scale_of_squares(mixed))
 
 
 def norm_shift(
@@ -75,18 +79,25 @@ def norm_shift(
     batch: Batch,
     out: torch.Tensor,
     narrow: Quantized | None = None,
+    squares: torch.Tensor | None = None,
 ) -> None:
     """x: (rows, width); state: (slots, width); out: (mixes, rows, width); narrow: with the strides of `out`."""
     rows, width = x.shape
     block = triton.next_power_of_2(width)
     _norm_shift[(rows,)](
-        x, shift, state, batch.slots, batch.last_rows, out, out.stride(0), narrow,
+        x, shift, state, batch.slots, batch.last_rows, out, out.stride(0), narrow, squares,
         width, block, len(shift.mixes), num_warps=min(max(block // 256, 1), 16), **card.overlap(rows),
     )  # fmt: skip
 
 
 def norm_shift_plain(
-    x: torch.Tensor, shift: Shift, state: torch.Tensor, batch: Batch, out: torch.Tensor, narrow: Quantized | None = None
+    x: torch.Tensor,
+    shift: Shift,
+    state: torch.Tensor,
+    batch: Batch,
+    out: torch.Tensor,
+    narrow: Quantized | None = None,
+    squares: torch.Tensor | None = None,
 ) -> None:
     u = layer_norm_plain(x, shift.norm)
     if len(batch.prompt_slots):
@@ -101,3 +112,5 @@ def norm_shift_plain(
     if narrow is not None:
         first = slice(min(len(shift.mixes), NARROW_MIXES))
         quantize_plain(out[first], narrow.at(first))
+    if squares is not None:
+        squares.copy_(scale_of_squares_plain(out[0]))

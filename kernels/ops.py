@@ -26,12 +26,12 @@ from rwkv7.kernels.wkv_step import wkv_step, wkv_step_plain
 
 
 class Ops(NamedTuple):
-    """Each writes its last argument, and `norm_shift` its last two."""
+    """Each writes its last argument, and `norm_shift` its last three."""
 
-    embed: Callable[[Tensor, Tensor, Batch, Tensor], None]
-    norm_shift: Callable[[Tensor, Shift, Tensor, Batch, Tensor, Quantized | None], None]
+    embed: Callable[[Tensor | Quantized, Tensor, Batch, Tensor], None]
+    norm_shift: Callable[[Tensor, Shift, Tensor, Batch, Tensor, Quantized | None, Tensor | None], None]
     quantize: Callable[[Tensor, Quantized], None]
-    project: Callable[[Tensor | Quantized, Projection, Tensor], None]
+    project: Callable[[Tensor | Quantized, Projection, Tensor | Quantized], None]
     expand: Callable[[Tensor, Expansion, Tensor], None]
     wkv_step: Callable[[WkvInputs, WkvWeights, Tensor, Batch, Tensor], None]
     wkv_chunk: Callable[[WkvInputs, WkvWeights, Tensor, Batch, Tensor], None]
@@ -57,7 +57,7 @@ PLAIN = Ops(
 def fused(card: Card, splits: SplitScratch, chunks: ChunkScratch, widened: Tensor) -> Ops:
     """`widened` has room for the largest matrix that is to be dequantised."""
 
-    def project_any(inputs: Tensor | Quantized, projection: Projection, out: Tensor) -> None:
+    def project_any(inputs: Tensor | Quantized, projection: Projection, out: Tensor | Quantized) -> None:
         project(card, inputs, projection._replace(weight=_for(inputs, projection.weight, widened)), out)
 
     def accumulate_any(inputs: Tensor | Quantized, weight: Weight, x: Tensor) -> None:

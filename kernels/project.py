@@ -9,7 +9,7 @@ from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.multiply import multiply
 from rwkv7.kernels.project_wide import SHARED_MEMORY, TILING, project_wide
 from rwkv7.kernels.projection import LINEAR, Projection, activate, activate_plain, find_tile
-from rwkv7.kernels.quantized import Quantized, stored
+from rwkv7.kernels.quantized import Quantized, round_plain, stored
 from rwkv7.kernels.quantized_product import project_quantized
 from rwkv7.kernels.tiled import Tiled
 from rwkv7.kernels.tiling import Tiling
@@ -41,12 +41,17 @@ def _project(
     tl.store(out + row[:, None] * out_stride + column[None, :], activate(total, activation), inside)
 
 
-def project(card: Card, inputs: torch.Tensor | Quantized, projection: Projection, out: torch.Tensor) -> None:
-    """inputs: (sources, rows, width), in eight bits only if the weight is; out: (rows, outputs)."""
+def project(
+    card: Card, inputs: torch.Tensor | Quantized, projection: Projection, out: torch.Tensor | Quantized
+) -> None:
+    """inputs: (sources, rows, width); out: (rows, outputs).
+
+    Either may be in eight bits if the weight is. `out` then comes with its scales, which must leave room for it.
+    """
     if isinstance(projection.weight, Quantized):
         project_quantized(card, inputs, projection.weight, projection.parts, out)
         return
-    inputs, weight, parts = stored(inputs)[0], stored(projection.weight)[0], projection.parts
+    inputs, weight, parts, out = stored(inputs)[0], stored(projection.weight)[0], projection.parts, stored(out)[0]
     _, rows, width = inputs.shape
     plain = sum(part == (width, source, LINEAR) for source, part in enumerate(parts[:3]))
     if rows >= _MANY_ROWS and plain == 3:
@@ -95,7 +100,11 @@ def _launch(card: Card, inputs: torch.Tensor, projection: Projection, out: torch
     )  # fmt: skip
 
 
-def project_plain(inputs: torch.Tensor | Quantized, projection: Projection, out: torch.Tensor) -> None:
+def project_plain(inputs: torch.Tensor | Quantized, projection: Projection, out: torch.Tensor | Quantized) -> None:
+    if isinstance(out, Quantized):
+        project_plain(inputs, projection, wide := torch.empty_like(out.codes, dtype=torch.float32))
+        round_plain(wide, out)
+        return
     weight = projection.weight
     if isinstance(inputs, Quantized):
         inputs = inputs.float()

@@ -15,9 +15,9 @@ from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import INTERPRETED, tl, triton
 
 FP8 = torch.float8_e4m3fn
-_LARGEST = {torch.int8: 127.0, FP8: 448.0}
-_SMALLEST_SCALE = 1e-30  # for a row of zeros
-_INT8, _FP8, _SMALLEST = tl.constexpr(_LARGEST[torch.int8]), tl.constexpr(_LARGEST[FP8]), tl.constexpr(_SMALLEST_SCALE)
+LARGEST = {torch.int8: 127.0, FP8: 448.0}
+SMALLEST_SCALE = 1e-30  # for a row of zeros
+_INT8, _FP8, _SMALLEST = tl.constexpr(LARGEST[torch.int8]), tl.constexpr(LARGEST[FP8]), tl.constexpr(SMALLEST_SCALE)
 _INFINITY = tl.constexpr(math.inf)
 
 
@@ -29,7 +29,7 @@ class Quantized(NamedTuple):
     def T(self) -> Quantized:
         return Quantized(self.codes.T, self.scales.T)
 
-    def at(self, index: int | slice) -> Quantized:
+    def at(self, index: int | slice | torch.Tensor) -> Quantized:
         return Quantized(self.codes[index], self.scales[index])
 
     def float(self) -> torch.Tensor:
@@ -46,19 +46,23 @@ def stored(matrix: object) -> tuple[torch.Tensor, torch.Tensor | None]:
 
 
 @triton.jit
+def store_codes(out, values, scales, inside):
+    values *= 1 / scales
+    if out.dtype.element_ty == tl.int8:  # adding 1.5 · 2²³ rounds to a whole number, and leaves it in the lowest bits
+        values = (values + 12582912.0).to(tl.int32, bitcast=True)
+    elif INTERPRETED:  # whose own conversion drops carries and subnormals. The factor lines up the two exponents.
+        bits = ((tl.abs(values) * 2.0**-120).to(tl.int32, bitcast=True) + 2**19) >> 20
+        values = tl.where(values < 0, bits | 128, bits).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+    tl.store(out, values.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
 def store_row(out, scale_out, row, inside):
     """Quantise an fp32 row that is zero outside `inside`. If any of it is not finite, nor is its scale."""
-    INTEGER: tl.constexpr = out.dtype.element_ty == tl.int8
     size = tl.max(tl.where(tl.abs(row) < _INFINITY, tl.abs(row), _INFINITY))  # a maximum would drop a NaN
-    scale = tl.maximum(size / (_INT8 if INTEGER else _FP8), _SMALLEST)
+    scale = tl.maximum(size / (_INT8 if out.dtype.element_ty == tl.int8 else _FP8), _SMALLEST)
     tl.store(scale_out, scale)
-    row *= 1 / scale
-    if INTEGER:  # adding 1.5 · 2²³ rounds to a whole number, and leaves it in the lowest bits
-        row = (row + 12582912.0).to(tl.int32, bitcast=True)
-    elif INTERPRETED:  # whose own conversion drops carries and subnormals. The factor lines up the two exponents.
-        bits = ((tl.abs(row) * 2.0**-120).to(tl.int32, bitcast=True) + 2**19) >> 20
-        row = tl.where(row < 0, bits | 128, bits).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
-    tl.store(out, row.to(out.dtype.element_ty), inside)
+    store_codes(out, row, scale, inside)
 
 
 @triton.jit
@@ -79,7 +83,12 @@ def quantize(card: Card, inputs: torch.Tensor, out: Quantized) -> None:
 
 
 def quantize_plain(inputs: torch.Tensor, out: Quantized) -> None:
-    inputs, dtype = inputs.float(), out.codes.dtype
-    out.scales.copy_((inputs.abs().amax(-1, keepdim=True) / _LARGEST[dtype]).clamp_(min=_SMALLEST_SCALE))
+    inputs = inputs.float()
+    out.scales.copy_((inputs.abs().amax(-1, keepdim=True) / LARGEST[out.codes.dtype]).clamp_(min=SMALLEST_SCALE))
+    round_plain(inputs, out)
+
+
+def round_plain(inputs: torch.Tensor, out: Quantized) -> None:
+    """With the scales that `out` has."""
     scaled = inputs / out.scales
-    out.codes.copy_(scaled if dtype == FP8 else scaled.round_())
+    out.codes.copy_(scaled if out.codes.dtype == FP8 else scaled.round_())

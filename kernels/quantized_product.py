@@ -13,7 +13,7 @@ import torch
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import INTERPRETED, tl, triton
 from rwkv7.kernels.projection import LINEAR, Part, activate
-from rwkv7.kernels.quantized import FP8, Quantized, stored
+from rwkv7.kernels.quantized import FP8, Quantized, store_codes, stored
 from rwkv7.kernels.split_sum import SHARE_ROWS, SplitScratch, add_shares
 from rwkv7.kernels.tiling import Tiling
 from rwkv7.kernels.widen import widen, widen_pairs
@@ -64,7 +64,7 @@ def _sum_pairs(inputs, pairs, STRIDE: tl.constexpr, SPAN: tl.constexpr, DEPTH: t
 
 @triton.jit(do_not_specialize=["rows"])
 def _quantized_product(
-    inputs, input_scales, source_stride, weight, out, out_stride, scratch, rows,
+    inputs, input_scales, source_stride, weight, out, out_scales, out_stride, scratch, rows,
     COUNT: tl.constexpr, OUTPUTS: tl.constexpr, PART: tl.constexpr, ACTIVATION: tl.constexpr, PAIRS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -91,7 +91,9 @@ def _quantized_product(
     total *= tl.load(weight.scales + output)[None, :]
     out += row[:, None] * out_stride + column[None, :]
     inside = (row < rows)[:, None] & (column < OUTPUTS)[None, :]
-    if scratch is None:
+    if out_scales is not None:
+        store_codes(out, activate(total, ACTIVATION), tl.load(out_scales + row % rows)[:, None], inside)
+    elif scratch is None:
         tl.store(out, activate(total, ACTIVATION), inside)
     else:
         places = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -99,7 +101,11 @@ def _quantized_product(
 
 
 def project_quantized(
-    card: Card, inputs: torch.Tensor | Quantized, weight: Quantized, parts: Sequence[Part], out: torch.Tensor
+    card: Card,
+    inputs: torch.Tensor | Quantized,
+    weight: Quantized,
+    parts: Sequence[Part],
+    out: torch.Tensor | Quantized,
 ) -> None:
     """The parts are alike, and each takes the next source."""
     _launch(card, inputs, weight.T, parts[0], out, None)
@@ -131,11 +137,12 @@ def _launch(
     inputs: torch.Tensor | Quantized,
     weight: Quantized,
     part: Part,
-    out: torch.Tensor,
+    out: torch.Tensor | Quantized,
     scratch: SplitScratch | None,
 ) -> None:
     """weight: (inputs, outputs). With `scratch`, the product is added to `out`."""
-    (values, scales), (rows, outputs), count = stored(inputs), out.shape, len(weight.codes)
+    (values, scales), (out, out_scales) = stored(inputs), stored(out)
+    (rows, outputs), count = out.shape, len(weight.codes)
     pairs = weight.codes.is_contiguous()
     can_split = scratch is not None and scales is None and (pairs or rows <= 64)
     for tiling in _tilings(rows, values.dtype, pairs):
@@ -150,7 +157,7 @@ def _launch(
     stage = depth * (tiling.rows * values.itemsize + columns)
     band = next(size for size in range(8, 0, -1) if row_tiles % size == 0)
     _quantized_product[(band, column_tiles, row_tiles // band * splits)](
-        values, scales, values.stride(0), weight, out, out.stride(0), scratch, rows,
+        values, scales, values.stride(0), weight, out, out_scales, out.stride(0), scratch, rows,
         count, outputs, part.size, part.activation, pairs, tiling.rows, columns, depth, splits,
         num_warps=tiling.warps, num_stages=min(tiling.stages, card.shared_memory // stage), **card.overlap(rows),
     )  # fmt: skip

@@ -34,7 +34,7 @@ class Block:
     def forward(self, ops: Ops, batch: Batch, state: LayerState, act: Activations) -> None:
         inputs = self._wkv_inputs(act)
         rkv, inner = inputs.projected.tensor_split([3 * act.x.shape[1]], 1)
-        ops.norm_shift(act.x, self.time_shift, state.time_shift, batch, act.mixed, act.narrow_mixed)
+        ops.norm_shift(act.x, self.time_shift, state.time_shift, batch, act.mixed, act.narrow_mixed, None)
         ops.project(act.narrow_mixed or act.mixed, self.projection, rkv if self.low_rank else inputs.projected)
         if self.low_rank:
             ops.project(act.mixed, self.low_rank, inner)
@@ -47,10 +47,10 @@ class Block:
             ops.quantize(act.y, act.narrow_y)
         ops.accumulate(act.narrow_y or act.y, self.output, act.x)
 
-        ops.norm_shift(act.x, self.channel_shift, state.channel_shift, batch, act.mixed, act.narrow_mixed)
-        ops.project(act.narrow_mixed or act.mixed, self.key, act.hidden)
+        squares = act.narrow_hidden.scales if act.narrow_hidden else None
+        ops.norm_shift(act.x, self.channel_shift, state.channel_shift, batch, act.mixed, act.narrow_mixed, squares)
+        ops.project(act.narrow_mixed or act.mixed, self.key, act.narrow_hidden or act.hidden)
         if act.narrow_hidden:
-            ops.quantize(act.hidden, act.narrow_hidden)
             ops.accumulate(act.narrow_hidden, self.value, act.x)
         else:
             ops.accumulate_sparse(act.hidden, self.value, act.x)

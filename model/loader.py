@@ -11,6 +11,7 @@ from rwkv7.kernels.expand import Expansion
 from rwkv7.kernels.norm import Norm, layer_norm_plain
 from rwkv7.kernels.norm_shift import Shift
 from rwkv7.kernels.projection import LINEAR, RELU_SQUARED, SIGMOID, TANH, Part, Projection
+from rwkv7.kernels.quantized import Quantized
 from rwkv7.kernels.tiled import Tiled, Weight
 from rwkv7.kernels.wkv import WkvWeights
 from rwkv7.model.block import Block
@@ -18,6 +19,7 @@ from rwkv7.model.memory import trim_heap
 from rwkv7.model.network import Network
 from rwkv7.model.packing import load_packed
 from rwkv7.model.placement import Placement
+from rwkv7.model.quantization import quantize_embedding
 from rwkv7.model.workspace import padded_hidden, padded_ranks
 from rwkv7.weights.checkpoint import Checkpoint
 
@@ -49,17 +51,21 @@ def _load_each(load: Callable[[int], T], count: int, placement: Placement) -> li
     return [load_and_trim(index) for index in range(count)]
 
 
-def _load_ends(read: "_Reader") -> tuple[torch.Tensor, Projection]:
+def _load_ends(read: "_Reader") -> tuple[torch.Tensor | Quantized, Projection]:
+    embedding = _load_embedding(read)
+    return embedding, _large_projection(read.placement, read.matrix("head.weight"), [Part(read.shape.vocab)])
+
+
+def _load_embedding(read: "_Reader") -> torch.Tensor | Quantized:
     embedding, first_norm = read.matrix("emb.weight"), read.norm("blocks.0.ln0")
     for rows in embedding.split(_EMBEDDING_SLICE):
         rows.copy_(layer_norm_plain(rows, first_norm))
-    return embedding, _large_projection(read.placement, read.matrix("head.weight"), [Part(read.shape.vocab)])
+    return quantize_embedding(embedding, read.shape.head_size) if read.placement.quantization else embedding
 
 
 def _load_block(read: "_Reader", layer: int) -> Block:
     block, att, ffn = f"blocks.{layer}", f"blocks.{layer}.att", f"blocks.{layer}.ffn"
-    width, hidden, ranks = read.shape.width, padded_hidden(read.shape), padded_ranks(read.shape)
-    placement, mode = read.placement, read.placement.quantization
+    width, ranks, placement = read.shape.width, padded_ranks(read.shape), read.placement
 
     parts = [Part(width, source) for source in range(3)]
     inward = [read.matrix(f"{att}.{name}.weight") for name in ("receptance", "key", "value")]
@@ -76,21 +82,38 @@ def _load_block(read: "_Reader", layer: int) -> Block:
             expansion = Expansion(Tiled(expansion.weight, bounds=expansion.bounds()), ranks)
 
     vectors: list[Any] = [read.vector(f"{att}.{name}") for name in _WKV_WEIGHTS]
-    skips_zeros = not (mode and mode.narrows_hidden)  # FP8 tensor cores cannot read the layout that this takes
+    projection = _large_projection(placement, torch.cat(inward), parts)
+    del inward  # a card that just holds the model has little room for the channel mix's temporaries
+    key, value = _load_channel_mix(read, ffn)
     return Block(
         is_first=layer == 0,
         time_shift=Shift(read.norm(f"{block}.ln1"), torch.stack([read.vector(f"{att}.x_{name}") for name in _MIXES])),
-        projection=_large_projection(placement, torch.cat(inward), parts),
+        projection=projection,
         low_rank=low_rank,
         expansion=expansion,
         wkv=WkvWeights(*vectors),
         output=_last_matrix(placement, read.matrix(f"{att}.output.weight"), by_inputs=False),
         channel_shift=Shift(read.norm(f"{block}.ln2"), read.vector(f"{ffn}.x_k")[None]),
-        key=_large_projection(
-            placement, _pad(read.matrix(f"{ffn}.key.weight"), hidden), [Part(hidden, 0, RELU_SQUARED)]
-        ),
-        value=_last_matrix(placement, _pad(read.matrix(f"{ffn}.value.weight").T, hidden).T, by_inputs=skips_zeros),
+        key=key,
+        value=value,
     )
+
+
+def _load_channel_mix(read: "_Reader", ffn: str) -> tuple[Projection, Weight]:
+    placement, mode, hidden = read.placement, read.placement.quantization, padded_hidden(read.shape)
+    parts = [Part(hidden, 0, RELU_SQUARED)]
+
+    def read_key() -> torch.Tensor:
+        return _pad(read.matrix(f"{ffn}.key.weight"), hidden)
+
+    def read_value() -> torch.Tensor:
+        return _pad(read.matrix(f"{ffn}.value.weight").T, hidden).T
+
+    if not (mode and mode.narrows_hidden):
+        return _large_projection(placement, read_key(), parts), _last_matrix(placement, read_value(), by_inputs=True)
+    key, lengths = mode.apply_to_directions(read_key())
+    # relu(length · z)² = length² · relu(z)². FP8 tensor cores cannot read the layout in which zeros are skipped.
+    return Projection(key, tuple(parts)), mode.apply(read_value().contiguous(), lengths.square()).T
 
 
 def _large_projection(placement: Placement, matrix: torch.Tensor, parts: list[Part]) -> Projection:

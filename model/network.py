@@ -7,6 +7,7 @@ import torch
 
 from rwkv7.kernels.norm import Norm
 from rwkv7.kernels.projection import Projection
+from rwkv7.kernels.quantized import Quantized
 from rwkv7.model.block import Block
 from rwkv7.model.placement import Placement
 from rwkv7.weights.shape import ModelShape
@@ -16,7 +17,7 @@ from rwkv7.weights.shape import ModelShape
 class Network:
     shape: ModelShape
     placement: Placement
-    embedding: torch.Tensor  # with the first layer norm applied
+    embedding: torch.Tensor | Quantized  # with the first layer norm applied
     blocks: list[Block]
     final_norm: Norm
     head: Projection

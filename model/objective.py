@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from rwkv7.kernels.embed import look_up
 from rwkv7.kernels.norm import layer_norm_plain
 from rwkv7.model.block import Block
 from rwkv7.model.differentiable import Packing, Stream, project, run_block
@@ -103,7 +104,7 @@ class Objective:
         return _Batch(packing, *(torch.tensor(table, device=placement.device) for table in (tokens, rows, targets)))
 
     def _embed(self, batch: _Batch) -> Stream:
-        return Stream(self._network.embedding[batch.tokens].float())
+        return Stream(look_up(self._network.embedding, batch.tokens))
 
     def _slices(self, batch: _Batch) -> list[tuple[torch.Tensor, torch.Tensor]]:
         size = max(_LOGITS_AT_ONCE // self._network.shape.vocab, 1)

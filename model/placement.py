@@ -38,9 +38,14 @@ class Placement:
         """Whether the matrices are laid out for a CPU."""
         return not self.card and tiled.suits(self.device, self.large_dtype)
 
+    def embedding_bytes(self, shape: ModelShape) -> int:
+        scales = 4 * shape.heads if self.quantization else 0
+        return shape.vocab * (shape.width * self.large_dtype.itemsize + scales)
+
     def weight_bytes(self, shape: ModelShape) -> int:
         large = shape.layers * shape.width * (4 * shape.width + 2 * shape.hidden) + shape.vocab * shape.width
-        return large * self.large_dtype.itemsize + (shape.parameters - large) * self.weight_dtype.itemsize
+        small = shape.parameters - large - shape.vocab * shape.width
+        return self.embedding_bytes(shape) + large * self.large_dtype.itemsize + small * self.weight_dtype.itemsize
 
     @property
     def activation_dtype(self) -> torch.dtype:

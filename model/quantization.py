@@ -1,11 +1,11 @@
-"""The modes of `--quantize`. They apply to the large matrices: r, k, v, output, the channel mix and the head."""
+"""The modes of `--quantize`. They apply to the embedding, r, k, v, the output, the channel mix and the head."""
 
 from typing import NamedTuple
 
 import torch
 
 from rwkv7.kernels.multiply import BLOCK
-from rwkv7.kernels.quantized import FP8, Quantized, quantize_plain
+from rwkv7.kernels.quantized import FP8, SMALLEST_SCALE, Quantized, quantize_plain
 from rwkv7.weights.errors import LoadError
 
 # With fewer rows a product is bound by reading its weights, and rounding its inputs would gain nothing.
@@ -18,13 +18,19 @@ class Quantization(NamedTuple):
     narrows_inputs: bool = False  # the blocks' products take eight-bit activations too
     narrows_hidden: bool = False  # also those after relu², whose outliers would leave int8 no steps for the rest
 
-    def apply(self, matrix: torch.Tensor) -> Quantized:
-        """matrix: (outputs, inputs)."""
+    def apply(self, matrix: torch.Tensor, factors: torch.Tensor | float = 1.0) -> Quantized:
+        """matrix: (outputs, inputs). It is first multiplied by `factors`, one for each input, in fp32."""
         scales = torch.empty(len(matrix), 1, device=matrix.device)
         out, rows = Quantized(torch.empty_like(matrix, dtype=self.dtype), scales), max(BLOCK // matrix.shape[1], 1)
         for first in range(0, len(matrix), rows):
-            quantize_plain(matrix[first : first + rows], out.at(slice(first, first + rows)))
+            quantize_plain(matrix[first : first + rows].float() * factors, out.at(slice(first, first + rows)))
         return out
+
+    def apply_to_directions(self, matrix: torch.Tensor) -> tuple[Quantized, torch.Tensor]:
+        """The rows with length 1, as `kernels/squares.py` needs them, and the lengths that they had."""
+        out, lengths = self.apply(matrix), torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32)
+        out.scales.div_(lengths.clamp(min=SMALLEST_SCALE)[:, None])
+        return out, lengths
 
 
 QUANTIZATIONS = {
@@ -35,6 +41,12 @@ QUANTIZATIONS = {
         Quantization("fp8", FP8, narrows_inputs=True, narrows_hidden=True),
     )
 }
+
+
+def quantize_embedding(table: torch.Tensor, group: int) -> Quantized:
+    """In int8 whatever the mode, as no tensor core reads it. An outlier costs only its own group precision."""
+    codes, scales = QUANTIZATIONS["int8"].apply(table.view(-1, group))
+    return Quantized(codes.view(len(table), -1, group), scales.view(len(table), -1, 1))
 
 
 def choose_quantization(name: str | None, device: torch.device) -> Quantization | None:

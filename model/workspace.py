@@ -64,7 +64,7 @@ class Workspace:
         self._decays = empty(chunks, width, dtype=torch.float32)
         self._quantization = mode = placement.quantization
         narrow_rows = rows if mode and mode.narrows_inputs else 0
-        self._codes = empty(narrow_rows * max(NARROW_MIXES * width, self._hidden), dtype=placement.large_dtype)
+        self._codes = empty(NARROW_MIXES, narrow_rows, width, dtype=placement.large_dtype)
         widens = placement.card and mode and not mode.narrows_hidden and rows >= dequantize.FEWEST_ROWS
         self.widened = empty(width * max(3 * width, self._hidden) if widens else 0)
         self._scales = empty(NARROW_MIXES, narrow_rows, 1, dtype=torch.float32)
@@ -94,9 +94,9 @@ class Workspace:
         )
         if not (self._quantization and self._quantization.narrows_inputs and rows >= FEWEST_NARROW_ROWS):
             return act
-        codes, scales = self._codes[: NARROW_MIXES * self.x.numel()].view(-1, *self.x.shape), self._scales[:, :rows]
-        mixed = Quantized(codes[:, :rows], scales)
-        hidden = Quantized(self._codes[: rows * self._hidden].view(rows, self._hidden), scales[0])
+        mixed = Quantized(self._codes[:, :rows], self._scales[:, :rows])
+        codes = self._wide.view(mixed.codes.dtype)[: rows * self._hidden]
+        hidden = Quantized(codes.view(rows, self._hidden), mixed.scales[1])  # the channel mix has only one mix
         return act._replace(
             narrow_mixed=mixed,
             narrow_y=mixed.at(0),

@@ -99,7 +99,7 @@ def _work(case: Case, shape: ModelShape, placement: Placement) -> tuple[float, f
     head = shape.vocab * shape.width
     body = shape.parameters - 2 * head
     skipped = shape.layers * shape.width * shape.hidden * _ZEROS**case.total
-    moved: float = placement.weight_bytes(shape) - head * placement.weight_dtype.itemsize  # all but the embedding
+    moved: float = placement.weight_bytes(shape) - placement.embedding_bytes(shape)
     moved -= skipped * placement.large_dtype.itemsize
     moved += 2 * case.sequences * StatePool.slot_bytes(shape, placement)
     operations = 2 * (body * case.total + head * case.sequences)

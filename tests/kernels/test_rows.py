@@ -9,6 +9,7 @@ from rwkv7.kernels.embed import embed, embed_plain
 from rwkv7.kernels.feed import SAMPLED
 from rwkv7.kernels.norm import Norm, norm_rows, norm_rows_plain
 from rwkv7.kernels.norm_shift import Shift, norm_shift, norm_shift_plain
+from rwkv7.kernels.quantized import Quantized
 
 pytestmark = needs_triton
 on_each_card = pytest.mark.parametrize("card", CARDS)
@@ -53,6 +54,19 @@ def test_embed_finds_the_sampled_token(card):
     embed_plain(table, sampled, batch, twin)
     assert torch.equal(out[:4], table[[7, 4, 9, 0]])
     assert torch.equal(twin[:4], out[:4])
+
+
+@on_each_card
+def test_embed_scales_each_group_of_an_eight_bit_table(card):
+    batch, _ = make_batch([3], [0])
+    batch.tokens[:] = torch.tensor([9, 0, 4])
+    codes, scales = normal(10, 3, 64, std=30, dtype=torch.int8), normal(10, 3, 1, dtype=torch.float32)
+    out, twin, sampled = poisoned(4, WIDTH), poisoned(3, WIDTH), torch.zeros(1, dtype=torch.int32, device=DEVICE)
+    embed(card, Quantized(codes, scales), sampled, batch, out[:3])
+    embed_plain(Quantized(codes, scales), sampled, batch, twin)
+    assert torch.equal(out[:3], (codes * scales).flatten(1)[[9, 0, 4]].half())
+    assert torch.equal(twin, out[:3])
+    assert out[3].isnan().all()
 
 
 def test_copy_slots():

@@ -28,18 +28,29 @@ def checkpoint(tmp_path_factory):
     return open_checkpoint(write_random_model(tmp_path_factory.mktemp("model") / "model.pth", hidden=200, vocab=250))
 
 
+def rounded(rows, mode):
+    scale = rows.abs().amax(-1, keepdim=True) / (448 if mode == "fp8" else 127)
+    return scale * ((rows / scale).to(torch.float8_e4m3fn).float() if mode == "fp8" else (rows / scale).round())
+
+
 def rounded_logits(checkpoint, mode, tokens):
-    """With the large matrices rounded here, apart from the product's code."""
+    """With the large matrices and the embedding rounded here, apart from the product's code."""
 
     def tensor(name):
         weight = checkpoint.tensor(name).to(DEVICE)
         if not name.endswith(LARGE):
             return weight
         weight = weight.half().float()
-        scale = weight.abs().amax(1, keepdim=True) / (448 if mode == "fp8" else 127)
-        return scale * ((weight / scale).to(torch.float8_e4m3fn).float() if mode == "fp8" else (weight / scale).round())
+        if mode == "fp8" and name.endswith("ffn.value.weight"):
+            key = checkpoint.tensor(name.replace("value", "key")).to(DEVICE).half().float()
+            squares = key.norm(dim=1).square()
+            return rounded(weight * squares, mode) / squares
+        return rounded(weight, mode)
 
-    return recurrence.logits(tensor, checkpoint.shape, tokens).cpu()
+    def embedded(x):
+        return rounded(x.half().float().view(len(x), -1, checkpoint.shape.head_size), "int8").flatten(1).double()
+
+    return recurrence.logits(tensor, checkpoint.shape, tokens, embedded).cpu()
 
 
 def check(runner, expected, tokens, mode, neighbours, prompt):

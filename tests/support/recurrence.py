@@ -30,8 +30,11 @@ def wkv(state, r, k, v, first_v, gates, vectors, epsilon=64e-5):
     return (F.group_norm(torch.stack(ys), heads[1], weight, bias, eps=epsilon) + bonus) * gates[:, 3], state
 
 
-def logits(read, shape, tokens):
-    """The logits after each of `tokens`, from a fresh state. `read(name)` gives a tensor of the .pth layout."""
+def logits(read, shape, tokens, stored=lambda x: x):
+    """The logits after each of `tokens`, from a fresh state.
+
+    `read(name)` gives a tensor of the .pth layout, and `stored` rounds the normalised embeddings.
+    """
 
     def get(name):
         return read(name).double()
@@ -42,7 +45,7 @@ def logits(read, shape, tokens):
     def shifted(u, name):
         return u + (F.pad(u, (0, 0, 1, -1)) - u) * get(name).flatten()
 
-    x = norm(read("emb.weight")[tokens].double(), "blocks.0.ln0")
+    x = stored(norm(read("emb.weight")[tokens].double(), "blocks.0.ln0"))
     for layer in range(shape.layers):
         att, ffn = f"blocks.{layer}.att", f"blocks.{layer}.ffn"
         u = norm(x, f"blocks.{layer}.ln1")
