@@ -18,7 +18,7 @@ from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.norm import Norm, layer_norm, layer_norm_plain
 from rwkv7.kernels.quantized import Quantized, quantize_plain, store_row
-from rwkv7.kernels.squares import scale_of_squares, scale_of_squares_plain
+from rwkv7.kernels.squares import Squares, store_scale, store_scales_plain
 
 NARROW_MIXES = 3  # those of r, k and v
 _NARROW_MIXES = tl.constexpr(NARROW_MIXES)
@@ -67,8 +67,8 @@ def _norm_shift(
         if narrow is not None and i < _NARROW_MIXES:
             mixed = tl.where(inside, mixed, 0.0)
             store_row(narrow.codes + at, narrow.scales + i * (out_stride // WIDTH) + row, mixed, inside)
-        if squares is not None and i == 0:
-            tl.store(squares + row, scale_of_squares(mixed))
+            if squares is not None and i == 0:
+                store_scale(squares, row, mixed, columns, inside)
 
 
 def norm_shift(
@@ -79,7 +79,7 @@ def norm_shift(
     batch: Batch,
     out: torch.Tensor,
     narrow: Quantized | None = None,
-    squares: torch.Tensor | None = None,
+    squares: Squares | None = None,
 ) -> None:
     """x: (rows, width); state: (slots, width); out: (mixes, rows, width); narrow: with the strides of `out`."""
     rows, width = x.shape
@@ -97,7 +97,7 @@ def norm_shift_plain(
     batch: Batch,
     out: torch.Tensor,
     narrow: Quantized | None = None,
-    squares: torch.Tensor | None = None,
+    squares: Squares | None = None,
 ) -> None:
     u = layer_norm_plain(x, shift.norm)
     if len(batch.prompt_slots):
@@ -113,4 +113,4 @@ def norm_shift_plain(
         first = slice(min(len(shift.mixes), NARROW_MIXES))
         quantize_plain(out[first], narrow.at(first))
     if squares is not None:
-        squares.copy_(scale_of_squares_plain(out[0]))
+        store_scales_plain(out[0], squares)

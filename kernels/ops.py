@@ -19,6 +19,7 @@ from rwkv7.kernels.projection import Projection
 from rwkv7.kernels.quantized import Quantized, quantize, quantize_plain
 from rwkv7.kernels.sparse_matvec import accumulate_sparse, accumulate_sparse_plain
 from rwkv7.kernels.split_sum import SplitScratch
+from rwkv7.kernels.squares import Squares
 from rwkv7.kernels.tiled import Weight
 from rwkv7.kernels.wkv import WkvInputs, WkvWeights
 from rwkv7.kernels.wkv_chunk import ChunkScratch, wkv_chunk, wkv_chunk_plain
@@ -29,7 +30,7 @@ class Ops(NamedTuple):
     """Each writes its last argument, and `norm_shift` its last three."""
 
     embed: Callable[[Tensor | Quantized, Tensor, Batch, Tensor], None]
-    norm_shift: Callable[[Tensor, Shift, Tensor, Batch, Tensor, Quantized | None, Tensor | None], None]
+    norm_shift: Callable[[Tensor, Shift, Tensor, Batch, Tensor, Quantized | None, Squares | None], None]
     quantize: Callable[[Tensor, Quantized], None]
     project: Callable[[Tensor | Quantized, Projection, Tensor | Quantized], None]
     expand: Callable[[Tensor, Expansion, Tensor], None]

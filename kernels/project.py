@@ -46,7 +46,7 @@ def project(
 ) -> None:
     """inputs: (sources, rows, width); out: (rows, outputs).
 
-    Either may be in eight bits if the weight is. `out` then comes with its scales, which must leave room for it.
+    The inputs may be in eight bits if the weight is. Then so may `out`, which comes with scales that leave room for it.
     """
     if isinstance(projection.weight, Quantized):
         project_quantized(card, inputs, projection.weight, projection.parts, out)

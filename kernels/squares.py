@@ -1,26 +1,50 @@
 """A scale for relu² in FP8 that is known before the product, so that each tile can be rounded where it is made.
 
-A row's largest value is known only once all its tiles are done. But the key's rows are stored with length 1, so
-relu(key·x)² ≤ ‖x‖², whatever the outliers. FP8 can afford so loose a bound: it keeps its precision down to a cosine of
-0.007 between the two, and below that its steps are finer than what rounding `key` and `x` has already cost.
+A row's largest value is known only once all its tiles are done. But for a row k of the key, and any positive c,
+
+    relu(k·x)² ≤ ‖k / c‖² · ‖c · x‖²
+
+The rows are stored so that the first factor is the same for all, and the norm kernel works out the second. c follows
+the mean magnitude of each of the key's columns, so a large input that most rows hardly read does not loosen the bound.
+FP8 can afford the slack that remains: for a typical row, its finest steps are about the error from rounding k and x.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 
 from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.multiply import BLOCK
 from rwkv7.kernels.quantized import FP8, LARGEST, SMALLEST_SCALE
 
-_PER_SQUARE = (1 + 1 / 16) ** 4 / LARGEST[FP8]  # rounding can lengthen each of the two by a sixteenth
+_LENGTH = 1 / 16  # ‖k / c‖ as stored: short, because small batches keep relu² in fp16, where it must not overflow
+_PER_SQUARE = _LENGTH**2 * (1 + 1 / 16) ** 4 / LARGEST[FP8]  # rounding can lengthen k and x by a sixteenth each
 _FACTOR, _SMALLEST = tl.constexpr(_PER_SQUARE), tl.constexpr(SMALLEST_SCALE)
 
 
+class Squares(NamedTuple):
+    columns: torch.Tensor  # c, fp32 (width,)
+    scales: torch.Tensor  # fp32 (rows, 1)
+
+
+def measure_key(key: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """key: (hidden, width). Returns c, and what each row is to be divided by."""
+    width = key.shape[1]
+    # The root makes a typical ‖k / c‖ about 1 at any width, or relu² would sink out of fp16's range in a wide model.
+    columns = (key.abs().mean(0, dtype=torch.float32) * width**0.5).clamp_(min=SMALLEST_SCALE)
+    lengths = torch.cat([(rows / columns).norm(dim=1) for rows in key.split(max(BLOCK // width, 1))])
+    return columns, (lengths / _LENGTH).clamp_(min=SMALLEST_SCALE)
+
+
 @triton.jit
-def scale_of_squares(x):
-    return tl.sum(x * x) * _FACTOR + _SMALLEST
+def store_scale(squares, row, x, channel, inside):
+    """x: the key's fp32 input, zero outside `inside`."""
+    x *= tl.load(squares.columns + channel, inside, 0.0)
+    tl.store(squares.scales + row, tl.sum(x * x) * _FACTOR + _SMALLEST)
 
 
-def scale_of_squares_plain(x: torch.Tensor) -> torch.Tensor:
-    """x: (rows, width). Returns (rows, 1)."""
-    return x.float().square().sum(1, keepdim=True) * _PER_SQUARE + SMALLEST_SCALE
+def store_scales_plain(x: torch.Tensor, squares: Squares) -> None:
+    """x: (rows, width)."""
+    squares.scales.copy_((x * squares.columns).square().sum(1, keepdim=True) * _PER_SQUARE + SMALLEST_SCALE)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.card import Card
 from rwkv7.kernels.expand import Expansion
@@ -12,6 +14,7 @@ from rwkv7.kernels.ops import Ops
 from rwkv7.kernels.projection import Projection
 from rwkv7.kernels.sparse_matvec import sparse_matvec
 from rwkv7.kernels.split_sum import SplitScratch
+from rwkv7.kernels.squares import Squares
 from rwkv7.kernels.tiled import Weight
 from rwkv7.kernels.wkv import WkvInputs, WkvWeights
 from rwkv7.model.state import LayerState
@@ -28,8 +31,9 @@ class Block:
     output: Weight  # (inputs, width), with contiguous columns
     channel_shift: Shift
     key: Projection
-    value: Weight  # (hidden, width), with contiguous rows so that those of zero activations can be skipped
+    value: Weight  # (hidden, width), with contiguous rows where those of zero activations are skipped
     low_rank: Projection | None = None  # those first halves, where r, k and v are stored in another form
+    key_columns: torch.Tensor | None = None  # where `key` and `value` are rescaled for `kernels/squares.py`
 
     def forward(self, ops: Ops, batch: Batch, state: LayerState, act: Activations) -> None:
         inputs = self._wkv_inputs(act)
@@ -47,7 +51,9 @@ class Block:
             ops.quantize(act.y, act.narrow_y)
         ops.accumulate(act.narrow_y or act.y, self.output, act.x)
 
-        squares = act.narrow_hidden.scales if act.narrow_hidden else None
+        squares = None
+        if act.narrow_hidden and self.key_columns is not None:
+            squares = Squares(self.key_columns, act.narrow_hidden.scales)
         ops.norm_shift(act.x, self.channel_shift, state.channel_shift, batch, act.mixed, act.narrow_mixed, squares)
         ops.project(act.narrow_mixed or act.mixed, self.key, act.narrow_hidden or act.hidden)
         if act.narrow_hidden:

@@ -12,6 +12,7 @@ from rwkv7.kernels.norm import Norm, layer_norm_plain
 from rwkv7.kernels.norm_shift import Shift
 from rwkv7.kernels.projection import LINEAR, RELU_SQUARED, SIGMOID, TANH, Part, Projection
 from rwkv7.kernels.quantized import Quantized
+from rwkv7.kernels.squares import measure_key
 from rwkv7.kernels.tiled import Tiled, Weight
 from rwkv7.kernels.wkv import WkvWeights
 from rwkv7.model.block import Block
@@ -84,7 +85,7 @@ def _load_block(read: "_Reader", layer: int) -> Block:
     vectors: list[Any] = [read.vector(f"{att}.{name}") for name in _WKV_WEIGHTS]
     projection = _large_projection(placement, torch.cat(inward), parts)
     del inward  # a card that just holds the model has little room for the channel mix's temporaries
-    key, value = _load_channel_mix(read, ffn)
+    key, value, key_columns = _load_channel_mix(read, ffn)
     return Block(
         is_first=layer == 0,
         time_shift=Shift(read.norm(f"{block}.ln1"), torch.stack([read.vector(f"{att}.x_{name}") for name in _MIXES])),
@@ -96,10 +97,11 @@ def _load_block(read: "_Reader", layer: int) -> Block:
         channel_shift=Shift(read.norm(f"{block}.ln2"), read.vector(f"{ffn}.x_k")[None]),
         key=key,
         value=value,
+        key_columns=key_columns,
     )
 
 
-def _load_channel_mix(read: "_Reader", ffn: str) -> tuple[Projection, Weight]:
+def _load_channel_mix(read: "_Reader", ffn: str) -> tuple[Projection, Weight, torch.Tensor | None]:
     placement, mode, hidden = read.placement, read.placement.quantization, padded_hidden(read.shape)
     parts = [Part(hidden, 0, RELU_SQUARED)]
 
@@ -110,10 +112,15 @@ def _load_channel_mix(read: "_Reader", ffn: str) -> tuple[Projection, Weight]:
         return _pad(read.matrix(f"{ffn}.value.weight").T, hidden).T
 
     if not (mode and mode.narrows_hidden):
-        return _large_projection(placement, read_key(), parts), _last_matrix(placement, read_value(), by_inputs=True)
-    key, lengths = mode.apply_to_directions(read_key())
-    # relu(length · z)² = length² · relu(z)². FP8 tensor cores cannot read the layout in which zeros are skipped.
-    return Projection(key, tuple(parts)), mode.apply(read_value().contiguous(), lengths.square()).T
+        projection = _large_projection(placement, read_key(), parts)
+        return projection, _last_matrix(placement, read_value(), by_inputs=True), None
+
+    matrix = read_key()
+    key, (columns, divisors) = mode.apply(matrix), measure_key(matrix)
+    del matrix
+    key.scales.div_(divisors[:, None])
+    # relu(d · z)² = d² · relu(z)². FP8 tensor cores cannot read the layout in which zeros are skipped.
+    return Projection(key, tuple(parts)), mode.apply(read_value().contiguous(), divisors.square()).T, columns
 
 
 def _large_projection(placement: Placement, matrix: torch.Tensor, parts: list[Part]) -> Projection:

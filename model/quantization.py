@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from rwkv7.kernels.multiply import BLOCK
-from rwkv7.kernels.quantized import FP8, SMALLEST_SCALE, Quantized, quantize_plain
+from rwkv7.kernels.quantized import FP8, Quantized, quantize_plain
 from rwkv7.weights.errors import LoadError
 
 # With fewer rows a product is bound by reading its weights, and rounding its inputs would gain nothing.
@@ -25,12 +25,6 @@ class Quantization(NamedTuple):
         for first in range(0, len(matrix), rows):
             quantize_plain(matrix[first : first + rows].float() * factors, out.at(slice(first, first + rows)))
         return out
-
-    def apply_to_directions(self, matrix: torch.Tensor) -> tuple[Quantized, torch.Tensor]:
-        """The rows with length 1, as `kernels/squares.py` needs them, and the lengths that they had."""
-        out, lengths = self.apply(matrix), torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32)
-        out.scales.div_(lengths.clamp(min=SMALLEST_SCALE)[:, None])
-        return out, lengths
 
 
 QUANTIZATIONS = {

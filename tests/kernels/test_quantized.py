@@ -16,7 +16,7 @@ from rwkv7.kernels.projection import RELU_SQUARED, TANH, Part, Projection
 from rwkv7.kernels.quantized import FP8, Quantized, quantize, quantize_plain
 from rwkv7.kernels.sparse_matvec import sparse_matvec
 from rwkv7.kernels.split_sum import SplitScratch
-from rwkv7.kernels.squares import scale_of_squares_plain
+from rwkv7.kernels.squares import Squares, measure_key, store_scales_plain
 from rwkv7.model.quantization import QUANTIZATIONS
 
 DTYPES = [torch.int8, *[FP8] * HAS_FP8]
@@ -97,10 +97,11 @@ def test_norm_shift_quantizes_the_first_mixes(card, dtype, mixes):
     x, state, shift = normal(9, 192) + 5, normal(4, 192), Shift(Norm(normal(192), normal(192)), normal(mixes, 192))
     out, expected = poisoned(6, 12, 192), poisoned(6, 9, 192, dtype=torch.float32)
     narrow, twin = empty_like(out[:3], dtype), empty_like(expected[:3], dtype)
-    squares, twin_squares = poisoned(2, 9, 1, dtype=torch.float32)
+    columns = normal(192, dtype=torch.float32)
+    squares, twin_squares = (Squares(columns, scales) for scales in poisoned(2, 9, 1, dtype=torch.float32))
     norm_shift_plain(x, shift, state.float(), batch, expected, twin, twin_squares)
     norm_shift(card, x, shift, state, batch, out[:, :9], narrow, squares)
-    assert error(squares, twin_squares) < 1e-5
+    assert error(squares.scales, twin_squares.scales) < 1e-5
     assert_same_rounding(Quantized(narrow.codes[:mixes, :9], narrow.scales[:mixes, :9]), twin.at(slice(mixes)))
     assert narrow.scales[:, 9:].isnan().all()
     assert mixes == 1 or error(out[2:, :9], expected[2:]) < LIMIT
@@ -124,14 +125,17 @@ def test_project(card, dtype, rows, narrow, parts):
 @pytest.mark.skipif(not HAS_FP8, reason="this card has no FP8")
 @pytest.mark.parametrize("rows", [70, 300])
 def test_relu_squared_is_rounded_in_its_product(card, rows):
-    """Row 0 points along one of the key's rows, which is as large as an outlier can be. Row 1 is tiny, and 2 zero."""
+    """Row 0 meets the bound for one of the key's rows, so no outlier can be larger. Row 1 is tiny, and 2 zero."""
     matrix, x = normal(384, 192) * normal(384, 1).exp(), normal(1, rows, 192)
-    x[0, 0], x[0, 1], x[0, 2] = 500 * matrix[7] / matrix[7].abs().max(), 1e-3 * x[0, 1], 0
-    key = Projection(QUANTIZATIONS["fp8"].apply_to_directions(matrix)[0], (Part(384, 0, RELU_SQUARED),))
+    (codes, scales), (columns, divisors) = QUANTIZATIONS["fp8"].apply(matrix), measure_key(matrix)
+    worst = matrix[7] / columns**2
+    x[0, 0], x[0, 1], x[0, 2] = 500 * worst / worst.abs().max(), 1e-3 * x[0, 1], 0
+    key = Projection(Quantized(codes, scales / divisors[:, None]), (Part(384, 0, RELU_SQUARED),))
     quantize_plain(x, inputs := empty_like(x, FP8))
     exact = (inputs.float()[0].double() @ key.weight.float().double().T).relu().square()
     out, twin = empty_like(normal(rows + 1, 384), FP8), empty_like(exact, FP8)
-    out.scales[:rows] = twin.scales[:] = scale_of_squares_plain(x[0])
+    store_scales_plain(x[0], Squares(columns, twin.scales))
+    out.scales[:rows] = twin.scales
     project(card, inputs, key, out.at(slice(rows)))
     project_plain(inputs, key, twin)
 

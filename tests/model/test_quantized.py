@@ -43,7 +43,7 @@ def rounded_logits(checkpoint, mode, tokens):
         weight = weight.half().float()
         if mode == "fp8" and name.endswith("ffn.value.weight"):
             key = checkpoint.tensor(name.replace("value", "key")).to(DEVICE).half().float()
-            squares = key.norm(dim=1).square()
+            squares = (key / key.abs().mean(0)).norm(dim=1).square()
             return rounded(weight * squares, mode) / squares
         return rounded(weight, mode)
 
@@ -107,6 +107,60 @@ def test_outliers_after_relu_squared_do_not_drown_the_other_activations(tmp_path
     assert error(read(runner, tokens), rounded_logits(checkpoint, mode, tokens)[-1]) < NARROW_LIMITS[mode]
 
 
+def large_inputs_that_the_key_hardly_reads(weight, bias, key, value):
+    weight[:2] *= 256
+    bias[:2] *= 256
+    key[:, :2] /= 256
+
+
+def large_inputs_and_a_small_key(weight, bias, key, value):
+    weight *= 128
+    bias *= 128
+    key /= 128
+
+
+def a_few_huge_activations(weight, bias, key, value):
+    bias[0], key[:, 0], value[:, :8] = 64, 0, 0
+    key[:8, 0] = 1
+
+
+def a_short_row_along_a_large_input(weight, bias, key, value):
+    bias[0], key[:, 0], key[0] = 300, key[:, 0] / 256, 0
+    key[0, 0] = 0.01
+
+
+def a_long_row_that_never_fires(weight, bias, key, value):
+    bias[0], key[0] = 8, 0
+    key[0, 0] = -100
+
+
+@pytest.mark.parametrize(
+    "placement", [CPU_HALF, *[pytest.param(FUSED, marks=[needs_triton, pytest.mark.slow])] * HAS_FP8]
+)
+@pytest.mark.parametrize(
+    "change",
+    [
+        large_inputs_that_the_key_hardly_reads,
+        large_inputs_and_a_small_key,
+        a_few_huge_activations,
+        a_short_row_along_a_large_input,
+        a_long_row_that_never_fires,
+    ],
+)
+def test_fp8_stays_close_to_an_unrounded_model_with_an_uneven_channel_mix(tmp_path, placement, change):
+    weights = random_weights()
+    for layer in range(2):
+        names = "ln2.weight", "ln2.bias", "ffn.key.weight", "ffn.value.weight"
+        change(*(weights[f"blocks.{layer}.{name}"] for name in names))
+    torch.save(weights, tmp_path / "model.pth")
+    checkpoint, tokens = open_checkpoint(tmp_path / "model.pth"), torch.randint(256, (70,)).tolist()
+    runner = make_runner(checkpoint, replace(placement, quantization=QUANTIZATIONS["fp8"]), rows=80)
+    expected = recurrence.logits(checkpoint.tensor, checkpoint.shape, tokens)
+    for length in (1, 5, 70):
+        runner.pool.clear([0])
+        assert error(read(runner, tokens[:length]), expected[length - 1]) < NARROW_LIMITS["fp8"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("size", "card"), [("0.1B", CARDS[-1]), ("2.9B", CARDS[0]), ("7.2B", CARDS[0])])
@@ -117,6 +171,12 @@ def test_published_shapes(size, card, mode, record_property):
     tokens = torch.randint(65536, (1000,)).tolist()
     expected = rounded_logits(checkpoint, mode, tokens)
     record_property("errors", check(runner, expected, tokens, mode, [0, 1, 3, 20, 47], 1000))
+
+
+def test_the_plan_knows_the_size_of_an_eight_bit_embedding(checkpoint):
+    placement = replace(CPU_HALF, quantization=QUANTIZATIONS["int8"])
+    codes, scales = make_runner(checkpoint, placement).network.embedding
+    assert placement.embedding_bytes(checkpoint.shape) == codes.nbytes + scales.nbytes
 
 
 def test_each_mode_has_a_fingerprint_of_its_own(checkpoint):
