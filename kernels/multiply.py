@@ -27,8 +27,13 @@ def multiply(x: torch.Tensor | Quantized, weight: torch.Tensor | Quantized) -> t
     return products[0] if len(products) == 1 else torch.cat(products, 1)
 
 
+def block_rows(weight: torch.Tensor) -> int:
+    """How many of its rows to widen at a time."""
+    return max(BLOCK // weight.shape[1], 1)
+
+
 def _blocks(weight: torch.Tensor) -> list[torch.Tensor]:
-    return list(weight.split(max(BLOCK // weight.shape[1], 1)))
+    return list(weight.split(block_rows(weight)))
 
 
 def _multiply_wide(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from rwkv7.kernels.language import tl, triton
-from rwkv7.kernels.multiply import BLOCK
+from rwkv7.kernels.multiply import block_rows
 from rwkv7.kernels.quantized import FP8, LARGEST, SMALLEST_SCALE
 
 _LENGTH = 1 / 16  # ‖k / c‖ as stored: short, because small batches keep relu² in fp16, where it must not overflow
@@ -31,10 +31,9 @@ class Squares(NamedTuple):
 
 def measure_key(key: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """key: (hidden, width). Returns c, and what each row is to be divided by."""
-    width = key.shape[1]
     # The root makes a typical ‖k / c‖ about 1 at any width, or relu² would sink out of fp16's range in a wide model.
-    columns = (key.abs().mean(0, dtype=torch.float32) * width**0.5).clamp_(min=SMALLEST_SCALE)
-    lengths = torch.cat([(rows / columns).norm(dim=1) for rows in key.split(max(BLOCK // width, 1))])
+    columns = (key.abs().mean(0, dtype=torch.float32) * key.shape[1] ** 0.5).clamp_(min=SMALLEST_SCALE)
+    lengths = torch.cat([(rows / columns).norm(dim=1) for rows in key.split(block_rows(key))])
     return columns, (lengths / _LENGTH).clamp_(min=SMALLEST_SCALE)
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from rwkv7.kernels.multiply import BLOCK
+from rwkv7.kernels.multiply import block_rows
 from rwkv7.kernels.quantized import FP8, Quantized, quantize_plain
 from rwkv7.weights.errors import LoadError
 
@@ -21,7 +21,7 @@ class Quantization(NamedTuple):
     def apply(self, matrix: torch.Tensor, factors: torch.Tensor | float = 1.0) -> Quantized:
         """matrix: (outputs, inputs). It is first multiplied by `factors`, one for each input, in fp32."""
         scales = torch.empty(len(matrix), 1, device=matrix.device)
-        out, rows = Quantized(torch.empty_like(matrix, dtype=self.dtype), scales), max(BLOCK // matrix.shape[1], 1)
+        out, rows = Quantized(torch.empty_like(matrix, dtype=self.dtype), scales), block_rows(matrix)
         for first in range(0, len(matrix), rows):
             quantize_plain(matrix[first : first + rows].float() * factors, out.at(slice(first, first + rows)))
         return out

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 import pytest
+import recurrence
 import torch
 from official import official_model
 from random_model import random_weights, write_random_model
@@ -29,21 +30,16 @@ def test_perplexity_is_that_of_the_official_package(run, tmp_path):
     assert json.loads(out.rpartition("\n\n")[2]) == pytest.approx(expected, rel=1e-5)
 
 
-def rounded_rows(matrix):
-    scale = matrix.abs().amax(1, keepdim=True) / 127
-    return (matrix / scale).round() * scale
-
-
 def test_divergence_and_agreement_are_those_of_the_official_package_with_rounded_weights(run, tmp_path):
     weights, text = random_weights(), "".join(f"{number * number} " for number in range(120))
     torch.save(weights, tmp_path / "model.pth")
     for name in [name for name, tensor in weights.items() if name.endswith(".weight") and tensor.ndim == 2]:
         if name != "emb.weight":
-            weights[name] = rounded_rows(weights[name].float())
+            weights[name] = recurrence.rounded(weights[name].float(), "int8")
     torch.save(weights, tmp_path / "rounded.pth")
     models = [official_model(tmp_path / name) for name in ("model.pth", "rounded.pth")]
     heads = models[1].z["emb.weight"].view(-1, 64)  # which the package has normalised
-    heads.copy_(rounded_rows(heads.half().float()))
+    heads.copy_(recurrence.rounded(heads.half().float(), "int8"))
     exact, rounded = (
         model.forward([0, *text.encode()[:-1]], None, full_output=True)[0].log_softmax(1) for model in models
     )

@@ -7,6 +7,7 @@ import recurrence
 import torch
 from models import CPU_HALF, FUSED, make_runner, read
 from random_model import random_weights, write_random_model
+from recurrence import rounded
 from rig import CARDS, DEVICE, HAS_FP8, error, needs_triton
 
 from rwkv7.kernels.feed import Feed
@@ -26,11 +27,6 @@ ON_A_CPU = [(CPU_HALF, "int8"), (CPU_HALF, "w8a8")]
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     return open_checkpoint(write_random_model(tmp_path_factory.mktemp("model") / "model.pth", hidden=200, vocab=250))
-
-
-def rounded(rows, mode):
-    scale = rows.abs().amax(-1, keepdim=True) / (448 if mode == "fp8" else 127)
-    return scale * ((rows / scale).to(torch.float8_e4m3fn).float() if mode == "fp8" else (rows / scale).round())
 
 
 def rounded_logits(checkpoint, mode, tokens):

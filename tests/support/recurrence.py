@@ -30,6 +30,12 @@ def wkv(state, r, k, v, first_v, gates, vectors, epsilon=64e-5):
     return (F.group_norm(torch.stack(ys), heads[1], weight, bias, eps=epsilon) + bonus) * gates[:, 3], state
 
 
+def rounded(rows, mode):
+    """To eight bits and back, with a scale for each row."""
+    scale = rows.abs().amax(-1, keepdim=True) / (448 if mode == "fp8" else 127)
+    return scale * ((rows / scale).to(torch.float8_e4m3fn).float() if mode == "fp8" else (rows / scale).round())
+
+
 def logits(read, shape, tokens, stored=lambda x: x):
     """The logits after each of `tokens`, from a fresh state.
 
