@@ -15,6 +15,13 @@ from rwkv7.kernels.language import cuda, tl, triton
 
 # With more rows the gaps between kernels no longer matter, and programs that start early only take up room.
 _MOST_OVERLAPPED_ROWS = 128
+_PREFETCH = tl.constexpr("""{
+    .reg .b32 thread;
+    .reg .pred first;
+    mov.u32 thread, %tid.x;
+    setp.eq.u32 first, thread, 0;
+    @first cp.async.bulk.prefetch.L2.global [$1], $2;
+}""")
 
 
 @dataclass(frozen=True)
@@ -44,3 +51,9 @@ def start_next_kernel(OVERLAP: tl.constexpr):
 def wait_for_inputs(OVERLAP: tl.constexpr):
     if OVERLAP:
         cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch(start, BYTES: tl.constexpr):
+    """Have the copy engine bring memory into the L2 cache. The address and size are multiples of 16."""
+    tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [start, tl.full((), BYTES, tl.int32)], tl.int32, False, pack=1)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from rwkv7.kernels.accumulate import accumulate, accumulate_plain
-from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
+from rwkv7.kernels.card import Card, prefetch, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import tl, triton
 from rwkv7.kernels.matvec import PendingShift, add_matvec, finish_shift
 from rwkv7.kernels.quantized import Quantized, stored
@@ -23,6 +23,7 @@ _AT_ONCE = tl.constexpr(16)  # twice a mask's usual count, so one round nearly a
 _MOST_ROWS, _MOST_PLAIN_ROWS = 4, 48
 _REGISTERS = 144  # left to itself, the assembler saves registers by waiting for each load before the next
 _RESIDENT, _INT8_REGISTERS = 4, 128  # programs that a processor holds at once, with eight-bit rows
+_AHEAD = 2**14  # bytes of the next matrix that a program prefetches: 8 MiB in all at 7.2B, where twice that is slower
 
 
 @triton.jit
@@ -44,8 +45,8 @@ def _add_lowest(mask, hidden, weight, share, WIDTH: tl.constexpr):
 
 @triton.jit
 def _sparse_matvec(
-    hidden, weight, scales, x, pending, scratch, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
-    SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    hidden, weight, scales, x, pending, scratch, following, AHEAD: tl.constexpr, HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
     split, row = tl.program_id(1), tl.program_id(2)
@@ -65,6 +66,8 @@ def _sparse_matvec(
         if split == 0:
             finish_shift(pending, row, slot, column, WIDTH)
     mask, share = _add_lowest(mask, hidden, weight, tl.zeros((_MASKS, COLUMNS), tl.float32), WIDTH)
+    if AHEAD:  # the memory would be idle while the shares are added up
+        prefetch(following + (split * tl.num_programs(0) + tl.program_id(0)) * AHEAD, AHEAD)
     while tl.max((mask != 0).to(tl.int32)) != 0:
         mask, share = _add_lowest(mask, hidden, weight, share, WIDTH)
     tile = row * tl.num_programs(0) + tl.program_id(0)
@@ -78,8 +81,12 @@ def sparse_matvec(
     weight: Weight,
     x: torch.Tensor,
     pending: PendingShift | None = None,
+    following: Weight | None = None,
 ) -> None:
-    """hidden: (rows, inputs); weight: (inputs, width). Each row reads the weights for itself."""
+    """hidden: (rows, inputs); weight: (inputs, width). Each row reads the weights for itself.
+
+    `following` is the matrix that will be read next. Prefetching it pays for wide eight-bit models, but not in fp16.
+    """
     matrix, scales = stored(weight)
     if not matrix.is_contiguous():  # FP8 tensor cores need contiguous columns, and then no row can be skipped
         add_matvec(card, hidden, weight, x, pending)
@@ -88,8 +95,12 @@ def sparse_matvec(
     splits = triton.cdiv(count, MASKS * SIDE)
     crowded = width // SIDE * splits > _RESIDENT * card.processors
     columns = 2 * SIDE if scales is not None and crowded and width % (2 * SIDE) == 0 else SIDE
+    codes, ahead = None, 0
+    if isinstance(following, Quantized) and columns > SIDE and card.overlaps:
+        codes = following.codes
+        ahead = min(_AHEAD, codes.nbytes // (width // columns * splits) // 16 * 16)
     _sparse_matvec[(width // columns, splits, rows)](
-        hidden, matrix, scales, x, pending, scratch,
+        hidden, matrix, scales, x, pending, scratch, codes, ahead,
         count, width, columns, splits, maxnreg=_REGISTERS if scales is None else _INT8_REGISTERS, **card.overlap(rows),
     )  # fmt: skip
 

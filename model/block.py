@@ -61,7 +61,9 @@ class Block:
         else:
             ops.accumulate_sparse(act.hidden, self.value, act.x)
 
-    def step_few(self, card: Card, scratch: SplitScratch, batch: Batch, state: LayerState, act: Activations) -> None:
+    def step_few(
+        self, card: Card, scratch: SplitScratch, batch: Batch, state: LayerState, act: Activations, following: Weight
+    ) -> None:
         """The same in five launches, for so few steps that the gaps between launches matter."""
         inputs = self._wkv_inputs(act)
         pending = PendingShift(state.time_shift, act.mixed[0], batch.slots)
@@ -71,7 +73,7 @@ class Block:
 
         pending = PendingShift(state.channel_shift, act.mixed[0], batch.slots)
         shift_matvec(card, act.x, self.channel_shift, pending, self.key, act.hidden)
-        sparse_matvec(card, scratch, act.hidden, self.value, act.x, pending)
+        sparse_matvec(card, scratch, act.hidden, self.value, act.x, pending, following)
 
     def _wkv_inputs(self, act: Activations) -> WkvInputs:
         # The first layer's v is mixed with itself, so it needs no case of its own.

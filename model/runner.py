@@ -106,8 +106,9 @@ class Runner:
         self._ops.embed(self.network.embedding, self.pool.sampled, batch, workspace.x[: capacity.rows])
         if card and capacity.rows <= FEW_STEPS and not capacity.prompts:
             act = workspace.few_activations(capacity.rows)
-            for block, state in layers:
-                block.step_few(card, workspace.splits, batch, state, act)
+            next_projections = [*(block.projection for block in self.network.blocks[1:]), self.network.head]
+            for (block, state), following in zip(layers, next_projections, strict=True):
+                block.step_few(card, workspace.splits, batch, state, act, following.weight)
         elif capacity.rows == 1 and self._lone_step:
             self._lone_step.run(workspace.x[0], int(batch.slots))
         else:
