@@ -5,7 +5,7 @@ A row's largest value is known only once all its tiles are done. But for a row k
     relu(k·x)² ≤ ‖k / c‖² · ‖c · x‖²
 
 The rows are stored so that the first factor is the same for all, and the norm kernel works out the second. c follows
-the mean magnitude of each of the key's columns, so a large input that most rows hardly read does not loosen the bound.
+the length of each of the key's columns, so a large input that most rows hardly read does not loosen the bound.
 FP8 can afford the slack that remains: for a typical row, its finest steps are about the error from rounding k and x.
 """
 
@@ -20,7 +20,8 @@ from rwkv7.kernels.multiply import block_rows
 from rwkv7.kernels.quantized import FP8, LARGEST, SMALLEST_SCALE
 
 _LENGTH = 1 / 16  # ‖k / c‖ as stored: short, because small batches keep relu² in fp16, where it must not overflow
-_PER_SQUARE = _LENGTH**2 * (1 + 1 / 16) ** 4 / LARGEST[FP8]  # rounding can lengthen k and x by a sixteenth each
+# Rounding can lengthen k and x by a sixteenth each. Subnormals can grow more, and then the conversion saturates.
+_PER_SQUARE = _LENGTH**2 * (1 + 1 / 16) ** 4 / LARGEST[FP8]
 _FACTOR, _SMALLEST = tl.constexpr(_PER_SQUARE), tl.constexpr(SMALLEST_SCALE)
 
 
@@ -31,10 +32,22 @@ class Squares(NamedTuple):
 
 def measure_key(key: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """key: (hidden, width). Returns c, and what each row is to be divided by."""
-    # The root makes a typical ‖k / c‖ about 1 at any width, or relu² would sink out of fp16's range in a wide model.
-    columns = (key.abs().mean(0, dtype=torch.float32) * key.shape[1] ** 0.5).clamp_(min=SMALLEST_SCALE)
-    lengths = torch.cat([(rows / columns).norm(dim=1) for rows in key.split(block_rows(key))])
+    blocks = key.split(block_rows(key))
+    columns = _measure_columns(blocks)
+    lengths = torch.cat([(rows / columns).norm(dim=1) for rows in blocks])
     return columns, (lengths / _LENGTH).clamp_(min=SMALLEST_SCALE)
+
+
+def _measure_columns(blocks: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    """By a sum of squares: a mean magnitude would make k / c huge in the only row that reads a column."""
+    lengths = [rows.float().norm(dim=1, keepdim=True) for rows in blocks]
+    count = torch.cat(lengths).count_nonzero().clamp(min=1)  # padding is not to change the result
+    mean = torch.cat(lengths).sum().div(count).clamp(min=SMALLEST_SCALE)
+    # A long row counts as one of the mean length, or its columns alone would set the bound.
+    shortened = (rows * (mean / length).clamp(max=1) for rows, length in zip(blocks, lengths, strict=True))
+    squares = torch.stack([rows.square().sum(0) for rows in shortened]).sum(0)
+    # The width makes a typical ‖k / c‖ about 1, or relu² would sink out of fp16's range in a wide model.
+    return (squares * len(squares) / count).sqrt_().clamp_(min=SMALLEST_SCALE)
 
 
 @triton.jit

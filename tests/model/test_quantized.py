@@ -39,7 +39,9 @@ def rounded_logits(checkpoint, mode, tokens):
         weight = weight.half().float()
         if mode == "fp8" and name.endswith("ffn.value.weight"):
             key = checkpoint.tensor(name.replace("value", "key")).to(DEVICE).half().float()
-            squares = (key / key.abs().mean(0)).norm(dim=1).square()
+            lengths = key.norm(dim=1, keepdim=True)
+            shortened = key * (lengths.mean() / lengths).clamp(max=1)
+            squares = (key / shortened.norm(dim=0)).norm(dim=1).square()
             return rounded(weight * squares, mode) / squares
         return rounded(weight, mode)
 
@@ -130,6 +132,15 @@ def a_long_row_that_never_fires(weight, bias, key, value):
     key[0, 0] = -100
 
 
+def inputs_that_only_one_row_reads(weight, bias, key, value):
+    key[1:, : len(weight) // 2] = 0
+
+
+def columns_that_have_almost_decayed_to_zero(weight, bias, key, value):
+    decayed = key[:, : len(weight) // 2]
+    decayed[0], decayed[1:] = 2**-24, 0  # the smallest float16
+
+
 @pytest.mark.parametrize(
     "placement", [CPU_HALF, *[pytest.param(FUSED, marks=[needs_triton, pytest.mark.slow])] * HAS_FP8]
 )
@@ -141,10 +152,14 @@ def a_long_row_that_never_fires(weight, bias, key, value):
         a_few_huge_activations,
         a_short_row_along_a_large_input,
         a_long_row_that_never_fires,
+        inputs_that_only_one_row_reads,
+        columns_that_have_almost_decayed_to_zero,
     ],
 )
 def test_fp8_stays_close_to_an_unrounded_model_with_an_uneven_channel_mix(tmp_path, placement, change):
-    weights = random_weights()
+    # A lone weight in a column does harm only in a wide model.
+    wide = change in (inputs_that_only_one_row_reads, columns_that_have_almost_decayed_to_zero)
+    weights = random_weights(width=512) if wide else random_weights()
     for layer in range(2):
         names = "ln2.weight", "ln2.bias", "ffn.key.weight", "ffn.value.weight"
         change(*(weights[f"blocks.{layer}.{name}"] for name in names))
