@@ -51,27 +51,37 @@ def compile_instead_of_launching(capability):
     return built
 
 
-def launch_everything(card, size, modes):
+def one_layer(card, size, mode=None, rows=1024):
     shape = replace(synthetic_checkpoint(size).shape, layers=1)
     sizes = tensor_shapes(shape)
     placement = Placement(torch.device("meta"), torch.float16, torch.float16, card)
     checkpoint = Checkpoint(shape, lambda name: torch.empty(sizes[name], device="meta"))
-    pool = StatePool(shape, placement, 1024)
-    runner = Runner(load_network(checkpoint, placement), pool, sequences=1024, rows=8192)
+    network = load_network(checkpoint, replace(placement, quantization=QUANTIZATIONS.get(mode)))
+    return Runner(network, StatePool(shape, placement, 1024), sequences=1024, rows=rows)
+
+
+def launch_everything(card, size, modes):
+    runner = one_layer(card, size, rows=8192)
+    shape = runner.network.shape
     sampler = Sampler(runner, shape.vocab - 6)
     # Between them, these launch every kernel, and each kernel's largest tiles.
     for capacity in [*(Capacity(rows, rows, 0, 0) for rows in (1, 16, 64, 256)), runner.capacity]:
         runner._run_body(capacity)
     runner._run_head(1)
     sampler.sample(1)
-    pool.copy({0: 1})
+    runner.pool.copy({0: 1})
     for mode, sizes_of_batches in modes.items():
-        network = load_network(checkpoint, replace(placement, quantization=QUANTIZATIONS[mode]))
-        runner = Runner(network, pool, sequences=1024, rows=1024)
+        runner = one_layer(card, size, mode)
         for rows in sizes_of_batches:
             runner._run_body(Capacity(rows, rows, 0, 0))
+    one_layer(card, "7.2B", "int8")._run_body(Capacity(1, 1, 0, 0))  # wide enough to prefetch
     rows = torch.empty(6, 64, shape.heads, 64, device="meta", requires_grad=True)
     recur(Tokens(*rows), torch.empty(1, shape.heads, 64, 64, device="meta"), [64], fused=True)[0].sum().backward()
+
+
+def describe(kernel):
+    prefetches = "cp.async.bulk.prefetch" in kernel.asm["ptx"]
+    return {"name": kernel.name, "shared_memory": kernel.metadata.shared, "prefetches": prefetches}
 
 
 if __name__ == "__main__":
@@ -81,4 +91,4 @@ if __name__ == "__main__":
     if capability == 89:  # for the RTX 30 series, which has as little shared memory and no FP8
         modes["w8a8"] = (1024,)
     launch_everything(Card(132, shared_memory, overlaps=capability >= 90), sys.argv[3], modes)
-    print(json.dumps([{"name": kernel.name, "shared_memory": kernel.metadata.shared} for kernel in kernels]))
+    print(json.dumps([describe(kernel) for kernel in kernels]))

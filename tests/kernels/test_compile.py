@@ -41,3 +41,4 @@ def test_all_kernels_compile_and_fit(capability):
     hopper_only = set() if capability == 90 else {"_project_wide"}
     assert {kernel["name"] for kernel in kernels} == launched_in_the_source() - hopper_only
     assert [kernel for kernel in kernels if kernel["shared_memory"] > SHARED_MEMORY[capability]] == []
+    assert [kernel["name"] for kernel in kernels if kernel["prefetches"]] == ["_sparse_matvec"] * (capability >= 90)

@@ -203,7 +203,7 @@ def test_channel_mix_of_a_few_rows(card, scratch, dtype, width):
     expected = x.float()
     accumulate_plain(hidden, weight, expected)
     pending = PendingShift(poisoned(3, width), normal(2, width), make_batch([1, 1], [2, 0])[0].slots)
-    crowded = replace(card, processors=1)  # so that 256 takes wide tiles, and prefetches
+    crowded = replace(card, processors=1)  # so that 256 takes wide tiles, and from Hopper on prefetches
     sparse_matvec(crowded, scratch, hidden, weight, x, pending, quantized(normal(64, 64), dtype))
     assert max(map(error, x, expected)) < LIMIT
     assert torch.equal(pending.state[[2, 0]], pending.normed)
