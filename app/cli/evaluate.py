@@ -9,6 +9,7 @@ from typer import Argument, Option
 from rwkv7.cli import options
 from rwkv7.cli.lines import read_text
 from rwkv7.cli.progress import reading_bar
+from rwkv7.cli.transcript import count
 from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
 
@@ -41,7 +42,7 @@ def evaluate(
 
 
 def _table(figures: dict[str, float]) -> str:
-    rows = {"Text": f"{figures['tokens']:,} tokens, {figures['bytes']:,} bytes"}
+    rows = {"Text": f"{count(int(figures['tokens']), 'token')}, {count(int(figures['bytes']), 'byte')}"}
     for label, name in (("Perplexity", "perplexity"), ("Bits per byte", "bits_per_byte")):
         rows[label] = f"{figures[name]:,.4f}"
         if exact := figures.get(f"unquantized_{name}"):
