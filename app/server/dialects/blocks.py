@@ -1,6 +1,7 @@
 """Responses and Messages both send a reply as blocks, each of which is opened, filled and closed in turn."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from rwkv7.chat.messages import Message, ToolCall
@@ -31,10 +32,14 @@ class BlockWire(Wire):
         self._kind: Kind | None = None  # of the open block
         self._position = -1
 
+    def opening(self, replies: Sequence[Reply]) -> str:
+        if self._started:
+            return ""
+        self._started = True
+        return self._start(replies[0])
+
     def chunk(self, reply: Reply) -> str:
-        events = ""
-        if not self._started:
-            self._started, events = True, self._start(reply)
+        events = "" if self._started else self.opening([reply])
         if reply.reasoning and (thought := reply.take_reasoning()):
             if self._kind != "thought":
                 events += self._next(reply, Block("thought", ""))

@@ -61,6 +61,14 @@ class ChoicesWire(Wire):
         ]
         return self._head | {"object": self.whole_object, "choices": choices, "usage": usage(replies, self.n)}
 
+    def opening(self, replies: Sequence[Reply]) -> str:
+        """These APIs have no opening event. The role goes out with the first token, for the reason in `keep_alive`."""
+        return ""
+
+    def keep_alive(self) -> str:
+        """A comment: load testers count a chunk with choices as a token, and many programs fail on one without."""
+        return ": keep-alive\n\n"
+
     def chunk(self, reply: Reply) -> str:
         text = reply.take_text()
         first = reply.index not in self._begun
@@ -108,7 +116,6 @@ class ChatWire(ChoicesWire):
         return {"message": message | {"content": None} if reply.tool_calls and not message["content"] else message}
 
     def _delta(self, quoted: str, first: bool) -> str:
-        # The role goes out with the first token, since load testers take any chunk for a token.
         return f'"delta":{{"role":"assistant","content":{quoted}}}' if first else f'"delta":{{"content":{quoted}}}'
 
 

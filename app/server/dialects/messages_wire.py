@@ -31,6 +31,9 @@ class MessagesWire(BlockWire):
         content = list(map(_content, blocks_of(reply.message())))
         return {**self._head, "content": content, **self._why_it_ended(reply), "usage": _usage(reply)}
 
+    def keep_alive(self) -> str:
+        return _event("ping")
+
     def ending(self, replies: Sequence[Reply]) -> str:
         (reply,) = replies
         return _event("message_delta", delta=self._why_it_ended(reply), usage=_usage(reply)) + _event("message_stop")

@@ -44,6 +44,13 @@ class ResponsesWire(BlockWire):
         status = "incomplete" if cut_off else "completed"
         return self._response(status, output=output, usage=usage, incomplete_details=details)
 
+    def keep_alive(self) -> str:
+        """A real event, because Codex does not count comments as activity."""
+        if self._kind is None:
+            return self._event("response.in_progress", response=self._response("in_progress"))
+        # Some clients replace what they have gathered with the response in such an event, so an empty delta serves.
+        return self._delta("", ',"logprobs":[]' if self._kind == "text" else "")
+
     def ending(self, replies: Sequence[Reply]) -> str:
         # Also when its status is incomplete: the official client's stream helper takes no other event for the end.
         return self._event("response.completed", response=self.whole(replies))
@@ -70,10 +77,13 @@ class ResponsesWire(BlockWire):
         return events
 
     def _fill(self, reply: Reply, kind: Kind, text: str) -> str:
-        self._sequence += 1
         logprobs = ""
         if kind == "text":
             logprobs = ',"logprobs":' + (compact(entries(reply.take_scores(), self._pieces)) if self._pieces else "[]")
+        return self._delta(text, logprobs)
+
+    def _delta(self, text: str, logprobs: str) -> str:
+        self._sequence += 1
         return f'{self._delta_start},"sequence_number":{self._sequence},"delta":{quote(text)}{logprobs}}}\n\n'
 
     def _close(self, reply: Reply, block: Block, last: bool) -> str:

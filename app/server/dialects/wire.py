@@ -28,6 +28,14 @@ class Wire(ABC):
     def whole(self, replies: Sequence[Reply]) -> dict[str, object]: ...
 
     @abstractmethod
+    def opening(self, replies: Sequence[Reply]) -> str:
+        """The events that begin a stream, which need no token and can go out at once. A second call gives nothing."""
+
+    @abstractmethod
+    def keep_alive(self) -> str:
+        """An event that adds nothing to the reply, for a stream that has been opened and has since been silent."""
+
+    @abstractmethod
     def chunk(self, reply: Reply) -> str:
         """Events with all that is new in a reply, or nothing if there is nothing to tell."""
 
