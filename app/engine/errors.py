@@ -11,3 +11,7 @@ class RequestError(ValueError):
 
 class EngineError(RuntimeError):
     """A valid request could not be finished."""
+
+
+class PromptTooLong(RequestError):
+    """A prompt, with its history, has more tokens than the operator allows."""

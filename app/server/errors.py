@@ -8,10 +8,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.engine.errors import EngineError, PromptTooLong, RequestError
 from rwkv7.server.access import Forbidden, Unauthorized
 from rwkv7.server.exchange import CLIENT_LEFT, Exchange
-from rwkv7.server.limits import Overloaded, PromptTooLong, ShuttingDown, TooLarge
+from rwkv7.server.limits import Overloaded, ShuttingDown, TooLarge
 from rwkv7.sessions.errors import (
     SessionConflict,
     SessionExists,

@@ -3,17 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.engine.errors import EngineError, PromptTooLong, RequestError
 from rwkv7.server.settings import Limits
 from rwkv7.sessions.job import Job
 
 
 class TooLarge(RequestError):
     """A request is past a limit on its size."""
-
-
-class PromptTooLong(RequestError):
-    """A prompt, with its history, has more tokens than the operator allows."""
 
 
 class Overloaded(Exception):

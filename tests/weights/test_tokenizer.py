@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +14,7 @@ import tokenizers
 from model_files import bpe_definition, refused, write_json, write_vocabulary
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
+from rwkv7.weights.tokenizer import WINDOW, TooManyTokens
 from rwkv7.weights.vocabulary import open_tokenizer
 
 TEXT = "hello hello,   café <é> 汉字 🦜\r\n\n\t\x7f\x85\u2028"
@@ -56,6 +58,37 @@ def test_world_matches_the_official_tokenizer(world):
 
 def test_world_reads_one_endless_word(world):
     assert world.encode(" " * 128 * 8000) == [65529] * 8000  # quadratic matching would never finish
+
+
+@pytest.mark.parametrize("normalizer", [None, {"type": "NFC"}])
+def test_a_long_text_has_the_ids_that_the_library_gives_it_whole(open_definition, monkeypatch, normalizer):
+    demo = json.loads((importlib.resources.files("rwkv7.weights") / "demo/tokenizer.json").read_bytes())
+    tokenizer = open_definition(demo | {"normalizer": normalizer})
+    words = ["the", " river", "'s", ".", "\n", " ", "1", "e\u0301", "汉字", "🦜", "ing", "-", "\ud83d"]
+    choose = random.Random(0).choice
+    text = "".join(choose(words) * choose([1] * 60 + [7, 1500]) for _ in range(3000))
+    monkeypatch.setattr("rwkv7.weights.tokenizer.WINDOW", len(text))
+    whole = tokenizer.encode(text)
+    monkeypatch.setattr("rwkv7.weights.tokenizer.WINDOW", 2048)
+    assert tokenizer.encode(text) == whole
+
+
+def test_a_limit_is_met_and_then_passed(tokenizer):
+    for text in (TEXT, TEXT * (WINDOW // 10)):
+        ids = tokenizer.encode(text)
+        assert tokenizer.encode(text, len(ids)) == ids
+        with pytest.raises(TooManyTokens):
+            tokenizer.encode(text, len(ids) - 1)
+
+
+def test_text_past_the_limit_is_not_encoded(world):
+    text = "a river " * 2**21
+    tracemalloc.start()
+    with pytest.raises(TooManyTokens):
+        world.encode(text, 1000)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < len(text) / 2
 
 
 def test_round_trip(tokenizer):
