@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from rwkv7.weights import layouts
@@ -12,7 +13,7 @@ from rwkv7.weights.config import check_config
 from rwkv7.weights.errors import LoadError, brief
 from rwkv7.weights.folder import CONFIG, checkpoint_file
 from rwkv7.weights.formats import is_pickle, map_tensors
-from rwkv7.weights.schema import validate
+from rwkv7.weights.schema import STATE_NAME, stack_state, validate
 from rwkv7.weights.shape import ModelShape
 
 log = logging.getLogger(__name__)
@@ -21,10 +22,14 @@ _PROGRESS_SECONDS = 2
 
 
 class Checkpoint:
-    """The sizes of a model, and its tensors on demand."""
+    """The sizes of a model, and its tensors on demand.
 
-    def __init__(self, shape: ModelShape, read: Callable[[str], Tensor]) -> None:
+    `state` is a tuned state that was merged into the file, as fp32 (layers, heads, values, keys).
+    """
+
+    def __init__(self, shape: ModelShape, read: Callable[[str], Tensor], state: Tensor | None = None) -> None:
         self.shape = shape
+        self.state = state
         self._read = read
         self._weights_read = 0
         self._reported = time.monotonic()
@@ -48,7 +53,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
     try:
         file = checkpoint_file(path)
         stored = map_tensors(file)
-        shape, tensors = validate(_in_original_layout(stored, file), str(file))
+        original = _in_original_layout(stored, file)
+        shape, tensors = validate(original, str(file))
     except OSError as error:
         unreadable = error.filename or path
         raise LoadError(f"Cannot read {unreadable} ({brief(error)}); check the path and its permissions.") from error
@@ -59,14 +65,31 @@ def open_checkpoint(path: Path) -> Checkpoint:
             file,
             shape.head_size,
         )
-    return Checkpoint(shape, tensors.__getitem__)
+    return Checkpoint(shape, tensors.__getitem__, stack_state(original, shape, str(file)))
 
 
 def _in_original_layout(stored: dict[str, Tensor], file: Path) -> dict[str, Tensor]:
+    tensors = layouts.strip_prefix(stored)
+    if layouts.is_rwkv_rs(stored):
+        check_config(file.with_name(CONFIG))
+        return layouts.from_rwkv_rs(tensors)
     if layouts.is_fla(stored):
         check_config(file.with_name(CONFIG))
-        return layouts.from_fla(stored)
+        return layouts.from_fla(tensors)
     if layouts.is_native(stored):
         check_config(file.with_name(CONFIG))
-        return layouts.from_native(stored)
-    return stored if is_pickle(file) else layouts.from_converted(stored, str(file))
+        return tensors
+    return tensors if is_pickle(file) else _from_converted(tensors, file)
+
+
+def _from_converted(tensors: dict[str, Tensor], file: Path) -> dict[str, Tensor]:
+    """Undo the transpositions of the web-rwkv and Ai00 converters, which write fp16 under the original names."""
+    state = {name: tensor for name, tensor in tensors.items() if STATE_NAME.fullmatch(name) and tensor.ndim == 3}
+    if layouts.has_transposed_low_rank(tensors, str(file)):
+        return layouts.transpose_low_rank(tensors) | {name: tensor.mT for name, tensor in state.items()}
+    if any(tensor.dtype == torch.float16 for tensor in state.values()):
+        raise LoadError(
+            f"{file} has a tuned state merged in, and nothing shows whether its converter transposed that; "
+            "use the model's .pth file."
+        )
+    return tensors

@@ -9,7 +9,14 @@ from pathlib import Path
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.text_files import read_json
 
-STANDARD_SETTINGS = {"attn": None, "norm_first": True, "norm_bias": True, "norm_eps": 1e-5, "hidden_act": "sqrelu"}
+STANDARD_SETTINGS = {
+    "attn": None,
+    "norm_first": True,
+    "norm_bias": True,
+    "norm_eps": 1e-5,
+    "layer_norm_epsilon": 1e-5,
+    "hidden_act": "sqrelu",
+}
 
 
 def check_config(path: Path) -> None:

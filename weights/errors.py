@@ -1,4 +1,4 @@
-"""The error of everything between a model's name and its weights in memory."""
+"""The error raised when a model cannot be loaded, and helpers for its messages."""
 
 from collections.abc import Collection
 

@@ -1,13 +1,13 @@
 """Which files of a folder or a hub repository make up a model."""
 
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from rwkv7.weights.errors import LoadError, some
 from rwkv7.weights.text_files import read_json
 
 INDEX_SUFFIX = ".index.json"
-CHECKPOINT_SUFFIXES = (".pth", ".pt", ".safetensors", ".st", ".gguf")
+CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".st", ".gguf")
 # The names that Transformers saves under, best first.
 STANDARD_NAMES = (
     "model.safetensors.index.json",
@@ -21,18 +21,33 @@ TOKENIZER_NAMES = (WORLD_VOCABULARY, "tokenizer.json", "20B_tokenizer.json")
 
 
 def choose_checkpoint(names: Iterable[str], place: str) -> str:
-    """Pick the checkpoint, or the index of its shards, from the names of the files in `place`."""
-    visible = {name for name in names if not name.startswith(".")}
+    """Pick the checkpoint, or the index of its shards, from the relative paths of the files in `place`."""
+    folders: dict[PurePosixPath, list[str]] = {}
+    for path in map(PurePosixPath, names):
+        if not any(part.startswith(".") for part in path.parts):
+            folders.setdefault(path.parent, []).append(path.name)
+    found = [str(folder / name) for folder, files in folders.items() for name in _checkpoints_among(files)]
     for name in STANDARD_NAMES:
-        if name in visible:
+        if name in found:
             return name
-    found = [name for name in visible if name.endswith(INDEX_SUFFIX)]
-    found = found or [name for name in visible if name.lower().endswith(CHECKPOINT_SUFFIXES)]
     if not found:
         raise LoadError(f"{place} holds no checkpoint; name a .pth, .safetensors or .st file, or a folder with one.")
     if len(found) > 1:
-        raise LoadError(f"{place} holds several checkpoints ({some(found)}); name one, as in {place}/{max(found)}.")
+        choices = [_shortest_name(name) for name in found]
+        raise LoadError(f"{place} holds several checkpoints ({some(choices)}); name one, as in {place}/{max(choices)}.")
     return found[0]
+
+
+def _checkpoints_among(files: list[str]) -> list[str]:
+    """The checkpoints of one folder. A standard name or an index hides the other files, which may be its shards."""
+    standard = [name for name in STANDARD_NAMES if name in files]
+    indexes = [name for name in files if name.endswith(INDEX_SUFFIX)]
+    return standard[:1] or indexes or [name for name in files if name.lower().endswith(CHECKPOINT_SUFFIXES)]
+
+
+def _shortest_name(checkpoint: str) -> str:
+    path = PurePosixPath(checkpoint)
+    return str(path.parent) if path.name in STANDARD_NAMES else checkpoint
 
 
 def checkpoint_file(path: Path) -> Path:
@@ -48,8 +63,8 @@ def shard_names(file: Path) -> list[str]:
         return [file.name]
     weight_map = read_json(file).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise LoadError(f"{file} has no weight_map from tensors to files; download it again.")
+        raise LoadError(f"{file} has no weight_map from tensors to files; name a checkpoint or its index.")
     for name in weight_map.values():
         if not isinstance(name, str) or Path(name).name != name:
-            raise LoadError(f"{file} lists {name!r}, which is not a file beside it; download it again.")
+            raise LoadError(f"{file} lists {name!r}, which is not a file beside it; keep shards beside their index.")
     return sorted(set(weight_map.values()))

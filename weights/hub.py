@@ -13,7 +13,14 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from rwkv7.weights.errors import LoadError, brief, some
-from rwkv7.weights.folder import CONFIG, STANDARD_NAMES, TOKENIZER_NAMES, choose_checkpoint, shard_names
+from rwkv7.weights.folder import (
+    CONFIG,
+    STANDARD_NAMES,
+    TOKENIZER_NAMES,
+    checkpoint_file,
+    choose_checkpoint,
+    shard_names,
+)
 from rwkv7.weights.releases import G1_REPOSITORY, newest_release
 
 log = logging.getLogger(__name__)
@@ -35,11 +42,11 @@ def fetch_release(size: str, patience: float) -> Path:
 
 
 def fetch(repo_id: str, name: str | None, patience: float) -> Path:
-    """The named checkpoint of a repository, or its only one, with the files that go with it."""
+    """Find or download a checkpoint with the files that go with it. `name` is a file, a subfolder or None."""
     repository = Repository(repo_id, patience)
     # The one checkpoint in the cache need not be the repository's only one, unless its name says so.
     cached = repository.find_cached(name)
-    if cached and (name or cached.name in STANDARD_NAMES):
+    if cached and (cached.name in STANDARD_NAMES or cached.as_posix().endswith(f"/{name}")):
         return cached
     try:
         names = repository.list_files()
@@ -47,10 +54,19 @@ def fetch(repo_id: str, name: str | None, patience: float) -> Path:
         if cached:
             return cached
         raise
-    if name and name not in names:
-        raise LoadError(f"{repo_id} has no file {name!r}; it holds {some(names)}.")
-    name = name or choose_checkpoint(names, repo_id)
+    if name is None or name not in names:
+        name = _choose_in_folder(repo_id, name, names)
     return repository.find_cached(name) or repository.download(name, names)
+
+
+def _choose_in_folder(repo_id: str, folder: str | None, names: list[str]) -> str:
+    if folder is None:
+        return choose_checkpoint(names, repo_id)
+    inside = [name.removeprefix(f"{folder}/") for name in names if name.startswith(f"{folder}/")]
+    if not inside:
+        top_level = {name.split("/")[0] for name in names if not name.startswith(".")}
+        raise LoadError(f"{repo_id} has no file {folder!r}, nor such a folder; it holds {some(top_level)}.")
+    return f"{folder}/{choose_checkpoint(inside, f'{repo_id}/{folder}')}"
 
 
 class Repository:
@@ -69,7 +85,7 @@ class Repository:
     def find_cached(self, name: str | None) -> Path | None:
         for snapshot in self.snapshots():
             try:
-                file = snapshot / (name or choose_checkpoint((path.name for path in snapshot.iterdir()), self._id))
+                file = checkpoint_file(snapshot / (name or ""))
                 if all(file.with_name(shard).is_file() for shard in shard_names(file)):
                     return file
             except LoadError:

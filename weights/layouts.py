@@ -8,7 +8,9 @@ from torch import Tensor
 from rwkv7.weights.errors import LoadError
 
 LOW_RANK = re.compile(r"blocks\.\d+\.att\.[wavg][12]")
-NATIVE_PREFIX = re.compile(r"^(rwkv7|model)\.")
+LAYER_PREFIX = re.compile(r"((?:[^.]+\.)*?)(?:blocks|model\.layers)\.\d+\.")  # captures what stands before it
+# Left inside names by torch.compile, FSDP and activation checkpointing, which wrap single layers.
+WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 # Applied in order, these turn a flash-linear-attention name into the original one.
 FLA_RENAMES = (
     (r"^model\.embeddings\.", "emb."),
@@ -28,10 +30,32 @@ FLA_RENAMES = (
     (r"_lora\.lora\.0\.weight$", "1"),
     (r"_lora\.lora\.2\.weight$", "2"),
 )
+RWKV_RS_RENAMES = (
+    (r"^model\.embed_tokens\.", "emb."),
+    (r"^model\.embedding_norm\.", "blocks.0.ln0."),
+    (r"\.input_layernorm\.", ".ln1."),
+    (r"\.post_attention_layernorm\.", ".ln2."),
+    (r"\.linear_attn\.", ".att."),
+    (r"\.mlp\.", ".ffn."),
+    *FLA_RENAMES,  # the projections and the top level are named alike
+)
+
+
+def strip_prefix(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Remove what a trainer's wrappers or Transformers put before the names, such as `_forward_module.model.`."""
+    tensors = {WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
+    prefix = min((match[1] for name in tensors if (match := LAYER_PREFIX.match(name))), key=len, default="")
+    for part in prefix.split(".")[:-1]:  # a part at a time, because the head may be outside the innermost wrapper
+        tensors = {name.removeprefix(f"{part}."): tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+def is_rwkv_rs(stored: dict[str, Tensor]) -> bool:
+    return any(".linear_attn." in name for name in stored)
 
 
 def is_fla(stored: dict[str, Tensor]) -> bool:
-    return any(name.startswith("model.layers.") for name in stored)
+    return any("model.layers." in name for name in stored) and not is_rwkv_rs(stored)
 
 
 def is_native(stored: dict[str, Tensor]) -> bool:
@@ -39,37 +63,42 @@ def is_native(stored: dict[str, Tensor]) -> bool:
 
 
 def from_fla(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    return _transpose_low_rank(dict(_fla_entries(stored)))
+    return transpose_low_rank(dict(_fla_entries(stored)))
 
 
-def from_native(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {NATIVE_PREFIX.sub("", name): tensor for name, tensor in stored.items()}
+def from_rwkv_rs(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {_renamed(name, RWKV_RS_RENAMES): tensor for name, tensor in stored.items()}
 
 
-def from_converted(stored: dict[str, Tensor], origin: str) -> dict[str, Tensor]:
-    """Safetensors under the original names. Some converters transpose the low-rank matrices and none says so."""
+def has_transposed_low_rank(stored: dict[str, Tensor], origin: str) -> bool:
+    """Whether a converter transposed the low-rank matrices under their original names. Only the shapes show it."""
     first_factors = [stored[name] for c in "wag" if (name := f"blocks.0.att.{c}1") in stored]
     if not first_factors or "emb.weight" not in stored:
-        return stored  # not a whole RWKV-7 model, which validation will say
+        return False  # not a whole RWKV-7 model, which validation will say
     width = stored["emb.weight"].shape[-1:]
     for factor in first_factors:
         if factor.shape != width + width:
-            return stored if factor.shape[:1] == width else _transpose_low_rank(stored)
+            return factor.shape[:1] != width
     raise LoadError(
         f"The low-rank matrices of {origin} are all square, so nothing shows whether its converter transposed them; "
         "use the model's .pth file."
     )
 
 
+def _renamed(name: str, renames: tuple[tuple[str, str], ...]) -> str:
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def _fla_entries(stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in stored.items():
-        for pattern, replacement in FLA_RENAMES:
-            name = re.sub(pattern, replacement, name)
+        name = _renamed(name, FLA_RENAMES)
         if name.endswith(".att.x_x") and tensor.shape[:1] == (6,):  # older files stack the six token-shift mixes
             yield from ((name[:-1] + c, row) for c, row in zip("rwkvag", tensor, strict=True))
         else:
             yield name, tensor
 
 
-def _transpose_low_rank(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def transpose_low_rank(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: t.T if LOW_RANK.fullmatch(name) and t.ndim == 2 else t for name, t in tensors.items()}

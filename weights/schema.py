@@ -12,6 +12,7 @@ from rwkv7.weights.shape import ModelShape, Ranks
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Layer 0 is the source of the value residual and never mixes it in. Some files carry these all the same.
 UNUSED = frozenset(f"blocks.0.att.v{i}" for i in range(3))
+STATE_NAME = re.compile(r"(?:.*\.)?blocks\.([0-9]+)\.att\.time_state")
 # Other networks, by a tensor name that gives each away. The first match counts.
 RELATIVES = {
     r"\.qkv\.": "an RWKV-7b model, with softmax attention",
@@ -61,18 +62,31 @@ def validate(tensors: Mapping[str, Tensor], origin: str) -> tuple[ModelShape, di
     return shape, checked
 
 
+def stack_state(tensors: Mapping[str, Tensor], shape: ModelShape, origin: str) -> Tensor | None:
+    """Check a file's `time_state` tensors and stack them in fp32, in their stored orientation. None if it has none."""
+    layers = {int(match[1]): tensor for name, tensor in tensors.items() if (match := STATE_NAME.fullmatch(name))}
+    if not layers:
+        return None
+    size = (shape.heads, shape.head_size, shape.head_size)
+    if sorted(layers) != list(range(shape.layers)) or any(tensor.shape != size for tensor in layers.values()):
+        raise LoadError(
+            f"{origin} has a state of {len(layers)} layers of {tuple(layers[min(layers)].shape)}, and this model needs "
+            f"{shape.layers} of {size}; use a state that was tuned for it."
+        )
+    wkv = torch.stack([layers[layer].float() for layer in range(shape.layers)])
+    if not wkv.isfinite().all():
+        raise LoadError(f"{origin} has a state with values that are not finite; its tuning diverged, so tune it again.")
+    return wkv
+
+
 def _refuse_other_kinds(names: Collection[str], origin: str) -> None:
     for pattern, relative in RELATIVES.items():
         if any(re.search(pattern, name) for name in names):
             raise LoadError(f"{origin} is {relative}; only plain RWKV-7 runs here, so use a file named rwkv7-….")
-    states = [name for name in names if name.endswith(".time_state")]
-    if states and len(states) == len(names):
+    if names and all(name.endswith(".time_state") for name in names):
         raise LoadError(f"{origin} is a tuned state, not a model; give the checkpoint that it was tuned on.")
-    if states:
-        raise LoadError(
-            f"{origin} has a tuned state merged in (time_state), which cannot be applied from there; "
-            "use the base checkpoint, or save a copy without the time_state tensors."
-        )
+    if names and all("lora_" in name for name in names):
+        raise LoadError(f"{origin} is a LoRA adapter, not a model; merge it into its base model first.")
     if not any(name.endswith((".att.r_k", ".att.k_k")) for name in names):
         raise LoadError(
             f"{origin} is not an RWKV-7 model (it has no att.r_k tensor); "
@@ -83,8 +97,9 @@ def _refuse_other_kinds(names: Collection[str], origin: str) -> None:
 def _check_names(names: Collection[str], layers: int, origin: str) -> None:
     expected = tensor_shapes(ModelShape(layers, 0, 0, 0, 0, Ranks(0, 0, 0, 0))).keys()  # names depend on depth alone
     if missing := expected - names:
-        raise LoadError(f"{origin} lacks {some(missing)}; download it again, or if it is one shard, name its folder.")
-    if unknown := set(names) - expected - UNUSED:
+        raise LoadError(f"{origin} lacks {some(missing)}; use a whole model, or if this is one shard, name its folder.")
+    unknown = {name for name in set(names) - expected - UNUSED if not STATE_NAME.fullmatch(name)}
+    if unknown:
         raise LoadError(
             f"{origin} has tensors that RWKV-7 does not ({some(unknown)}), and skipping them would give wrong "
             "answers; use a plain RWKV-7 checkpoint, with any adapter merged in."
@@ -114,5 +129,5 @@ def _measure(tensors: Mapping[str, Tensor], layers: int, origin: str) -> ModelSh
 def _misshapen(name: str, tensor: Tensor, origin: str) -> LoadError:
     return LoadError(
         f"In {origin}, {name} has shape {tuple(tensor.shape)}, which does not fit the other tensors; "
-        "convert or download the model again."
+        "use the original .pth file, or convert it again."
     )

@@ -74,9 +74,9 @@ def _find(model: str, device: str) -> _Weights:
         return _local(Path(os.path.abspath(path)))  # links stay unresolved: in the hub's cache they lead to bare hashes
     match = HUB_NAME.fullmatch(model)
     if match and not match["repo"].lower().endswith(CHECKPOINT_SUFFIXES):  # models/x.pth is a mistyped path
-        return _from_hub(match["repo"], match["file"] or None)
+        return _from_hub(match["repo"], (match["file"] or "").strip("/") or None)
     raise LoadError(
-        f"There is no file or folder {model!r}; give a path, owner/repo, owner/repo/file, "
+        f"There is no file or folder {model!r}; give a path, owner/repo, owner/repo/file, owner/repo/folder, "
         f"a size ({', '.join(SIZES).lower()}), demo or synthetic:SIZE."
     )
 
@@ -110,5 +110,10 @@ def _from_hub(repo_id: str, name: str | None) -> _Weights:
     from rwkv7.weights import hub
 
     file = hub.fetch(repo_id, name, PATIENCE)
-    short = repo_id if name is None or name in STANDARD_NAMES else file.stem
-    return _Weights(short, f"{repo_id}/{name or file.name}", open_checkpoint(file), file.parent)
+    if name is None or name in STANDARD_NAMES:
+        short, origin = repo_id, f"{repo_id}/{file.name}"
+    elif file.as_posix().endswith(f"/{name}"):
+        short, origin = file.stem, f"{repo_id}/{name}"
+    else:  # a subfolder
+        short, origin = Path(name).name, f"{repo_id}/{name}/{file.name}"
+    return _Weights(short, origin, open_checkpoint(file), file.parent)

@@ -13,14 +13,14 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise LoadError(f"Cannot read {path} ({brief(error)}); check the path and its permissions.") from error
     except UnicodeDecodeError as error:
-        raise LoadError(f"{path} is not UTF-8 text; save it as UTF-8 or download it again.") from error
+        raise LoadError(f"{path} is not UTF-8 text; check that it is the right file, and save it as UTF-8.") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
     except ValueError as error:
-        raise LoadError(f"{path} is not valid JSON ({brief(error)}); repair it or download it again.") from error
+        raise LoadError(f"{path} is not valid JSON ({brief(error)}); repair it, or use the original.") from error
     if not isinstance(content, dict):
-        raise LoadError(f"{path} does not hold a JSON object; download it again.")
+        raise LoadError(f"{path} does not hold a JSON object; check that it is the right file.")
     return content

@@ -2,8 +2,9 @@
 
 import hashlib
 import io
+import logging
 import os
-import re
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,12 +12,21 @@ from typing import NamedTuple
 import safetensors.torch
 import torch
 
+from rwkv7.private_files import private_opener
+from rwkv7.weights.base_model import BaseModel
+from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.errors import LoadError, brief
+from rwkv7.weights.folder import INDEX_SUFFIX
 from rwkv7.weights.formats import is_pickle, map_tensors
+from rwkv7.weights.schema import STATE_NAME, stack_state
 from rwkv7.weights.shape import ModelShape
 
-_KEY = re.compile(r"(?:^|\.)blocks\.([0-9]+)\.att\.time_state$")
+log = logging.getLogger(__name__)
+
 _SAFETENSORS_SUFFIXES = (".st", ".safetensors")
+# Other tools refuse a state with any key but its layers'. So the base model is recorded outside the tensors:
+# under this name in safetensors' metadata, or as a member of a .pth file's ZIP archive.
+_BASE_MODEL = "rwkv7_base_model"
 
 
 class TunedState(NamedTuple):
@@ -24,35 +34,72 @@ class TunedState(NamedTuple):
     digest: str
 
 
-def read_tuned_states(named: Iterable[tuple[str, str]], shape: ModelShape) -> dict[str, TunedState]:
+def load_tuned_states(
+    named: Iterable[tuple[str, str]], checkpoint: Checkpoint, allow_mismatch: bool = False
+) -> dict[str, TunedState]:
+    """Read each named file, and refuse one that was tuned for other weights.
+
+    A state that is merged into the checkpoint gets the name "", which stands for a request that names no state.
+    """
     states: dict[str, TunedState] = {}
+    if checkpoint.state is not None:
+        log.info("The checkpoint has a tuned state merged in. Requests start from it unless they name another.")
+        states[""] = _with_digest(checkpoint.state)
     for name, path in named:
         if name in states:
             raise LoadError(f"Two states are named {name!r}: give each a name of its own.")
-        wkv = _read(Path(path).expanduser(), shape)
-        states[name] = TunedState(wkv, hashlib.sha256(wkv.numpy().data).hexdigest())
+        file = Path(path).expanduser()
+        states[name] = _with_digest(_read(file, checkpoint.shape))
+        _check_base_model(file, checkpoint, allow_mismatch)
     return states
 
 
+def read_tuned_states(named: Iterable[tuple[str, str]], shape: ModelShape) -> dict[str, TunedState]:
+    return {name: _with_digest(_read(Path(path).expanduser(), shape)) for name, path in named}
+
+
+def _with_digest(wkv: torch.Tensor) -> TunedState:
+    return TunedState(wkv, hashlib.sha256(wkv.numpy().data).hexdigest())
+
+
 def _read(file: Path, shape: ModelShape) -> torch.Tensor:
-    """The state may stand alone, or be merged into a whole checkpoint."""
+    """Read a state that stands alone or is merged into a whole checkpoint."""
     try:
-        layers = {int(found[1]): tensor for key, tensor in map_tensors(file).items() if (found := _KEY.search(key))}
+        wkv = stack_state(map_tensors(file), shape, str(file))
     except OSError as error:
         raise LoadError(f"Cannot read {file} ({brief(error)}); check the path and its permissions.") from error
-    if not layers:
+    if wkv is None:
         raise LoadError(f"{file} holds no blocks.N.att.time_state tensors; name a tuned state's file.")
-    size = (shape.heads, shape.head_size, shape.head_size)
-    if sorted(layers) != list(range(shape.layers)) or any(tensor.shape != size for tensor in layers.values()):
-        raise LoadError(
-            f"{file} has {len(layers)} layers of {tuple(layers[min(layers)].shape)}, and this model needs "
-            f"{shape.layers} of {size}; use a state that was tuned for it."
-        )
-    wkv = torch.stack([layers[layer].float() for layer in range(shape.layers)])
-    if not wkv.isfinite().all():
-        raise LoadError(f"{file} holds values that are not finite; its tuning diverged, so tune it again.")
     # The web-rwkv and Ai00 converters, which write the safetensors ones, swap the last two axes.
     return wkv if is_pickle(file) else wkv.mT.contiguous()
+
+
+def _check_base_model(file: Path, checkpoint: Checkpoint, allow_mismatch: bool) -> None:
+    try:
+        record = _read_base_model(file)
+        base = BaseModel.from_json(record) if record else None
+    except (ValueError, zipfile.BadZipFile) as error:
+        raise LoadError(f"{file} has a damaged record of its base model; copy it or tune it again.") from error
+    if base is None or base.matches(checkpoint):
+        return
+    mismatch = f"{file} was tuned for other weights, those of {base.name!r}"
+    if not allow_mismatch:
+        raise LoadError(
+            f"{mismatch}; load that model, tune the state again, "
+            "or give --allow-state-mismatch (allow_state_mismatch=True in Python)."
+        )
+    log.warning("%s.", mismatch)
+
+
+def _read_base_model(file: Path) -> str | bytes | None:
+    if is_pickle(file):
+        with zipfile.ZipFile(file) as archive:
+            members = [name for name in archive.namelist() if name.endswith(f"/{_BASE_MODEL}")]
+            return archive.read(members[0]) if members else None
+    if file.name.endswith(INDEX_SUFFIX):
+        return None
+    with safetensors.safe_open(file, "pt") as stream:
+        return (stream.metadata() or {}).get(_BASE_MODEL)
 
 
 def check_replaceable(file: Path) -> None:
@@ -66,17 +113,17 @@ def check_replaceable(file: Path) -> None:
         raise LoadError(f"Cannot write {file} ({brief(error)}); check the path and its permissions.") from error
 
 
-def write_tuned_state(file: Path, wkv: torch.Tensor) -> None:
+def write_tuned_state(file: Path, wkv: torch.Tensor, base: BaseModel) -> None:
     """Replace `file` wholly or not at all. wkv: fp32 (layers, heads, values, keys)."""
     layers = {f"blocks.{layer}.att.time_state": state.to("cpu", copy=True) for layer, state in enumerate(wkv)}
     if file.suffix.lower() in _SAFETENSORS_SUFFIXES:
-        data = safetensors.torch.save({name: state.mT.contiguous() for name, state in layers.items()})
+        transposed = {name: state.mT.contiguous() for name, state in layers.items()}
+        data = safetensors.torch.save(transposed, {"format": "pt", _BASE_MODEL: base.to_json()})
     else:
-        torch.save(layers, buffer := io.BytesIO())
-        data = buffer.getvalue()
+        data = _pickled(layers, base)
     partial = _partial(file)
     try:
-        with partial.open("wb") as stream:
+        with open(partial, "wb", opener=private_opener) as stream:
             stream.write(data)
             stream.flush()
             os.fsync(stream.fileno())
@@ -87,12 +134,22 @@ def write_tuned_state(file: Path, wkv: torch.Tensor) -> None:
         partial.unlink(missing_ok=True)
 
 
+def _pickled(layers: dict[str, torch.Tensor], base: BaseModel) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(layers, buffer)
+    with zipfile.ZipFile(buffer, "a") as archive:
+        folder = archive.namelist()[0].split("/")[0]  # PyTorch wants every member in one folder
+        archive.writestr(zipfile.ZipInfo(f"{folder}/{_BASE_MODEL}"), base.to_json())
+    return buffer.getvalue()
+
+
 def _partial(file: Path) -> Path:
     return file.resolve().with_name(f".{file.name}.{os.getpid()}.partial")
 
 
 def _holds_only_a_state(file: Path) -> bool:
     try:
-        return all(map(_KEY.search, map_tensors(file)))
+        names = map_tensors(file)
+        return bool(names) and all(map(STATE_NAME.fullmatch, names))
     except LoadError:
         return False

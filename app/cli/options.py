@@ -37,8 +37,8 @@ ModelOption = Annotated[
         "--model",
         envvar="RWKV7_MODEL",
         metavar="MODEL",
-        help="A file, a folder, owner/repo, owner/repo/file, a size (0.1b to 13.3b), demo, or synthetic:1.5B. "
-        "By default 1.5b on a GPU and 0.4b on a CPU.",
+        help="A file, a folder, owner/repo, owner/repo/file, owner/repo/folder, a size (0.1b to 13.3b), demo, "
+        "or synthetic:1.5B. By default 1.5b on a GPU and 0.4b on a CPU.",
     ),
 ]
 TemplateOption = Annotated[
@@ -92,6 +92,14 @@ MaxBatchOption = Annotated[
         envvar="RWKV7_MAX_BATCH",
         metavar="N",
         help="The most sequences that run at once. By default it follows from the free memory.",
+    ),
+]
+AllowStateMismatchOption = Annotated[
+    bool,
+    Option(
+        "--allow-state-mismatch",
+        envvar="RWKV7_ALLOW_STATE_MISMATCH",
+        help="Load a --state that was tuned for other weights, with a warning.",
     ),
 ]
 

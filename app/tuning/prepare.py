@@ -20,6 +20,7 @@ from rwkv7.tuning.batches import endless, hold_out, pack
 from rwkv7.tuning.examples import Example
 from rwkv7.tuning.samples import to_samples
 from rwkv7.tuning.trainer import Trainer
+from rwkv7.weights.base_model import BaseModel
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.source import open_model
@@ -71,9 +72,12 @@ def open_trainer(
     placement = _place(shape, device, dtype)
     log.info("Chat template: %s", template.name)
     log.info("Samples: %d to learn from, %d held out. Steps to a pass: %d", len(training), len(held_out), len(one_pass))
+    if source.checkpoint.state is not None:
+        log.warning("Tuning starts from zeros: the new state is used in place of the one merged into %s.", source.name)
+    keep = partial(write_tuned_state, output, base=BaseModel.of(source.name, source.checkpoint))
     try:
         with placement.current():
-            objective, keep = Objective(load_network(source.checkpoint, placement)), partial(write_tuned_state, output)
+            objective = Objective(load_network(source.checkpoint, placement))
             batches = endless(training, tokens, random)
             yield Trainer(objective, batches, checked, steps, options.learning_rate, keep), bool(held_out)
     except torch.OutOfMemoryError:

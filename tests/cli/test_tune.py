@@ -17,7 +17,7 @@ from rwkv7 import LLM, SamplingParams
 from rwkv7.model.objective import Objective
 from rwkv7.weights.checkpoint import open_checkpoint
 from rwkv7.weights.source import open_model
-from rwkv7.weights.tuned import read_tuned_states
+from rwkv7.weights.tuned import load_tuned_states
 
 GREEDY = SamplingParams(temperature=0, presence_penalty=0, frequency_penalty=0, max_tokens=48)
 CHAT = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Héllo"}]}
@@ -45,7 +45,7 @@ def tune(run, model, tmp_path, monkeypatch):
 
 
 def read_state(path, model):
-    return read_tuned_states([("state", path)], open_checkpoint(model).shape)["state"].wkv
+    return load_tuned_states([("state", path)], open_checkpoint(model))["state"].wkv
 
 
 def test_the_manuals_example_teaches_the_demo_a_new_way_to_answer(run, tmp_path):

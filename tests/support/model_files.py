@@ -59,6 +59,35 @@ def as_fla(weights):
     return converted
 
 
+def as_rwkv_rs(weights):
+    modules = {
+        "emb": "model.embed_tokens",
+        "blocks.0.ln0": "model.embedding_norm",
+        "ln_out": "model.norm",
+        "head": "lm_head",
+    }
+    in_layer = {
+        "ln1": "input_layernorm",
+        "ln2": "post_attention_layernorm",
+        "att": "linear_attn",
+        "att.ln_x": "linear_attn.g_norm",
+    }
+    in_layer |= {f"att.{name}": f"linear_attn.{name[0]}_proj" for name in ("receptance", "key", "value", "output")}
+    converted = {}
+    for name, tensor in weights.items():
+        module, part = name.rsplit(".", 1)
+        if module in modules:
+            converted[f"{modules[module]}.{part}"] = tensor
+        elif not re.fullmatch(r"blocks\.0\.att\.v[012]", name):
+            _, layer, module = module.split(".", 2)
+            converted[f"model.layers.{layer}.{in_layer.get(module, module.replace('ffn', 'mlp'))}.{part}"] = tensor
+    return converted
+
+
+def as_state(wkv):
+    return {f"blocks.{layer}.att.time_state": state.clone() for layer, state in enumerate(wkv)}
+
+
 def write_safetensors(path, tensors):
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)

@@ -19,7 +19,6 @@ from rwkv7.tuning.batches import endless, hold_out, pack
 from rwkv7.tuning.examples import parse_example
 from rwkv7.tuning.samples import to_samples
 from rwkv7.weights.tokenizer import ByteTokenizer
-from rwkv7.weights.tuned import write_tuned_state
 
 TOOLS = [{"type": "function", "function": {"name": "clock", "description": "Tell the time"}}]
 CALL = {"id": "call_1", "type": "function", "function": {"name": "clock", "arguments": "{ }"}}
@@ -57,7 +56,7 @@ def samples_of(fields, template="g1", tokenizer=None, longest=4096):
 @pytest.mark.parametrize(("template", "vocab"), [("g1", 65536), ("world", 256)])
 def test_each_reply_follows_the_prompt_that_serving_would_give(tmp_path, monkeypatch, template, vocab):
     model = write_random_model(tmp_path / "model.pth", layers=1, width=64, vocab=vocab)
-    write_tuned_state(state := tmp_path / "state.pth", torch.zeros(1, 1, 64, 64))
+    torch.save({"blocks.0.att.time_state": torch.zeros(1, 64, 64)}, state := tmp_path / "state.pth")
     options = EngineOptions(model=str(model), device="cpu", max_batch=1, states=(("tuned", str(state)),))
     with closing(Service.load(options, template)) as service:
         prompts, tokenizer = [], service.engine.tokenizer

@@ -1,11 +1,12 @@
 """Every layout gives the same tensors under the original names."""
 
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 import torch
-from model_files import as_fla, as_native, as_st, write_json, write_safetensors, write_shards
+from model_files import as_fla, as_native, as_rwkv_rs, as_st, write_json, write_safetensors, write_shards
 from random_model import random_weights, write_random_model
 
 from rwkv7.weights.checkpoint import open_checkpoint
@@ -40,7 +41,30 @@ def as_views(weights):
     return {name: part.view(tensor.shape) for (name, tensor), part in zip(weights.items(), parts, strict=True)}
 
 
+def prefixed(prefix, weights):
+    return {prefix + name: tensor for name, tensor in weights.items()}
+
+
+def with_compiled_layers(weights):
+    return {name.replace(".att.", "._orig_mod.att."): tensor for name, tensor in weights.items()}
+
+
+def from_a_trainer(key, weights):
+    optimizer = {"state": {0: {"exp_avg": torch.zeros(3)}}, "param_groups": [{"lr": 0.1}]}
+    return {"epoch": 3, "loss": torch.tensor(2.5), "args": Namespace(lr=0.1), "optimizer": optimizer, key: weights}
+
+
 LAYOUTS = {
+    "pth from DeepSpeed": lambda d, w: pickled(d / "m.pth", prefixed("_forward_module.model.", w)),
+    "pth of compiled layers": lambda d, w: pickled(d / "m.pth", prefixed("module.", with_compiled_layers(w))),
+    "pth with a step count": lambda d, w: pickled(d / "m.pth", w | {"step": 5}),
+    "ckpt from Lightning": lambda d, w: pickled(d / "m.ckpt", from_a_trainer("state_dict", prefixed("net.", w))).parent,
+    "pt under any key": lambda d, w: pickled(d / "m.pt", from_a_trainer("weights", w)),
+    "pt beside an average": lambda d, w: pickled(d / "m.pt", {"ema": random_weights(), "model": w}),
+    "st prefixed": lambda d, w: write_safetensors(d / "m.st", prefixed("_forward_module.", as_st(w))),
+    "fla prefixed": lambda d, w: pickled(d / "m.pt", prefixed("model.", as_fla(w))),
+    "native prefixed": lambda d, w: pickled(d / "m.pt", prefixed("module.", as_native(w))),
+    "rwkv-rs": lambda d, w: write_shards(d, as_rwkv_rs(w)).parent,
     "pth": lambda d, w: pickled(d / "m.pth", w),
     "pth in a folder": lambda d, w: pickled(d / "m.pth", w).parent,
     "pth without v in layer 0": lambda d, w: pickled(d / "m.pth", {k: t for k, t in w.items() if k not in UNUSED}),

@@ -69,6 +69,19 @@ def test_a_file_in_a_repository(hub, user):
     assert hub.downloads == ["old/b c.pth"]
 
 
+def test_a_subfolder_of_a_repository(hub, user, sharded):
+    hub.repos["ada/models"] = {f"g1-0.1b/{name}": content for name, content in sharded.items()}
+    hub.repos["ada/models"] |= {"g1-0.1b-old/model.safetensors": b"large", "pth/only.pth": checkpoint(3)}
+    assert "several checkpoints ('g1-0.1b', 'g1-0.1b-old'" in user.open_model("ada/models").error
+    model = user.open_model("ada/models/g1-0.1b").model
+    assert (model.name, model.tokens) == ("g1-0.1b", 266)
+    assert sorted(hub.downloads) == sorted(f"g1-0.1b/{name}" for name in sharded)
+    assert user.open_model("ada/models/pth").model.shape.layers == 3
+    hub.reset()
+    assert user.open_model("ada/models/g1-0.1b/").model == model
+    assert hub.requests == []
+
+
 @pytest.mark.parametrize("name", ["ada/model", f"{G1}/{OLDER}", "0.4b", None])
 def test_cached_models_need_no_hub(hub, user, sharded, name):
     hub.repos = {"ada/model": sharded, G1: {OLDER: checkpoint()}}

@@ -1,5 +1,7 @@
 """A checkpoint that cannot give right answers is refused in one line."""
 
+import zipfile
+
 import pytest
 import torch
 from model_files import as_fla, as_native, refused, write_json, write_safetensors, write_shards
@@ -34,7 +36,7 @@ def test_other_networks(tmp_path, names, cause):
     [
         ("blocks.1.ffn.s_emb.weight", "DeepEmbed"),
         ("blocks.1.qkv.qq.weight", "softmax attention"),
-        ("blocks.0.att.time_state", "state merged in"),
+        ("blocks.0.att.time_state", "a state of 1 layers"),
         ("blocks.1.att.key.lora_A", "'blocks.1.att.key.lora_A'"),
         ("blocks.1.ln0.weight", "'blocks.1.ln0.weight'"),
         ("two\nlines", "that RWKV-7 does not"),
@@ -89,8 +91,8 @@ def test_pickled_code_is_not_run(tmp_path):
 
 
 def test_pickles_that_are_not_a_flat_state_dict(tmp_path):
-    with refused("'epoch', 'state_dict'"):
-        open_saved(tmp_path, {"epoch": 3, "state_dict": random_weights()})
+    with refused("several sets of weights .'student', 'teacher'"):
+        open_saved(tmp_path, {"student": random_weights(), "teacher": random_weights()})
     with refused("holds a list"):
         open_saved(tmp_path, [torch.zeros(1)])
     with refused("before 1.6"):
@@ -119,6 +121,28 @@ def test_cut_off_files(tmp_path, write, keep):
 def test_files_that_are_not_checkpoints(tmp_path, content, cause):
     (tmp_path / "m.pth").write_bytes(content)
     with refused(cause):
+        open_checkpoint(tmp_path / "m.pth")
+
+
+def zipped(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("model/m.pth", b"weights")
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (zipped, "ZIP archive"),
+        (lambda path: path.write_text('{"text":{"a": 1}}'), "not a PyTorch"),
+        (lambda path: path.write_bytes(b"\x08\x09\x12\x07pytorch"), "not a PyTorch"),
+        (lambda path: torch.save({"blocks.0.att.key.lora_A": torch.zeros(2)}, path), "LoRA adapter"),
+        (lambda path: torch.save({"blocks.0.att.r_k": torch.zeros(2)}, path), "lacks"),
+        (lambda path: torch.save({"state": {0: {"exp_avg": torch.zeros(2)}}}, path), "not an RWKV-7 model"),
+    ],
+)
+def test_a_whole_file_of_another_kind_is_not_blamed_on_its_download(tmp_path, write, cause):
+    write(tmp_path / "m.pth")
+    with refused(f"^(?!.*download).*{cause}"):
         open_checkpoint(tmp_path / "m.pth")
 
 
