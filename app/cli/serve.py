@@ -15,7 +15,7 @@ from rwkv7.server.settings import Limits, Settings
 def serve(
     host: own.Host = "127.0.0.1",
     port: own.Port = own.PORT,
-    served_name: own.ServedName = None,
+    served_names: own.ServedNames = None,
     api_key: own.ApiKey = None,
     api_keys: own.ApiKeys = None,
     origins: own.Origins = None,
@@ -81,7 +81,9 @@ def serve(
         max_pending=max_pending,
         max_pending_tokens=max_pending_tokens,
     )
+    names = served_names or []
     settings = Settings(
+        more_names=tuple(names[1:]),
         keys=own.read_keys(api_key, api_keys),
         origins=tuple(origins or ()),
         hosts=tuple(hosts or ()),
@@ -90,8 +92,9 @@ def serve(
         shutdown_grace=shutdown_grace,
         request_log=request_log,
     )
-    if served_name in dict(engine_options.states):
-        raise BadParameter(f"{served_name!r} is the model's name", param_hint="--state")
+    for name, _ in engine_options.states:
+        if name in names:
+            raise BadParameter(f"{name!r} is the model's name", param_hint="--state")
     with bind(host, port) as listener:
         from rwkv7.server.run import run
         from rwkv7.sessions.options import SessionOptions, data_folder
@@ -110,4 +113,4 @@ def serve(
         # In a process of its own, the engine never waits for the web server's interpreter lock.
         service = Service.load(engine_options, template, sessions, isolated=True)
         service.engine.stall_seconds = stall_timeout
-        run(service, served_name or service.engine.name, listener, settings)
+        run(service, names[0] if names else service.engine.name, listener, settings)

@@ -75,7 +75,10 @@ def _time(flag: str, about: str) -> Any:
 
 Host = Annotated[str, _option("--host", "HOST", "The address to listen on.")]
 Port = Annotated[int, _option("--port", "PORT", "0 picks a free port.", parser=_parse_port)]
-ServedName = Annotated[str | None, _option("--served-name", "NAME", "The model's name in the API.")]
+ServedNames = Annotated[
+    list[str] | None,
+    _option("--served-name", "NAME", "The model's name in the API. Repeatable; rwkv and rwkv7 always work too."),
+]
 States = Annotated[list[str] | None, _option("--state", "NAME=FILE", "A tuned starting state. Repeatable.")]
 SessionTtl = Annotated[
     float | None, _time("--session-ttl", "Erase any session that has not changed for this long, such as 30d.")
@@ -96,7 +99,10 @@ Origins = Annotated[
 Hosts = Annotated[
     list[str] | None,
     _option(
-        "--allow-host", "NAME", "Answer only under this name, addresses and localhost. Repeatable.", parser=_parse_host
+        "--allow-host",
+        "NAME",
+        "Answer under this name, besides addresses and local names. Repeatable.",
+        parser=_parse_host,
     ),
 ]
 

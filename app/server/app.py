@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from dataclasses import replace
 
 from fastapi import FastAPI
@@ -19,10 +18,11 @@ from rwkv7.server.dialects.body import Body
 from rwkv7.server.dialects.choices import ChatBody, CompletionBody
 from rwkv7.server.dialects.messages import MessagesBody
 from rwkv7.server.dialects.responses import ResponsesBody
-from rwkv7.server.errors import UnknownModel, handle_error, json_response
+from rwkv7.server.errors import handle_error, json_response
 from rwkv7.server.front import Front
 from rwkv7.server.limits import Gate, Overloaded, ShuttingDown
 from rwkv7.server.metrics import Metrics
+from rwkv7.server.models import Models
 from rwkv7.server.reference.routes import add_reference_routes
 from rwkv7.server.request_log import RequestLog
 from rwkv7.server.response import JobResponse, Shared
@@ -36,6 +36,8 @@ from rwkv7.sessions.service import Service
 # A body up to this size is tokenised in the event loop, in a millisecond or two. A larger one goes to a thread.
 _INLINE_BYTES = 4096
 _DEFAULTS = Settings()
+# Claude Code and Codex name their makers' models for side tasks, whichever model their user has chosen.
+_STAND_INS: dict[type[Body], tuple[str, ...]] = {MessagesBody: ("claude-",), ResponsesBody: ("gpt-", "codex-")}
 
 
 def create_app(
@@ -51,7 +53,8 @@ def create_app(
 
     limits = settings.limits
     shared, metrics = Shared(gate or Gate(limits), Waker(), Clerk()), Metrics(service.engine)
-    routes = _Routes(service, served_name, shared, limits)
+    models = Models([served_name, *settings.more_names], service.engine.states)
+    routes = _Routes(service, models, shared, limits)
     app.add_route("/v1/chat/completions", routes.chat, methods=["POST"])
     app.add_route("/v1/completions", routes.complete, methods=["POST"])
     app.add_route("/v1/responses", routes.respond, methods=["POST"])
@@ -72,10 +75,9 @@ def create_app(
 
 
 class _Routes:
-    def __init__(self, service: Service, served_name: str, shared: Shared, limits: Limits) -> None:
+    def __init__(self, service: Service, models: Models, shared: Shared, limits: Limits) -> None:
         self._service = service
-        self._name = served_name
-        self._created = int(time.time())
+        self._models = models
         self._shared = shared
         self._limits = limits
 
@@ -105,17 +107,16 @@ class _Routes:
 
         def count() -> object:
             body = MessagesBody.parse(data, self._limits)
-            job, _ = body.prepare(self._service, self._context(request, body), self._name)
+            job, _ = body.prepare(self._service, self._context(request, body), self._models.name)
             return {"input_tokens": job.replies[0].prompt_tokens}
 
         return await answer(count)
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(self._describe, self._names()))})
+        return json_response({"object": "list", "data": list(map(self._models.describe, self._models.listed))})
 
     async def model(self, request: Request) -> Response:
-        self._check_model(name := request.path_params["name"])
-        return json_response(self._describe(name))
+        return json_response(self._models.describe(request.path_params["name"]))
 
     async def health(self, request: Request) -> Response:
         if self._shared.gate.draining:
@@ -139,7 +140,7 @@ class _Routes:
             self._shared.gate.check()  # spares the tokenising; a turn is refused later, once it is known as an attempt
         else:
             context = replace(context, attempt=attempt_of(request, body.given()), at_once=at_once)
-        job, wire = body.prepare(self._service, context, body.model or self._name)
+        job, wire = body.prepare(self._service, context, body.model or self._models.name)
         return JobResponse(job, wire, self._shared, stream=bool(body.stream))
 
     def _context(self, request: Request, body: Body) -> Context:
@@ -150,27 +151,6 @@ class _Routes:
             owner=owner_of(request),
             session_id=session_id,
             session_turn=body.session_turn,
-            state=self._state(body),
+            state=self._models.state_for(body.model, body.state, _STAND_INS.get(type(body), ())),
             add_special_tokens=body.add_special_tokens is not False,
         )
-
-    def _state(self, body: Body) -> str | None:
-        """A state can be named as the model, for clients that have no other field."""
-        if not body.model or body.model == self._name:
-            return body.state
-        self._check_model(body.model)
-        if body.state not in (None, body.model):
-            raise RequestError("model and state name different states", "state")
-        return body.model
-
-    def _names(self) -> tuple[str, ...]:
-        return self._name, *(name for name in self._service.engine.states if name != self._name)
-
-    def _check_model(self, name: str) -> None:
-        if name not in self._names():
-            known = " or ".join(map(repr, self._names()))
-            raise UnknownModel(f"model {name!r:.100} is not served here; use {known}", "model")
-
-    def _describe(self, name: str) -> dict[str, object]:
-        fields = {"id": name, "object": "model", "created": self._created, "owned_by": "rwkv7"}
-        return fields if name == self._name else fields | {"parent": self._name}

@@ -19,6 +19,7 @@ from rwkv7.server.address import listen
 from rwkv7.server.app import create_app
 from rwkv7.server.connection import Connection
 from rwkv7.server.limits import Gate
+from rwkv7.server.models import ALIASES
 from rwkv7.server.request_log import RequestLog, on_standard_error
 from rwkv7.server.settings import Settings
 from rwkv7.sessions.service import Service
@@ -41,8 +42,8 @@ def run(service: Service, served_name: str, listener: socket.socket, settings: S
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         gc.freeze()  # or each full collection would walk every imported module while streams wait
         _warn_if_open(listener.getsockname()[0], settings)
-        if served_name in service.engine.states:
-            logger.warning("%r names the model too, so only the field `state` picks that state.", served_name)
+        for name in service.engine.states.keys() & {served_name, *ALIASES}:
+            logger.warning("%r names the model too, so only the field `state` picks that state.", name)
         url = listen(listener, server.config.backlog)
         server.banner = f"Serving {served_name} at {url}/v1\nChat page at {url}/"
         server.run([listener])

@@ -23,9 +23,10 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    more_names: tuple[str, ...] = ()  # of the served model
     keys: Keys = field(default_factory=Keys)
     origins: tuple[str, ...] = ()  # of the web pages that may call the server, or "*"
-    hosts: tuple[str, ...] = ()  # if any, the only names that it answers under, besides addresses and localhost
+    hosts: tuple[str, ...] = ()  # the public names that it answers under; with keys, none means any
     limits: Limits = field(default_factory=Limits)
     client_timeout: float = 600  # seconds; a program may be paused in a debugger, or behind a pager
     shutdown_grace: float = 30

@@ -18,6 +18,7 @@ from rwkv7.sessions.service import Service
 
 CHAT = "/v1/chat/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
+LONG, RANDOM = "a-secret-of-some-length", "secret9f3b2c7d1e8a4f60"
 SITE = "https://chat.example"
 KEYS = Keys([("ada", "old-secret"), ("ada", "new-secret"), ("bob", "bob-secret")])
 
@@ -151,19 +152,31 @@ def test_only_listed_origins_may_read_responses(http, keyless):
     assert allowed(http, f"{SITE}.other.example") == allowed(keyless, SITE) == [None] * 3
 
 
-@pytest.mark.parametrize(
-    ("host", "status"),
-    [
-        *[(host, 403) for host in ("site.example:{}", "127.0.0.1.site.example", "localhost.example", "a:b:c", "")],
-        *[(host, 200) for host in ("Chat.example", "chat.example:{}", "localhost:{}", "[::1]:{}", "10.0.0.1")],
-    ],
-)
-def test_a_browser_is_served_under_any_name_unless_names_are_listed(keyless, named, host, status):
-    """Through a tunnel, or a proxy that passes the name on, it comes to loopback under a name of its own."""
-    for server, expected in ((keyless, 200), (named, status)):
-        headers = {"host": host.format(server.base_url.port), "accept-language": "en"}
-        assert server.get("/v1/sessions", headers=headers).status_code == expected
-        assert server.get("/health", headers=headers).status_code == 200
+PRIVATE_HOSTS = ["localhost:8000", "LOCALHOST.", "10.0.0.1", "[::1]:8000", "[::ffff:10.0.0.1]", "gpu0:8000", "a_b", ""]
+PRIVATE_HOSTS += ["chat.localhost", "mac.local", "host.docker.internal:8000", "rwkv7.ai.svc", "a.ai.svc.cluster.local"]
+PUBLIC_HOSTS = ["site.example:8000", "site.example.", "127.0.0.1.site.example", "localhost.example", "a.notlocal"]
+PUBLIC_HOSTS += ["a.local.example", "a.svc.example", "sub.chat.example", "a:b:c"]
+
+
+@pytest.mark.parametrize("host", PRIVATE_HOSTS)
+def test_names_that_no_site_can_have_are_answered(keyless, named, host):
+    for server in (keyless, named):
+        assert server.get("/v1/sessions", headers={"host": host}).status_code == 200
+
+
+@pytest.mark.parametrize("host", PUBLIC_HOSTS)
+def test_without_keys_a_public_name_gets_nothing_but_health(http, keyless, named, host):
+    for server in (keyless, named):
+        for path in ("/v1/sessions", "/metrics", "/"):
+            refusal = server.get(path, headers={"host": host})
+            assert refusal.status_code == 403 and "--allow-host" in refusal.text
+        assert server.get("/health", headers={"host": host}).status_code == 200
+    assert http.get("/v1/sessions", headers={"host": host} | ADA).status_code == 200
+
+
+@pytest.mark.parametrize("host", ["Chat.example", "chat.example:8443", "chat.example."])
+def test_a_listed_name_is_answered(keyless, named, host):
+    assert [server.get("/v1/sessions", headers={"host": host}).status_code for server in (keyless, named)] == [403, 200]
 
 
 @pytest.mark.parametrize(
@@ -188,8 +201,23 @@ def test_the_owner_of_a_lone_key_never_changes():
 
 
 def test_a_file_of_keys_may_have_comments_and_any_line_ends(tmp_path):
-    (file := tmp_path / "keys").write_bytes(b"\xef\xbb\xbf# Who\r\n\r\nada@lab \t a#1\r\n  local b\n")
-    assert list(read_owners(file)) == [("ada@lab", "a#1"), ("local", "b")]
+    (file := tmp_path / "keys").write_bytes(f"\ufeff# Who\r\n\r\nada@lab \t {LONG}#1\r\n  local {LONG}\n".encode())
+    assert list(read_owners(file)) == [("ada@lab", f"{LONG}#1"), ("local", LONG)]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ada sixteen-letters!",
+        "ada.lovelace2@example.com correct-horse-battery",
+        "key-4aab311c342d09d5dd5a9dd6 correct-horse-battery",
+        f"6f1c2a9e-77b3-4d0a-9c55-0e8d3b7a1f42 {RANDOM}",
+        f"research-team-in-europe {LONG}",
+    ],
+)
+def test_long_owners_and_passphrases_are_taken(tmp_path, line):
+    (tmp_path / "keys").write_text(line)
+    assert list(read_owners(tmp_path / "keys")) == [tuple(line.split())]
 
 
 @pytest.mark.parametrize(
@@ -199,10 +227,16 @@ def test_a_file_of_keys_may_have_comments_and_any_line_ends(tmp_path):
         (["--api-key", "a secret"], None, "visible ASCII"),
         (["--api-keys", "secret"], None, "cannot be read"),
         ([], b"# none yet\n", "has no keys"),
-        ([], b"ada a\nsecret\n", "line 2"),
+        ([], f"ada {LONG}\nsecret\n".encode(), "line 2"),
         ([], b"a/b secret\n", "line 1"),
-        ([], b"ada secret\nbob secret\n", "the same key"),
-        (["--api-key", "secret"], b"ada secret\n", "the same key"),
+        ([], f"owner key\nada {LONG}\n".encode(), "line 1"),
+        ([], b"\n\nada secret-fifteen!\n", "line 3"),
+        ([], f"{RANDOM} ada\n".encode(), "under 16 characters"),
+        ([], f"{RANDOM} research-team-2026-eu\n".encode(), "swapped"),
+        ([], f"{LONG} ada.lovelace@example.com\n".encode(), "swapped"),
+        ([], f"ada {LONG}\n{LONG} research-team-in-europe\n".encode(), "line 2"),
+        ([], f"{LONG}-a research-team-in-europe\n{LONG}-b research-team-in-europe\n".encode(), "same key as line 1"),
+        (["--api-key", LONG], f"ada {LONG}\n".encode(), "the same key"),
         ([], "ada secret".encode("utf-16"), "not UTF-8"),
         (["--allow-origin", "chat.example"], None, "is not like"),
         (["--allow-host", "chat.example:80"], None, "is not a name"),

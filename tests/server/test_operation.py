@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
     folder, weights = tmp_path_factory.mktemp("operation"), random_weights()
     weights["emb.weight"][POISON] = torch.nan
     torch.save(weights, folder / "m.pth")
-    (folder / "keys").write_text("ada file-secret\n")
+    (folder / "keys").write_text("ada secret-from-a-file\n")
     return folder
 
 
@@ -42,7 +42,7 @@ def folder(tmp_path_factory):
 def server(folder):
     options = ["--device", "cpu", "--dtype", "float32", "--max-batch", "2", "--data-dir", str(folder / "data")]
     options += ["--api-keys", str(folder / "keys"), "--stall-timeout", "3s", "--shutdown-grace", "10m"]
-    options += ["--allow-host", "A.example", "--allow-host", "x"]  # the second is that of `open_request`
+    options += ["--allow-host", "A.example"]
     env = {"RWKV7_API_KEY": f"{KEY} other-secret", "RWKV7_MAX_N": "3", "RWKV7_ALLOW_ORIGIN": "https://A.example:443/"}
     with serve(folder / "m.pth", *options, env=env) as server:
         yield server
@@ -61,7 +61,7 @@ def logged(server, request_id):
 
 
 def test_options_and_variables_reach_the_server(server, http):
-    for key in (KEY, "other-secret", "file-secret"):
+    for key in (KEY, "other-secret", "secret-from-a-file"):
         assert server.client(key).models.list().data
     with pytest.raises(openai.AuthenticationError):
         server.client("wrong-secret").models.list()
@@ -76,7 +76,7 @@ def test_the_address_that_kubernetes_sets_is_no_port(monkeypatch):
 
 
 def test_metrics_and_the_log_agree_with_what_clients_were_told(server, http):
-    before, client = read_metrics(server.url), server.client("file-secret")
+    before, client = read_metrics(server.url), server.client("secret-from-a-file")
     fields = {"model": "m", "prompt": "", "max_tokens": 9, "extra_body": SAFE | {"prompt": "private " * 50}}
     whole = client.completions.create(**fields, n=2)
     *_, last = client.completions.create(

@@ -39,8 +39,8 @@ def test_it_can_neither_read_nor_change_anything(site, http, engine):
     assert transcript(http, "s") == ["Mine", "Yes"] and not engine.generating
 
 
-@pytest.mark.parametrize(("hosts", "answer"), [((), "Hello"), (("localhost",), "host_not_allowed")])
-def test_a_page_under_the_servers_other_name_is_served_unless_names_are_listed(site, hosts, answer):
+@pytest.mark.parametrize(("hosts", "answer"), [((), "host_not_allowed"), (("site.test",), "Hello")])
+def test_a_page_under_the_servers_other_name_is_served_only_if_that_is_listed(site, hosts, answer):
     with serve_in_thread(Service(ScriptedEngine("Hello"), TEMPLATES["g1"]), hosts=hosts) as url:
         site.goto(f"{url.replace('127.0.0.1', 'site.test')}/health")
         assert answer in site.evaluate(FETCH, ["/v1/chat/completions", AS_JSON])
