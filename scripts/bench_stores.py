@@ -23,8 +23,8 @@ from rwkv7.chat.messages import Message
 from rwkv7.chat.recorded import record
 from rwkv7.chat.reply import Reply
 from rwkv7.chat.template import Lead
-from rwkv7.engine.courier import Courier
 from rwkv7.engine.messages import Snapshot, Update
+from rwkv7.engine.s3_process import S3Process
 from rwkv7.engine.state_file import StoredState
 from rwkv7.engine.state_folder import StateFolder
 from rwkv7.sessions.log import Key, Mark, Receipt, Session, Setup, Turn, title_of
@@ -102,7 +102,7 @@ def bench_files(location: str) -> None:
     arrays = (rng.random(shape, np.float32).astype(np.float16) for shape in ((24, 2, 2048), (24, 32, 64, 64)))
     state, groups = StoredState("bench", 1, *arrays), [secrets.token_hex(16) for _ in range(FILES)]
     timed("Opening", folder.open_group, groups, 1)
-    files = Courier(folder.url, THREADS) if folder.url else folder  # as an engine does, so the processor time is its
+    files = S3Process(folder.url, THREADS) if folder.url else folder  # as an engine does, so the processor time is its
     files.present([])
     for threads in (1, THREADS):
         snapshots = [Snapshot(1, group, secrets.token_hex(16)) for group in groups]

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Self
 
+from rwkv7.engine import watchdog
 from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.engine.messages import (
     Answer,
@@ -28,45 +29,51 @@ from rwkv7.engine.messages import (
     Usage,
 )
 from rwkv7.engine.options import EngineOptions
+from rwkv7.engine.process import ProcessWorker
 from rwkv7.engine.state_file import StoredState
 from rwkv7.engine.state_folder import StateFolder
 from rwkv7.engine.token_ids import checked_ids
-from rwkv7.engine.workers import ProcessWorker, ThreadWorker, Worker
+from rwkv7.engine.watchdog import Verdict, Watchdog
+from rwkv7.engine.worker import ThreadWorker, Worker
 
 log = logging.getLogger(__name__)
 
 Deliver = Callable[[Update], None]
-_STALL_SECONDS = 300
-_CPU_PATIENCE = 30  # times as long, while a CPU is at work: one step of a large model can take it minutes
-_BUSY_SHARE = 0.02  # of a core
-_WATCH_SECONDS = 1
+_CLOSING_SECONDS = 120  # gigabytes of states may be waiting for their files
+_CLOSED = "the engine is closed"
 _STALLED = "the engine has stalled"
 
 
 class Engine:
-    """Loads a model and serves it until closed, from a thread or, if `isolated`, from a child process."""
+    """Loads a model and serves it until closed, from a thread or, if `isolated`, from a child process.
+
+    A child process that dies or hangs is restarted. Requests that are under way, or arrive meanwhile, fail.
+    Methods that block must not be called from an event loop or from a `deliver` callback.
+    """
 
     stall_seconds: float | None = None  # without progress, after which it counts as stalled; None is the default
+    failure: str | None = None  # why it has stopped for good, for the operator. Closing it is no failure.
 
     def __init__(self, options: EngineOptions, *, isolated: bool = False) -> None:
-        self._worker: Worker = ProcessWorker(options) if isolated else ThreadWorker(options)
+        self._worker: Worker = (ProcessWorker if isolated else ThreadWorker)(options, self._receive)
         self.name, self.origin, self.tokenizer, self.shape, self.fingerprint, self.states = self._worker.info
         self.vocab_size = self.shape.vocab
         self._folder = StateFolder(options.state_folder, options.disk_cache) if options.state_folder else None
         self._ids = itertools.count()
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # held while sending too, so that no command outlives a restart
         self._listeners: dict[int, Deliver] = {}
         self._calls: dict[int, Future[Any]] = {}
         self._positions: dict[int, int] = {}
-        self._ended: str | None = None  # why
-        self._silence = 0.0  # seconds since the last progress
+        self._unavailable: str | None = None  # why no loop takes commands, for callers
+        self._closed = False
         self._stalled = False
-        self._pulse: Future[Any] | None = None
+        self._watchdog = Watchdog()
+        self._heartbeat: Future[Any] | None = None
         self._usage: Usage | None = None
         self._stopped = threading.Event()
         self._threads = [
-            threading.Thread(target=self._run, name="rwkv7-engine", daemon=True),
-            threading.Thread(target=self._watch, name="rwkv7-watch", daemon=True),
+            threading.Thread(target=self._supervise, name="rwkv7-engine", daemon=True),
+            threading.Thread(target=self._watch, name="rwkv7-watchdog", daemon=True),
         ]
         for thread in self._threads:
             thread.start()
@@ -80,20 +87,24 @@ class Engine:
 
     @property
     def healthy(self) -> bool:
-        return self._ended is None and not self._stalled
+        return self._unavailable is None and not self._stalled
 
     def submit(self, request: Request, deliver: Deliver) -> int:
-        """Returns the request's id. Other requests wait for `deliver`, so it must be quick and never block."""
+        """Start a request and return its id. `deliver` gets its updates, and must be quick: other requests wait."""
         return self.submit_all([request], deliver)[0]
 
     def submit_all(self, requests: Sequence[Request], deliver: Deliver) -> list[int]:
-        """All of them start together, or none does."""
-        checked = {next(self._ids): self._checked(request) for request in requests}
+        """Start all of the requests, or none. Those that share a prompt object go on sharing one array."""
+        for request in requests:
+            self._check(request)
+        distinct = {id(request.prompt): request.prompt for request in requests}
+        prompts = {key: checked_ids(prompt, self.vocab_size, "prompt") for key, prompt in distinct.items()}
+        checked = {next(self._ids): replace(request, prompt=prompts[id(request.prompt)]) for request in requests}
         with self._lock:
             if not self.healthy:
-                raise EngineError(self._ended or _STALLED)
+                raise EngineError(self._unavailable or _STALLED)
             self._listeners.update(dict.fromkeys(checked, deliver))
-        self._worker.send(Submit(checked))
+            self._worker.send(Submit(checked))
         return list(checked)
 
     def cancel(self, request_id: int) -> None:
@@ -102,7 +113,7 @@ class Engine:
             self._worker.send(Cancel(request_id))
 
     def progress(self, request_id: int) -> int:
-        """How far into its prompt a request is while that is being read in slices. It may be 0 before and after."""
+        """How many of a request's prompt tokens have been read, during its prefill. It may be 0 before and after."""
         return self._positions.get(request_id, 0)
 
     def reporting_here(self) -> AbstractContextManager[None]:
@@ -112,16 +123,15 @@ class Engine:
         """
         return self._worker.reporting_in(asyncio.get_running_loop())
 
-    # The next six block, so they are not for an event loop or for `deliver`.
-
     def read_state(self, snapshot: Snapshot) -> StoredState | None:
-        """From wherever it is cached."""
+        """Return a state from whichever tier caches it. Blocks until the engine answers."""
         state: StoredState | None = self._call(lambda call_id: ReadState(call_id, snapshot))
-        state = state or (self._folder.read(snapshot) if self._folder else None)
+        if not state and self._folder:
+            state = self._folder.read(snapshot)
         return state if state and state.fingerprint == self.fingerprint and state.is_finite() else None
 
     def write_state(self, snapshot: Snapshot, state: StoredState) -> None:
-        """Check a state from outside, and file it. If that fails or there is no folder, it will be a miss."""
+        """Check an imported state, and block while writing its file. Without a file, it is a cache miss later."""
         if state.fingerprint != self.fingerprint:
             raise RequestError("the state was made with other weights, or in another precision")
         if not state.fits(self.shape) or state.position != snapshot.position:
@@ -135,9 +145,10 @@ class Engine:
                 log.warning("Cannot write a state file (%s): its history will be read again when needed", error)
 
     def forget(self, group: str, *, wait: bool = True) -> None:
-        """Remove a group's states from every tier, those that running requests were about to save included.
+        """Remove a group's states from every tier, including those that running requests were about to save.
 
-        Without `wait` it returns before the step that is under way has ended. No later request finds them either way.
+        Blocks while erasing its files and, with `wait`, until the current step has ended. No later request finds the
+        states either way.
         """
         if self._folder:
             self._folder.erase(group)
@@ -147,100 +158,124 @@ class Engine:
             self._worker.send(Forget(next(self._ids), group))
 
     def usage(self) -> Usage:
+        """Measure the use of slots and caches. Blocks until the engine answers."""
         usage: Usage = self._call(Measure)
         return usage
 
     def recent_usage(self, timeout: float) -> Usage | None:
-        """Without the disk's. If the loop does not answer in time, what it said last."""
-        if self.healthy:
-            wait([self._take_pulse()], timeout)
+        """`usage` without measuring the disk. Blocks for at most `timeout`, and then gives the engine's last answer."""
+        heartbeat = self._request_heartbeat()
+        if heartbeat and self.healthy:
+            wait([heartbeat], timeout)
         return self._usage
 
     def close(self) -> None:
-        """Returns once every durable state is in its file, but for those that a minute's reading does not reach."""
+        """Stop the engine. Blocks until durable states are in their files, except those a minute's prefill misses."""
         atexit.unregister(self.close)
-        self._ended = self._ended or "the engine is closed"
-        self._worker.send(None)
-        self._worker.release()
-        if threading.current_thread() not in self._threads:
-            for thread in self._threads:
-                thread.join()
-
-    def _call(self, command: Callable[[int], Command]) -> Any:
-        call_id, answer = next(self._ids), Future[Any]()
         with self._lock:
-            if self._ended:
-                raise EngineError(self._ended)
-            self._calls[call_id] = answer
-        self._worker.send(command(call_id))
-        return answer.result()
+            self._closed = True
+            self._unavailable = _CLOSED
+        self._worker.stop()
+        if threading.current_thread() in self._threads:
+            return
+        if not self._stopped.wait(_CLOSING_SECONDS):
+            self._worker.kill()
+        for thread in self._threads:
+            thread.join()
 
-    def _take_pulse(self) -> Future[Any]:
-        """Ask for the usage, unless that is still unanswered. It shows that a loop with nothing to do is alive."""
-        with self._lock:
-            if self._pulse is None or self._pulse.done():
-                self._pulse = self._calls[call_id := next(self._ids)] = Future()
-                self._worker.send(Measure(call_id, disk=False))
-            return self._pulse
-
-    def _checked(self, request: Request) -> Request:
+    def _check(self, request: Request) -> None:
         if not len(request.prompt) and request.sampling.max_tokens:
             raise RequestError("the prompt has no tokens", "prompt")
         if request.initial is not None and request.initial not in self.states:
             raise RequestError(f"there is no state named {request.initial!r:.100}", "state")
         checked_ids(request.sampling.logit_bias, self.vocab_size, "logit_bias")
         checked_ids(request.sampling.stop_token_ids, self.vocab_size, "stop_token_ids")
-        return replace(request, prompt=checked_ids(request.prompt, self.vocab_size, "prompt"))
 
-    def _run(self) -> None:
-        try:
-            self._worker.run(self._receive)
-        except Exception as error:
-            if not self._ended:
-                log.exception("The engine has stopped")
-                self._ended = f"the engine has stopped: {error}"
-        self._ended = self._ended or "the engine has stopped"
-        self._fail_all(self._ended)
+    def _call(self, command: Callable[[int], Command]) -> Any:
+        with self._lock:
+            if self._unavailable:
+                raise EngineError(self._unavailable)
+            answer = self._send_call(command)
+        return answer.result()
+
+    def _request_heartbeat(self) -> Future[Any] | None:
+        """Ask for the usage, unless that is still unanswered. The answer shows that an idle loop is alive."""
+        with self._lock:
+            if not self._unavailable and (self._heartbeat is None or self._heartbeat.done()):
+                self._heartbeat = self._send_call(lambda call_id: Measure(call_id, disk=False))
+            return self._heartbeat
+
+    def _send_call(self, command: Callable[[int], Command]) -> Future[Any]:
+        """Send a command that has an answer. The caller holds the lock."""
+        call_id = next(self._ids)
+        answer = self._calls[call_id] = Future[Any]()
+        self._worker.send(command(call_id))
+        return answer
+
+    def _supervise(self) -> None:
+        """Run the worker, and restart it each time that it ends, until it is closed or cannot be restarted."""
+        while not self.failure:
+            reason = "the engine has stopped"
+            try:
+                self._worker.run()
+            except Exception as error:  # noqa: BLE001  (the worker logs it)
+                reason += f": {error}"
+            self._set_unavailable("the engine is restarting")
+            self._fail_all(_CLOSED if self._closed else reason)
+            try:
+                self._worker.restart()
+            except Exception as error:  # noqa: BLE001
+                if self._closed:
+                    break
+                self._set_unavailable(reason)
+                self.failure = f"The engine cannot be restarted. {error}"
+            else:
+                self._watchdog.record_progress()
+                self._stalled = False
+                self._set_unavailable(None)
+                log.info("The engine is back.")
         self._stopped.set()
 
-    def _watch(self) -> None:
-        """Fail all that waits for a loop which makes no progress. It is used again if it recovers.
+    def _set_unavailable(self, reason: str | None) -> None:
+        with self._lock:
+            if not self._closed:
+                self._unavailable = reason
 
-        Time is counted in rounds, so that a program which was suspended does not find its engine stalled.
-        """
-        idle, computed = 0.0, self._worker.computing_seconds()
-        while not self._stopped.wait(_WATCH_SECONDS):
-            before, computed = computed, self._worker.computing_seconds()
-            busy = computed - before > _BUSY_SHARE * _WATCH_SECONDS
-            limit = self.stall_seconds or _STALL_SECONDS
-            idle = 0 if busy else min(idle + _WATCH_SECONDS, self._silence)
-            if idle > limit or self._silence > limit * _CPU_PATIENCE:
+    def _watch(self) -> None:
+        """Fail all that waits for a stalled loop, and kill one that does not recover."""
+        while not self._stopped.wait(watchdog.CHECK_SECONDS):
+            if self._unavailable and not self._closed:
+                continue  # it is restarting
+            verdict = self._watchdog.check(self.stall_seconds or watchdog.STALL_SECONDS, self._worker.cpu_seconds())
+            if verdict is not Verdict.RUNNING:
                 self._declare_stall()
-            self._silence += _WATCH_SECONDS
-            self._take_pulse()
+                if verdict is Verdict.HUNG or self._closed:
+                    self._worker.kill()
+            self._request_heartbeat()
 
     def _declare_stall(self) -> None:
         if not self._stalled:
-            log.error("The engine has made no progress for %.0f s: requests fail until it does", self._silence)
+            seconds = self._watchdog.silent_seconds
+            log.error("The engine has made no progress for %.0f s: requests fail until it does", seconds)
         self._stalled = True
         for request_id in self._fail_all(_STALLED):
             self._worker.send(Cancel(request_id))
-        if self._ended:
-            self._worker.abandon()
 
     def _fail_all(self, reason: str) -> list[int]:
         """End every request and call that waits, and return the requests' ids."""
         with self._lock:
-            request_ids, calls, self._calls = list(self._listeners), self._calls, {}
+            request_ids = list(self._listeners)
+            calls, self._calls = self._calls, {}
         self._deliver([Update(request_id, None, "", error=reason) for request_id in request_ids])
         for answer in calls.values():
             answer.set_exception(EngineError(reason))
         return request_ids
 
     def _receive(self, report: Report) -> None:
-        # An answer shows that the loop turns, but not that the requests in it get anywhere.
-        if self._ended or not (isinstance(report, Answer) and self._listeners):
-            self._silence, self._stalled = 0, False
+        # An answer shows that the loop runs, but not that its requests advance.
+        if self._closed or not (isinstance(report, Answer) and self._listeners):
+            self._watchdog.record_progress()
+            self._stalled = False
         match report:
             case Progress(positions):
                 self._positions = positions
@@ -257,8 +292,9 @@ class Engine:
     def _deliver(self, updates: list[Update]) -> None:
         listeners = self._listeners
         for update in updates:
-            last = update.finish_reason or update.error
-            if deliver := listeners.pop(update.request_id, None) if last else listeners.get(update.request_id):
+            is_last = update.finish_reason or update.error
+            deliver = listeners.pop(update.request_id, None) if is_last else listeners.get(update.request_id)
+            if deliver:
                 try:
                     deliver(update)
                 except Exception:

@@ -1,4 +1,4 @@
-"""Work that the engine's loop must not wait for."""
+"""Threads for work that the engine's loop must not wait for."""
 
 import threading
 from collections.abc import Callable
@@ -11,7 +11,10 @@ Callback = Callable[[], None]
 
 
 class SideThreads:
-    """Unlike `concurrent.futures`, these still work while the program exits, which is when states are written."""
+    """A thread pool that hands each result back to the loop, through `post`.
+
+    Unlike `concurrent.futures`, it still works while the program exits, which is when states are written.
+    """
 
     def __init__(self, name: str, count: int, post: Callable[[Callback], None]) -> None:
         self._tasks: SimpleQueue[Callable[[], Callback] | None] = SimpleQueue()
@@ -21,10 +24,11 @@ class SideThreads:
             thread.start()
 
     def run(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        """`then` is posted to the loop with the result. So is an exception, which stops the engine."""
+        """Run `work` on a thread, and `then` in the loop with its result. If `work` raises, the engine stops."""
         self._tasks.put(lambda: partial(then, work()))
 
     def close(self) -> None:
+        """Block until all the queued work is done."""
         for _ in self._threads:
             self._tasks.put(None)
         for thread in self._threads:

@@ -13,7 +13,10 @@ def in_vocabulary(ids: Sequence[int], vocab_size: int) -> bool:
 
 
 def checked_ids(ids: Iterable[int], vocab_size: int, param: str) -> "array[int]":
-    """A server's streams wait meanwhile. A signed array takes three times as long to fill, and Python's `max` too."""
+    """Return the ids as an array, or raise a RequestError that names `param` if one is outside the vocabulary.
+
+    A server's streams wait for this. An unsigned array and NumPy's `max` are three times as fast as the alternatives.
+    """
     try:
         tokens = array("I", ids)
         if not tokens or np.frombuffer(tokens, np.uintc).max() < vocab_size:

@@ -3,13 +3,14 @@
 import multiprocessing
 import time
 
+import psutil
 import pytest
 from calls import Call, exact, named
 from random_model import write_random_model
+from server import wait_until
 
-from rwkv7.engine.courier import Courier
 from rwkv7.engine.engine import Engine
-from rwkv7.engine.messages import STATE_MISSING
+from rwkv7.engine.s3_process import S3Process
 from rwkv7.engine.state_folder import StateFolder
 
 pytestmark = pytest.mark.replicas
@@ -40,24 +41,35 @@ def resume(engine, index):
     return Call(engine, [5, 6], fields={"offset": 3, "resume": (STATES[index],)}, seed=index)
 
 
-def test_closing_uploads_every_state_and_a_lost_courier_is_only_a_miss(model, folder):
+def test_closing_uploads_every_state_and_a_killed_s3_process_loses_none(model, folder):
     with Engine(exact(model, state_folder=folder.url)) as engine:
         save_all(engine)
-        expected = [resume(engine, index).tokens() for index in range(3)]
+        expected = [resume(engine, index).tokens() for index in range(4)]
     assert folder.present(STATES) == STATES
     with Engine(exact(model, state_folder=folder.url)) as engine:
-        assert [resume(engine, index).tokens() for index in range(3)] == expected
-        (courier,) = (child for child in multiprocessing.active_children() if child.name == "rwkv7-courier")
-        courier.kill()
-        courier.join()
-        assert resume(engine, 3).end().error == STATE_MISSING
+        assert [resume(engine, index).tokens() for index in range(3)] == expected[:3]
+        (child,) = (child for child in multiprocessing.active_children() if child.name == "rwkv7-s3")
+        child.kill()
+        assert resume(engine, 3).tokens() == expected[3]
         save_all(engine)
         assert engine.healthy
 
 
 def test_a_slow_store_gets_fewer_states_instead_of_holding_requests_up(model, folder, monkeypatch):
     written = []
-    monkeypatch.setattr(Courier, "write", lambda self, snapshot, state: time.sleep(2) or written.append(snapshot))
+    monkeypatch.setattr(S3Process, "write", lambda self, snapshot, state: time.sleep(2) or written.append(snapshot))
     with Engine(exact(model, state_folder=folder.url, device_cache=0, host_cache=0)) as engine:
         save_all(engine)
     assert 0 < len(written) < len(STATES)
+
+
+@pytest.mark.slow
+def test_an_s3_process_that_keeps_dying_ends_the_engine_for_good(model, folder):
+    with Engine(exact(model, state_folder=folder.url), isolated=True) as engine:
+        (child,) = multiprocessing.active_children()
+        for index in range(3):
+            assert resume(engine, index).end().error and engine.healthy  # a miss, for which it asked S3
+            (s3_process,) = psutil.Process(child.pid).children()
+            s3_process.kill()
+        assert "process ended" in resume(engine, 3).end().error
+        assert "S3 process has died 3 times" in wait_until(lambda: engine.failure)

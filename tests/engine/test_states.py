@@ -21,6 +21,7 @@ from rwkv7.engine.loop import Loop
 from rwkv7.engine.messages import STATE_MISSING
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.state_folder import StateFolder
+from rwkv7.engine.worker import ThreadWorker
 from rwkv7.weights.errors import LoadError
 
 HISTORIES = [[seed, *range(seed, seed + 70)] for seed in range(12)]
@@ -89,12 +90,13 @@ def test_closing_reads_for_a_minute_and_says_what_it_left(options, monkeypatch, 
         clock.now += seconds_a_step
         launch(self, step)
 
+    stop = ThreadWorker.stop
+    monkeypatch.setattr(ThreadWorker, "stop", lambda self: (stop(self), closing.set()))
     monkeypatch.setattr(Loop, "_launch", launch_slowly)
     monkeypatch.setattr("rwkv7.engine.loop.time", SimpleNamespace(monotonic=lambda: clock.now))
     with Engine(options) as engine:
         for index in range(len(STATES)):
             save(engine, options, index)
-        monkeypatch.setattr(engine._worker, "release", closing.set)
     left = len(STATES) - len(StateFolder(options.state_folder).present(STATES))
     assert (left == 0) == finishes
     assert re.findall(r"save the states of (\d+) sessions", caplog.text) == ([] if finishes else [str(left)])

@@ -1,7 +1,5 @@
-"""Telling a stalled engine from a slow one, and sending to one that does not read."""
+"""Telling a stalled engine from a slow one."""
 
-import pickle
-import socket
 import threading
 
 import pytest
@@ -9,41 +7,36 @@ from calls import Call, exact
 from random_model import write_random_model
 from server import wait_until
 
-from rwkv7.engine import engine as engine_module
+from rwkv7.engine import watchdog
 from rwkv7.engine.engine import Engine
+from rwkv7.engine.errors import EngineError
 from rwkv7.engine.executor import Executor
 from rwkv7.engine.loop import Loop
-from rwkv7.engine.outbox import Outbox
-from rwkv7.engine.workers import ThreadWorker
+from rwkv7.engine.watchdog import Verdict, Watchdog
 
 
 @pytest.fixture
 def engine(tmp_path, monkeypatch):
-    monkeypatch.setattr(engine_module, "_WATCH_SECONDS", 0.01)
+    monkeypatch.setattr(watchdog, "CHECK_SECONDS", 0.01)
     with Engine(exact(write_random_model(tmp_path / "model.pth"))) as engine:
         yield engine
 
 
-@pytest.mark.parametrize(("rounds", "stalls"), [(50, False), (200, True)])
-def test_a_long_step_of_a_busy_cpu_is_no_stall_unless_it_never_ends(engine, monkeypatch, rounds, stalls):
-    """The limit is 5 rounds of the watch, and so 150 for a CPU that is at work."""
-    looks, launch = [], Executor.launch
-
-    def slow_launch(self, step):
-        end = len(looks) + rounds
-        wait_until(lambda: len(looks) >= end)
-        return launch(self, step)
-
-    monkeypatch.setattr(ThreadWorker, "computing_seconds", lambda self: looks.append(None) or 1e9 + len(looks))
-    monkeypatch.setattr(Executor, "launch", slow_launch)
-    engine.stall_seconds = 0.05
-    assert bool(Call(engine, [1], max_tokens=1).end().error) == stalls
+@pytest.mark.parametrize(("cpu_share", "stalled", "hung"), [(0, 11, 31), (0.01, 11, 31), (1, 301, 321)])
+def test_silence_is_a_stall_and_then_a_hang_and_a_busy_cpu_gets_thirty_timeouts(cpu_share, stalled, hung):
+    dog = Watchdog()
+    verdicts = [dog.check(10, cpu_share * second) for second in range(400)]
+    assert (verdicts.index(Verdict.STALLED), verdicts.index(Verdict.HUNG)) == (stalled, hung)
+    dog.record_progress()
+    assert dog.check(10, cpu_share * 400) is Verdict.RUNNING
 
 
-def test_a_step_counts_as_work_of_the_cpu(engine):
-    before = engine._worker.computing_seconds()
+def test_a_step_counts_as_work_of_the_cpu(engine, monkeypatch):
+    seen = []
+    monkeypatch.setattr(Watchdog, "check", lambda self, timeout, seconds: seen.append(seconds) or Verdict.RUNNING)
+    before = wait_until(lambda: seen)[0]
     Call(engine, [1] * 500).tokens()
-    assert engine._worker.computing_seconds() > before
+    wait_until(lambda: seen[-1] > before)
 
 
 def test_a_stall_is_noticed_without_any_request(engine, monkeypatch):
@@ -56,14 +49,23 @@ def test_a_stall_is_noticed_without_any_request(engine, monkeypatch):
     wait_until(lambda: engine.healthy)
 
 
-def test_an_outbox_never_waits_and_keeps_the_order():
-    ours, theirs = socket.socketpair()
-    outbox, messages = Outbox(ours), [bytes([index]) * (10**6 if index % 9 == 0 else 10) for index in range(100)]
-    with theirs, theirs.makefile("rb") as stream:
-        for _ in range(2):
-            for message in messages:
-                outbox.put(message)
-            assert [pickle.load(stream) for _ in messages] == messages
-    outbox.put("to nobody")
-    outbox.close()
-    wait_until(lambda: ours.fileno() == -1)
+def test_a_stalled_loop_fails_its_waiters_and_is_not_healthy_until_it_recovers(engine, monkeypatch):
+    stuck, gate, launch = threading.Event(), threading.Event(), Executor.launch
+
+    def launch_past_the_gate(self, step):
+        stuck.set()
+        return gate.wait(60) and launch(self, step)
+
+    monkeypatch.setattr(Executor, "launch", launch_past_the_gate)
+    call = Call(engine, [1], max_tokens=10**6)
+    assert stuck.wait(60)
+    engine.stall_seconds = 0.01
+    assert "stalled" in call.end().error
+    engine.stall_seconds = None
+    assert not engine.healthy
+    with pytest.raises(EngineError, match="stalled"):
+        Call(engine, [1])
+    gate.set()
+    engine.usage()
+    assert len(Call(engine, [1]).tokens()) == 20
+    assert engine.usage().free_slots == engine.usage().slots
