@@ -15,8 +15,6 @@ from rwkv7.engine.state_file import SUFFIX, StateFileError, StoredState
 
 log = logging.getLogger(__name__)
 
-DEFAULT_BUDGET = 32 * 2**30
-
 
 class Files(Protocol):
     """A place with folders that each hold one file. Whatever goes wrong is an OSError."""
@@ -50,7 +48,7 @@ class StateFolder:
         if self.url:
             self._files = _bucket(self.url)
         else:
-            self._files = LocalFiles(Path(location), DEFAULT_BUDGET if budget is None else budget)
+            self._files = LocalFiles(Path(location), budget)
 
     def check(self) -> None:
         self._files.check()
