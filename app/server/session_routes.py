@@ -1,4 +1,4 @@
-"""The routes under /v1/sessions."""
+"""The routes under /v1/sessions, and those that list, fetch and erase stored responses."""
 
 import asyncio
 from typing import Any, ClassVar
@@ -20,6 +20,7 @@ from rwkv7.sessions.catalog import PAGE
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.job import Job
 from rwkv7.sessions.log import Key, make_key
+from rwkv7.sessions.response_list import delete_all_responses, page_responses
 from rwkv7.sessions.service import Service
 
 
@@ -54,6 +55,8 @@ def add_session_routes(app: Starlette, service: Service, shared: Shared, limits:
     app.add_route(f"{one}/fork", routes.fork, methods=["POST"])
     app.add_route(f"{one}/rewind", routes.rewind, methods=["POST"])
     app.add_route(f"{one}/export", routes.export, methods=["GET"])
+    app.add_route("/v1/responses", routes.responses, methods=["GET", "DELETE"])
+    app.add_route("/v1/responses/{id}", routes.response, methods=["GET", "DELETE"])
 
 
 class _Routes:
@@ -66,10 +69,7 @@ class _Routes:
     async def page(self, request: Request) -> Response:
         owner, query = owner_of(request), request.query_params
         after = make_key(owner, query["after"], "after") if query.get("after") else None
-        try:
-            limit = int(query.get("limit", PAGE))
-        except ValueError:
-            raise RequestError("limit must be a whole number", "limit") from None
+        limit = _limit(request)
 
         def page() -> object:
             sessions, more = self._catalog.page(owner, after, limit, query.get("order", "id"))
@@ -84,8 +84,8 @@ class _Routes:
             data = await read_body(request, self._limits.max_import)
             return await answer(lambda: self._catalog.restore(key, data).describe())
         if request.method == "DELETE":
-            await run_in_threadpool(self._catalog.delete, key)
-            return json_response({"id": key.id, "object": "session", "deleted": True})
+            scrubbed = await run_in_threadpool(self._catalog.delete, key)
+            return _deleted({"id": key.id, "object": "session"}, scrubbed)
         return await answer(lambda: self._catalog.read(key).describe())
 
     async def append(self, request: Request) -> Response:
@@ -112,6 +112,31 @@ class _Routes:
         data = await run_in_threadpool(self._catalog.export, key)
         return Response(data, headers=headers, media_type="application/octet-stream")
 
+    async def responses(self, request: Request) -> Response:
+        owner, query = owner_of(request), request.query_params
+        if request.method == "DELETE":
+            if query.get("all") != "true":  # or a client whose id is empty by mistake would erase everything
+                raise RequestError("name a response in the path, or add ?all=true to erase all of them", "all")
+            count, scrubbed = await run_in_threadpool(delete_all_responses, self._catalog, owner)
+            return _deleted({"object": "list", "count": count}, scrubbed)
+        limit = _limit(request)
+
+        def page() -> object:
+            listed, more = page_responses(self._catalog, owner, query.get("after"), limit)
+            data = [each.summary for each in listed]
+            return {"object": "list", "data": data, "has_more": more, "last_id": listed[-1].cursor if listed else None}
+
+        return await answer(page)
+
+    async def response(self, request: Request) -> Response:
+        responses, owner, response_id = self._service.responses, owner_of(request), request.path_params["id"]
+        if request.method == "DELETE":
+            scrubbed = await run_in_threadpool(responses.delete, owner, response_id)
+            return _deleted({"id": response_id, "object": "response"}, scrubbed)
+        if request.query_params.get("stream") == "true":
+            raise RequestError("stream is not supported for a stored response", "stream")
+        return await answer(lambda: responses.note(owner, response_id)["response"])
+
     def _appending(self, request: Request, key: Key, data: bytes) -> Job:
         body = AppendBody.parse(data, self._limits)
         context = Context(
@@ -123,6 +148,20 @@ class _Routes:
             attempt=attempt_of(request, body.given()),
         )
         return self._service.append(context, body.messages, body.text, tools=body.tools)
+
+
+def _deleted(fields: dict[str, object], scrubbed: bool) -> Response:
+    """202 says that no request can reach the text, but that the log's files still hold it for another reader."""
+    if scrubbed:
+        return json_response(fields | {"deleted": True})
+    return json_response(fields | {"deleted": True, "erasure_pending": True}, 202)
+
+
+def _limit(request: Request) -> int:
+    try:
+        return int(request.query_params.get("limit", PAGE))
+    except ValueError:
+        raise RequestError("limit must be a whole number", "limit") from None
 
 
 def _key(request: Request) -> Key:

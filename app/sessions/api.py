@@ -63,5 +63,5 @@ class Sessions:
         return self._catalog.restore(make_key(LOCAL, session_id), data).describe()
 
     def delete(self, session_id: str) -> None:
-        """Erase a session's log and states."""
+        """Erase a session's log and states. If another program is reading the log, its text goes once that ends."""
         self._catalog.delete(make_key(LOCAL, session_id))

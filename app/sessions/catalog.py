@@ -2,18 +2,28 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 from rwkv7.engine.errors import RequestError
 from rwkv7.sessions import export
-from rwkv7.sessions.errors import SessionConflict, SessionExists, StoreError, TooManySessions, UnknownSession
+from rwkv7.sessions.errors import (
+    DamagedRecord,
+    SessionConflict,
+    SessionExists,
+    StoreError,
+    TooManySessions,
+    UnknownSession,
+)
 from rwkv7.sessions.log import Key, Log, Session, Turn, check_turn, title_of
 from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.prefixes import prefix_group
 from rwkv7.sessions.states import FiledStates
 from rwkv7.sessions.store import Store
 from rwkv7.sessions.stores import open_store
+
+logger = logging.getLogger(__name__)
 
 PAGE, LARGEST_PAGE = 100, 1000
 
@@ -47,15 +57,41 @@ class Catalog:
         self, owner: str, after: Key | None = None, limit: int = PAGE, order: str = "id"
     ) -> tuple[list[Session], bool]:
         """Sessions, and whether there are more."""
-        if isinstance(limit, bool) or not isinstance(limit, int) or not 1 <= limit <= LARGEST_PAGE:
-            raise RequestError(f"limit must be a whole number from 1 to {LARGEST_PAGE}", "limit")
+        check_limit(limit)
         if order == "id":
             sessions = self.store.page(owner, after.id if after else "", limit + 1)
         elif order == "recent":
-            sessions = self.store.recent(owner, self.load(after) if after else None, limit + 1)
+            sessions = self.store.recent(owner, self.entry(after) if after else None, limit + 1)
         else:
             raise RequestError("order must be id or recent", "order")
         return sessions[:limit], len(sessions) > limit
+
+    def every(self, owner: str, after: Key | None = None) -> Iterator[Session]:
+        """All of an owner's sessions. They come by id, since turns would change any other order between pages."""
+        more = True
+        while more:
+            page, more = self.page(owner, after)
+            yield from page
+            after = page[-1].key if page else None
+
+    def salvage(self, key: Key, start: int = 0, stop: int | None = None) -> Log | None:
+        """Like `Store.read`, but with stand-ins for damaged records. It is for listing and erasing."""
+        try:
+            return self.store.read(key, start, stop)
+        except DamagedRecord as error:
+            return error.log
+
+    def find(self, key: Key) -> Session | None:
+        """The session as a list shows it, damaged or not."""
+        log = self.salvage(key, 0, 0)
+        return log.session if log else None
+
+    def entry(self, key: Key) -> Session:
+        """Like `find`, for a session that has to exist."""
+        session = self.find(key)
+        if session is None:
+            raise UnknownSession(key.id)
+        return session
 
     def load(self, key: Key) -> Session:
         if (session := self.store.load(key)) is None:
@@ -122,10 +158,11 @@ class Catalog:
         self._create(log)
         return log.session
 
-    def delete(self, key: Key) -> None:
-        while not self.erase(self.load(key)):
+    def delete(self, key: Key) -> bool:
+        """Erase a session. Returns whether its text has left the disk, as `scrub` does."""
+        while not self.erase(self.entry(key)):
             pass  # a turn has just been committed
-        self.scrub(key.owner)
+        return self.scrub(key.owner)
 
     def erase(self, session: Session) -> bool:
         """Remove a session with its states, unless it has changed."""
@@ -135,13 +172,23 @@ class Catalog:
         return deleted
 
     def erase_states(self, session: Session) -> None:
-        self._states.erase(session.group)
+        if session.group:  # a damaged session may have lost it
+            self._states.erase(session.group)
 
-    def scrub(self, owner: str) -> None:
-        """Remove the copies that may be left of what the owner has erased."""
+    def scrub(self, owner: str) -> bool:
+        """Remove the copies that may be left of what the owner has erased.
+
+        False means that the log's files still hold some, which are overwritten in the background as soon as possible.
+        """
         # The owner may have sent the same conversation without a session, and those states have no other name.
         self._states.erase(prefix_group(owner))
-        self.store.scrub()
+        scrubbed = self.store.scrub()
+        if not scrubbed:
+            logger.warning(
+                "Deleted text is still in the log's files, most likely because another program is reading them. "
+                "When that ends, a running rwkv7 overwrites it, or else the next to use the data folder."
+            )
+        return scrubbed
 
     def expire(self, before: float) -> int:
         """Erase up to a page of the sessions that were last changed before that time, and return how many."""
@@ -193,6 +240,11 @@ class Catalog:
             self.commit(*log)
         except SessionConflict:
             raise SessionExists(log.session.key.id) from None
+
+
+def check_limit(limit: object) -> None:
+    if isinstance(limit, bool) or not isinstance(limit, int) or not 1 <= limit <= LARGEST_PAGE:
+        raise RequestError(f"limit must be a whole number from 1 to {LARGEST_PAGE}", "limit")
 
 
 def _new_log(session: Session, turns: Sequence[Turn]) -> Log:

@@ -1,6 +1,7 @@
 """How a request about a session can fail."""
 
 from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.sessions.log import Log
 
 
 class UnknownSession(RequestError):
@@ -31,6 +32,15 @@ class UnknownState(RequestError):
 
 class StoreError(EngineError):
     """The turn log cannot be read or written. What it held before is unchanged."""
+
+
+class DamagedRecord(StoreError):
+    """A session or one of its turns is stored, but cannot be decoded. `log` has stand-ins for the damaged parts."""
+
+    def __init__(self, log: Log, name: str | None = None) -> None:
+        name = name or f"Session {log.session.key.id!r}"
+        super().__init__(f"{name} has a damaged record in the log, and cannot be read. It can still be deleted.")
+        self.log = log
 
 
 class StoreDown(StoreError):

@@ -111,9 +111,27 @@ class Session:
         }
 
 
+class DamagedSession(Session):
+    """Stands in for a session whose record cannot be decoded, so that it can be listed and erased.
+
+    It has what the store's index knows: the key, the time of the last change, and the group, or "" if that is lost too.
+    """
+
+    def describe(self) -> Json:
+        return super().describe() | {"damaged": True}
+
+
+class DamagedTurn(Turn):
+    """Stands in for a turn whose record cannot be decoded. Its note is empty, or None once that has been deleted."""
+
+
 class Log(NamedTuple):
     session: Session
     turns: Sequence[Turn]
+
+    @property
+    def is_damaged(self) -> bool:
+        return isinstance(self.session, DamagedSession) or any(isinstance(turn, DamagedTurn) for turn in self.turns)
 
     def describe(self) -> Json:
         """The session with its transcript."""

@@ -7,11 +7,14 @@ import platformdirs
 
 from rwkv7.engine.state_folder import is_url
 
+STATES_FOLDER = "states"  # in the data folder
+
 
 @dataclass(frozen=True, kw_only=True)
 class SessionOptions:
     data_dir: Path | None = None  # None keeps sessions in memory, and writes nothing
     session_store: str | None = field(default=None, repr=False)  # a URL, perhaps with a password, in place of the log
+    allow_lossy_store: bool = False  # use that store even if its settings can lose acknowledged turns
     state_store: str | None = None  # a folder or URL, in place of the data folder's states
     max_sessions: int | None = None  # of one owner
     prefix_cache: bool = True  # resume requests that name no session
@@ -25,7 +28,7 @@ class SessionOptions:
     def state_folder(self) -> str | None:
         if self.state_store:
             return self.state_store if is_url(self.state_store) else str(data_folder(self.state_store))
-        return str(self.data_dir / "states") if self.data_dir else None
+        return str(self.data_dir / STATES_FOLDER) if self.data_dir else None
 
 
 def data_folder(given: str | None) -> Path:

@@ -21,8 +21,8 @@ from rwkv7.engine.errors import RequestError
 from rwkv7.sessions.catalog import Catalog
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.drafts import Draft, first_setup
-from rwkv7.sessions.errors import SessionConflict
-from rwkv7.sessions.log import Json, Key, Log, Session, Turn
+from rwkv7.sessions.errors import DamagedRecord, SessionConflict
+from rwkv7.sessions.log import DamagedSession, DamagedTurn, Json, Key, Log, Session, Turn
 from rwkv7.sessions.names import digest
 from rwkv7.sessions.writer import Desk, Writer
 
@@ -61,7 +61,7 @@ class Responses:
         self._claims: WeakValueDictionary[tuple[str, str], _Claim] = WeakValueDictionary()
 
     def place(self, owner: str, previous_id: str | None, *, stored: bool) -> Place:
-        claim, chain = _Claim(), _chain(owner, secrets.token_hex(12))
+        claim, chain = _Claim(), chain_key(owner, secrets.token_hex(12))
         if previous_id is None:
             return Place(_new_id(chain, 0), chain, None, 0, {}, claim)
         with self._lock:  # before the chain is read, so that it does not grow in between
@@ -72,32 +72,10 @@ class Responses:
         return Place(_new_id(chain, number + 1), chain, source, number + 1, turns[0].note or {}, claim)
 
     def note(self, owner: str, response_id: str) -> Json:
-        return _find(self._catalog, owner, response_id)[1].turns[0].note or {}
+        return read_note(self._catalog, owner, response_id)
 
-    def delete(self, owner: str, response_id: str) -> None:
-        """Its text stays for as long as a later response has it in its history."""
-        while True:
-            number, (session, _) = _find(self._catalog, owner, response_id)
-            with contextlib.suppress(SessionConflict):  # the chain has just changed
-                self._drop(session, number)
-                break
-        self._catalog.scrub(owner)
-
-    def _drop(self, session: Session, number: int) -> None:
-        catalog = self._catalog
-        turns = list(catalog.turns(session, 0, session.turns))
-        turns[number] = replace(turns[number], note=None)
-        while turns and turns[-1].note is None:
-            turns.pop()
-        if not turns:
-            if not catalog.erase(session):
-                raise SessionConflict(session.key.id)
-            return
-        if shorter := len(turns) < session.turns:
-            catalog.erase_states(session)  # first too, so that the response is still there to delete if this fails
-        catalog.commit(session.next(turns=len(turns), mark=turns[-1].mark), turns[number:], shortens=True)
-        if shorter:
-            catalog.erase_states(session)
+    def delete(self, owner: str, response_id: str) -> bool:
+        return delete_response(self._catalog, owner, response_id)
 
 
 class ResponseWriter(Writer):
@@ -154,26 +132,96 @@ class ResponseWriter(Writer):
         return _find(self._desk.catalog, self._owner, place.previous["id"], "previous_response_id", start)[1].turns
 
 
-def _chain(owner: str, name: str) -> Key:
-    return Key(f"responses of {owner}", name)  # an owner's own name has no spaces
+def read_note(catalog: Catalog, owner: str, response_id: str) -> Json:
+    return _find(catalog, owner, response_id)[1].turns[0].note or {}
+
+
+def delete_response(catalog: Catalog, owner: str, response_id: str) -> bool:
+    """Erase a response, and return what `Catalog.scrub` does. Its text stays while a later one has it as history."""
+    while True:
+        number, (session, _) = locate(catalog, owner, response_id)
+        with contextlib.suppress(SessionConflict):  # the chain has just changed
+            _drop(catalog, session, number)
+            break
+    return catalog.scrub(owner)
+
+
+def _drop(catalog: Catalog, session: Session, number: int) -> None:
+    log = catalog.salvage(session.key)
+    if not log or (log.session.group, log.session.version) != (session.group, session.version):
+        raise SessionConflict(session.key.id)
+    turns = [replace(turn, note=None) if at == number else turn for at, turn in enumerate(log.turns)]
+    while turns and turns[-1].note is None:
+        turns.pop()
+    if not turns:
+        if not catalog.erase(session):
+            raise SessionConflict(session.key.id)
+        return
+    shorter = len(turns) < session.turns
+    if shorter:
+        catalog.erase_states(session)  # first too, so that the response is still there to delete if this fails
+    catalog.commit(session.next(turns=len(turns), mark=turns[-1].mark), turns[number:], shortens=True)
+    if shorter:
+        catalog.erase_states(session)
+
+
+def chain_owner(owner: str) -> str:
+    return f"responses of {owner}"  # an owner's own name has no spaces
+
+
+def chain_key(owner: str, name: str) -> Key:
+    return Key(chain_owner(owner), name)
 
 
 def _spare_chain(owner: str, response_id: str) -> Key:
-    return _chain(owner, digest(response_id)[:24])
+    return chain_key(owner, digest(response_id)[:24])
 
 
 def _new_id(chain: Key, number: int) -> str:
-    return f"resp_{chain.id}{secrets.token_hex(4)}{number:x}"
+    return id_at(chain, number, secrets.token_hex(4))
+
+
+def id_at(chain: Key, number: int, random_part: str = "0" * 8) -> str:
+    return f"resp_{chain.id}{random_part}{number:x}"
+
+
+def parse_id(response_id: str) -> tuple[str, int] | None:
+    """The name of the chain and the number of the turn."""
+    found = _ID.fullmatch(response_id)
+    return (found[1], int(found[2], 16)) if found else None
+
+
+def locate(
+    catalog: Catalog, owner: str, response_id: str, param: str = "id", start: int | None = None
+) -> tuple[int, Log]:
+    """The number of a response's turn, and its chain with that turn, or with those from `start` to it.
+
+    A damaged record has lost its id, so it is taken for the response if no whole one has that id.
+    """
+    position = parse_id(response_id)
+    if not position:
+        raise UnknownResponse(response_id, param)
+    name, number = position
+    first, damaged = number if start is None else start, None
+    for chain in (chain_key(owner, name), _spare_chain(owner, response_id)):
+        log = catalog.salvage(chain, first, number + 1)
+        if not log:
+            continue
+        turn = log.turns[-1] if first + len(log.turns) > number else Turn()
+        if turn.note and turn.note.get("id") == response_id:
+            return number, log
+        if isinstance(log.session, DamagedSession) or (isinstance(turn, DamagedTurn) and turn.note is not None):
+            damaged = log
+    if not damaged:
+        raise UnknownResponse(response_id, param)
+    return number, damaged
 
 
 def _find(
     catalog: Catalog, owner: str, response_id: str, param: str = "id", start: int | None = None
 ) -> tuple[int, Log]:
-    """The number of a response's turn, and its chain with that turn, or with those from `start` to it."""
-    if found := _ID.fullmatch(response_id):
-        number = int(found[2], 16)
-        for chain in (_chain(owner, found[1]), _spare_chain(owner, response_id)):
-            log = catalog.store.read(chain, number if start is None else start, number + 1)
-            if log and log.turns and (log.turns[-1].note or {}).get("id") == response_id:
-                return number, log
-    raise UnknownResponse(response_id, param)
+    """Like `locate`, for a response that has to be readable."""
+    number, log = locate(catalog, owner, response_id, param, start)
+    if log.is_damaged:
+        raise DamagedRecord(log, f"Response {response_id!r}")
+    return number, log

@@ -5,13 +5,13 @@ import json
 import math
 import sqlite3
 from collections.abc import Callable, Sequence
-from itertools import chain, compress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rwkv7.sessions.database import PADDING, Database
-from rwkv7.sessions.log import Key, Log, Receipt, Session, Turn
-from rwkv7.sessions.records import decode_session, decode_turn, encode
+from rwkv7.sessions.log import DamagedSession, Key, Log, Receipt, Session, Turn
+from rwkv7.sessions.records import Row, decode_log, decode_receipt, decode_session, encode
 
 FORMAT = 1
 
@@ -36,11 +36,13 @@ _PUT_SESSIONS = """
     DO UPDATE SET version = excluded.version, updated = excluded.updated, record = excluded.record"""
 _ADD_TURNS = "INSERT INTO turns (grp, number, idempotency_key, record) VALUES {}"
 _ROWS_AT_ONCE = 128  # within the 999 parameters that older versions of SQLite allow
-_READ = """
-    SELECT -1, record FROM sessions WHERE owner = ?1 AND id = ?2
+_ROW = "owner, id, CAST(grp AS TEXT), version, CAST(updated AS REAL), CAST(record AS TEXT)"
+_READ = f"""
+    SELECT NULL, {_ROW} FROM sessions WHERE owner = ?1 AND id = ?2
     UNION ALL
-    SELECT number, turns.record FROM sessions JOIN turns USING (grp)
+    SELECT number, NULL, NULL, NULL, NULL, NULL, CAST(turns.record AS TEXT) FROM sessions JOIN turns USING (grp)
     WHERE owner = ?1 AND id = ?2 AND number >= ?3 AND number < ?4"""
+_SCRUB_SECONDS = 0.5  # for a delete to wait for readers
 # To count takes a pass over the owner's ids. So first see whether the rows of all owners could be that many.
 _NTH_SESSION = """
     SELECT CASE WHEN (SELECT max(rowid) FROM sessions) - (SELECT min(rowid) FROM sessions) >= ?2
@@ -57,27 +59,36 @@ class _Commit(NamedTuple):
 class SQLiteStore:
     """A `Store` in a file, or without a path in memory."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self._database = Database(path, _SCHEMA, FORMAT)
+    def __init__(self, path: Path | None = None, make_room: Callable[[], bool] = lambda: False) -> None:
+        self._database = Database(path, _SCHEMA, FORMAT, make_room)
 
     @property
     def is_at_hand(self) -> bool:
         return self._database.is_open
 
+    @property
+    def failure(self) -> str | None:
+        return self._database.failure
+
     def check(self) -> None:
-        self.load(Key("", ""))
+        self._database.check()
 
     def load(self, key: Key) -> Session | None:
-        return next(iter(self._sessions("owner = ? AND id = ?", *key)), None)
+        rows = self._rows("owner = ? AND id = ?", *key)
+        return decode_log(rows[0], {}, 0, 0).session if rows else None
 
     def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log | None:
-        rows = sorted(self._database.query(_READ, *key, start, 2**62 if stop is None else stop))
-        return Log(decode_session(rows[0][1]), [decode_turn(record) for _, record in rows[1:]]) if rows else None
+        stop = 2**62 if stop is None else stop
+        rows = {number: Row(*columns) for number, *columns in self._database.query(_READ, *key, start, stop)}
+        session = rows.pop(None, None)
+        if not session:
+            return None
+        return decode_log(session, {number: row.record for number, row in rows.items()}, start, stop)
 
     def receipt(self, session: Session, idempotency_key: str) -> Receipt | None:
         statement = "SELECT record FROM turns INDEXED BY turns_by_key WHERE grp = ? AND idempotency_key = ?"
         rows = self._database.query(statement, session.group, idempotency_key)
-        return decode_turn(rows[0][0]).receipt if rows else None
+        return decode_receipt(session, rows[0][0]) if rows else None
 
     def has_at_least(self, owner: str, count: int) -> bool:
         return self._database.query(_NTH_SESSION, owner, min(count - 1, 2**62)) == [(1,)]
@@ -98,23 +109,34 @@ class SQLiteStore:
     ) -> Callable[[], bool]:
         numbered = enumerate(turns, session.turns - len(turns))
         rows = [(session.group, at, turn.receipt and turn.receipt.key, encode(turn)) for at, turn in numbered]
-        return self._database.begin_write(_commit, _Commit(session, encode(session), rows, shortens))
+        write = self._database.begin_write(_commit, _Commit(session, encode(session), rows, shortens))
+
+        def write_and_scrub() -> bool:
+            written = write()
+            self._database.scrub()
+            return written
+
+        return write_and_scrub if shortens else write
 
     def drop_receipt(self, session: Session) -> None:
         self._database.write(_amend, dataclasses.replace(session, receipt=None))
 
     def delete(self, session: Session) -> bool:
-        return self._database.write(_delete, session)
+        deleted = self._database.write(_delete, session)
+        self._database.scrub_later()  # in case the caller does not get as far as `scrub`
+        return deleted
 
-    def scrub(self) -> None:
-        self._database.scrub()
+    def scrub(self) -> bool:
+        return self._database.scrub(_SCRUB_SECONDS)
 
     def close(self) -> None:
         self._database.close()
 
     def _sessions(self, condition: str, *values: object) -> list[Session]:
-        rows = self._database.query(f"SELECT record FROM sessions WHERE {condition}", *values)
-        return [decode_session(record) for (record,) in rows]
+        return [decode_session(row) for row in self._rows(condition, *values)]
+
+    def _rows(self, condition: str, *values: object) -> list[Row]:
+        return [Row(*row) for row in self._database.query(f"SELECT {_ROW} FROM sessions WHERE {condition}", *values)]
 
 
 def _commit(db: sqlite3.Connection, commits: list[_Commit]) -> list[bool]:
@@ -147,9 +169,14 @@ def _amend(db: sqlite3.Connection, sessions: list[Session]) -> list[bool]:
 
 
 def _delete(db: sqlite3.Connection, sessions: list[Session]) -> list[bool]:
-    statement = f"DELETE FROM sessions WHERE {_AT_VERSION}"
-    deleted = [bool(db.execute(statement, (*s.key, s.group, s.version)).rowcount) for s in sessions]
-    db.executemany("DELETE FROM turns WHERE grp = ?", [(s.group,) for s in compress(sessions, deleted)])
+    deleted = []
+    values: Sequence[object]
+    for session in sessions:
+        condition, values = _AT_VERSION, (*session.key, session.group, session.version)
+        if isinstance(session, DamagedSession):  # it has no version, and perhaps no group
+            condition, values = "owner = ? AND id = ? AND ? IN ('', CAST(grp AS TEXT))", values[:3]
+        db.execute(f"DELETE FROM turns WHERE grp = (SELECT grp FROM sessions WHERE {condition})", values)
+        deleted.append(bool(db.execute(f"DELETE FROM sessions WHERE {condition}", values).rowcount))
     return deleted
 
 

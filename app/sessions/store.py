@@ -7,14 +7,22 @@ from rwkv7.sessions.log import Key, Log, Receipt, Session, Turn
 
 
 class Store(Protocol):
-    """Each call is atomic, also between processes. It may block, and raises `StoreError` if it cannot be done."""
+    """Each call is atomic, also between processes. It may block, and raises `StoreError` if it cannot be done.
+
+    A record that cannot be decoded makes `load`, `read` and `receipt` raise `DamagedRecord`. The lists give a
+    `DamagedSession` in its place, which `delete` accepts.
+    """
+
+    @property
+    def failure(self) -> str | None:
+        """Why this machine's log cannot be written, if it cannot. It never blocks, and is about a second old."""
 
     @property
     def is_at_hand(self) -> bool:
         """Whether it is on this machine, and `load` and `has_at_least` wait for no lock."""
 
     def check(self) -> None:
-        """Raise if it cannot be used, and warn if it may lose what it has acknowledged."""
+        """Raise if it cannot be used, or written, or if it may lose what it has acknowledged."""
 
     def load(self, key: Key) -> Session | None: ...
 
@@ -52,7 +60,7 @@ class Store(Protocol):
     def delete(self, session: Session) -> bool:
         """Remove a session, unless it has changed."""
 
-    def scrub(self) -> None:
-        """Leave no copy of what has been deleted, as far as the store can."""
+    def scrub(self) -> bool:
+        """Leave no copy of what has been deleted, as far as the store can. False if that has to be finished later."""
 
     def close(self) -> None: ...

@@ -1,9 +1,12 @@
 """Opening the stores that the options name."""
 
 import logging
+import sys
 from contextlib import closing
+from pathlib import Path
 
-from rwkv7.engine.state_folder import StateFolder, missing_extra
+from rwkv7.engine.local_files import LocalFiles
+from rwkv7.engine.state_folder import StateFolder, is_url, missing_extra
 from rwkv7.sessions.errors import StoreDown, StoreError
 from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.sqlite_store import SQLiteStore
@@ -14,12 +17,16 @@ logger = logging.getLogger(__name__)
 
 def open_store(options: SessionOptions) -> Store:
     if not options.session_store:
+        states = options.state_folder
+        if states and not is_url(states):
+            # Only an engine knows the budget.
+            return SQLiteStore(options.log_file, make_room=LocalFiles(Path(states), sys.maxsize).give_way)
         return SQLiteStore(options.log_file)
     try:
         from rwkv7.sessions.valkey_store import ValkeyStore
     except ModuleNotFoundError as error:
         raise missing_extra("--session-store", error) from None
-    return ValkeyStore(options.session_store)
+    return ValkeyStore(options.session_store, allow_lossy=options.allow_lossy_store)
 
 
 def check_store(options: SessionOptions) -> None:
@@ -28,7 +35,11 @@ def check_store(options: SessionOptions) -> None:
         try:
             store.check()
         except StoreDown:
-            logger.warning("Sessions cannot be used until the session store answers. Its settings were not checked.")
+            logger.warning("Sessions cannot be used until the session store answers.")
+        except StoreError as error:
+            if options.session_store:
+                raise
+            raise StoreError(f"{error} It is {options.data_dir}, and --data-dir names another.") from None
     if options.state_store and options.state_folder:
         with closing(StateFolder(options.state_folder)) as folder:
             try:

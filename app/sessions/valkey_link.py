@@ -5,8 +5,9 @@ A server's clients read these errors, so only the log names the host, and nothin
 
 import contextlib
 import hashlib
-import logging
+import math
 import re
+import time
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -18,8 +19,6 @@ from valkey import exceptions
 from rwkv7.engine.breaker import Breaker
 from rwkv7.sessions.errors import StoreDown, StoreError, StoreFull
 from rwkv7.sessions.valkey_scripts import FORMAT, NEWER
-
-logger = logging.getLogger(__name__)
 
 _TIMEOUT = 2.0  # seconds, unless the URL has a `socket_timeout`
 _PROBE_PAUSE = 0.2
@@ -34,6 +33,7 @@ class Link:
         self._pool = self._client.connection_pool
         self._breaker = Breaker("session store", self._probe, _PROBE_PAUSE)
         self.timeout: float = self._pool.connection_kwargs["socket_timeout"]
+        self._found_durable = -math.inf  # when
 
     def run(self, script: str, *arguments: str | float, insist: bool = False) -> Any:
         """Send a script once. `insist` tries even though Valkey is known to be down."""
@@ -49,7 +49,12 @@ class Link:
             seconds, microseconds = self._client.time()
         return float(seconds + microseconds / 1e6)
 
-    def warn_unless_durable(self) -> None:
+    def require_durable(self, max_age: float) -> None:
+        """Raise unless Valkey's settings keep every acknowledged write, or did so less than `max_age` seconds ago."""
+        now = time.monotonic()
+        if now - self._found_durable < max_age:
+            return
+        self._found_durable = -math.inf
         with self._explained():
             try:
                 settings = self._client.config_get(*_DURABLE, "maxmemory-policy")
@@ -58,9 +63,17 @@ class Link:
         wanted = [f"{name} {value}" for name, value in _DURABLE.items() if settings.get(name) != value]
         if not settings.get("maxmemory-policy", "").startswith(("noeviction", "volatile-")):  # our keys never expire
             wanted.append("maxmemory-policy noeviction")
+        if not settings:
+            raise StoreError(
+                f"The session store does not show its settings, and loses acknowledged turns unless it has: "
+                f"{', '.join(wanted)}. Let its user run CONFIG GET, or pass --allow-lossy-store to use it unchecked."
+            )
         if wanted:
-            problem = "can lose acknowledged turns" if settings else "does not show its settings"
-            logger.warning("The session store %s. It needs: %s.", problem, ", ".join(wanted))
+            raise StoreError(
+                f"The session store can lose acknowledged turns. It needs: {', '.join(wanted)}. "
+                "If that loss is acceptable, pass --allow-lossy-store."
+            )
+        self._found_durable = now
 
     def close(self) -> None:
         self._breaker.close()
@@ -104,7 +117,8 @@ def _client(url: str) -> Any:
         # An unescaped / ? or # would make part of a password the host's name, which is logged.
         is_whole = url.count("@") == parts.netloc.count("@")
         if is_whole and (parts.scheme == "unix" or (parts.hostname and re.fullmatch(r"(/\d*)?", parts.path))):
-            client: Any = valkey.Valkey.from_url(url, socket_timeout=_TIMEOUT, decode_responses=True)
+            decoding = {"decode_responses": True, "encoding_errors": "replace"}  # a damaged record fails no list
+            client: Any = valkey.Valkey.from_url(url, socket_timeout=_TIMEOUT, **decoding)
             pool = client.connection_pool
             # Only the store knows what may be sent twice.
             if not pool.connection_kwargs.keys() & {"retry", "retry_on_timeout", "retry_on_error"}:

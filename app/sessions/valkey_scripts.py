@@ -25,6 +25,15 @@ if format and format ~= '{FORMAT}' then return redis.error_reply('{NEWER} ' .. f
 local owner, id = ARGV[1], ARGV[2]
 local name = owner .. '/' .. id
 local session = 'rwkv7:session:' .. name
+-- A field of a session's hash, or '' if it is missing or the key is no hash.
+local function field(key, which)
+  local value = redis.pcall('HGET', key, which)
+  return type(value) == 'string' and value or ''
+end
+local function row(each)
+  local key = 'rwkv7:session:' .. each
+  return {{each, field(key, 'at'), call('ZSCORE', 'rwkv7:updated', each) or '0', field(key, 'record')}}
+end
 {body}"""
 
 
@@ -34,20 +43,20 @@ def _reading(body: str) -> str:
 
 def _listing(names: str, prefix: str) -> str:
     return _reading(f"""
-local records = {{}}
-for at, each in ipairs({names}) do records[at] = call('HGET', 'rwkv7:session:' .. {prefix} .. each, 'record') end
-return records""")
+local rows = {{}}
+for at, each in ipairs({names}) do rows[at] = row({prefix} .. each) end
+return rows""")
 
 
 # Each script takes an owner and an id, and then what its comment says.
 
 # The first turn, and the one to stop at.
 READ = _reading("""
-local found = {call('HGET', session, 'record')}
-for number = tonumber(ARGV[3]), tonumber(ARGV[4]) - 1 do
-  local turn = call('HGET', session, number)
-  if not turn then break end
-  found[#found + 1] = turn
+if call('EXISTS', session) == 0 and not call('ZSCORE', 'rwkv7:updated', name) then return {} end
+local found = {row(name)}
+local fields = redis.pcall('HLEN', session)  -- more than it has turns, unless several are missing
+for number = tonumber(ARGV[3]), math.min(tonumber(ARGV[4]), tonumber(fields) or 0) - 1 do
+  found[#found + 1] = field(session, number)
 end
 return found""")
 
@@ -71,23 +80,28 @@ RECENT = _listing(
 # The limit, and the time to stay before.
 IDLE = _listing("call('ZRANGE', 'rwkv7:updated', '-inf', '(' .. ARGV[4], 'BYSCORE', 'LIMIT', 0, ARGV[3])", "''")
 
-# A deadline; `at` as it has to be and as it is to become; the record and its time; the first turn's number; the turns.
+# A deadline; `at` as it has to be and as it is to become; the record and its time; the first turn's number;
+# 1 if stored turns are dropped, or else 0; the turns.
 COMMIT = _script(
     "no-cluster",
     f"""
-local deadline, before, after, record, updated, first = unpack(ARGV, 3, 8)
+local deadline, before, after, record, updated, first, shortens = unpack(ARGV, 3, 9)
 local at, stored = unpack(call('HMGET', session, 'at', 'record'))
 if (at or '') ~= before then return stored == record and {WRITTEN_BEFORE} or {CHANGED} end
 local now = call('TIME')
 if now[1] + now[2] / 1e6 > tonumber(deadline) then return {LATE} end
 
+local last = call('HLEN', session)
 for number = tonumber(first), math.huge do
   local turn = call('HGET', session, number)
-  if not turn then break end
-  call('HDEL', session, number, 'key:' .. turn:match('%S*'))
+  if turn then
+    call('HDEL', session, number, 'key:' .. turn:match('%S*'))
+  elseif shortens == '0' or number > last then  -- a damaged log may have a gap
+    break
+  end
 end
-for index = 9, #ARGV do
-  local number, key = first + index - 9, ARGV[index]:match('%S*')
+for index = 10, #ARGV do
+  local number, key = first + index - 10, ARGV[index]:match('%S*')
   call('HSET', session, number, ARGV[index])
   if key ~= '' then call('HSET', session, 'key:' .. key, number) end
 end
@@ -104,11 +118,11 @@ AMEND = _script(
     "no-cluster", "if call('HGET', session, 'at') == ARGV[3] then call('HSET', session, 'record', ARGV[4]) end"
 )
 
-# `at` as it has to be.
+# What `at` has to start with, if it is followed by a space.
 DELETE = _script(
     "allow-oom,no-cluster",
     f"""
-if call('HGET', session, 'at') ~= ARGV[3] then return {CHANGED} end
+if (field(session, 'at') .. ' '):sub(1, #ARGV[3]) ~= ARGV[3] then return {CHANGED} end
 call('UNLINK', session)
 call('ZREM', 'rwkv7:ids:' .. owner, id)
 call('ZREM', 'rwkv7:recent:' .. owner, id)

@@ -180,22 +180,46 @@ def test_a_newer_format_is_refused_and_left_alone(valkey, store):
         ("maxmemory-policy", "allkeys-lru", "maxmemory-policy noeviction"),
     ],
 )
-def test_a_setting_that_can_lose_turns_gets_a_warning(valkey, store, caplog, setting, value, remedy):
+def test_a_setting_that_can_lose_turns_is_refused_unless_it_is_meant(valkey, store, setting, value, remedy):
     store.check()
-    assert not caplog.text
     valkey.client.config_set(setting, value)
-    store.check()
-    assert f"can lose acknowledged turns. It needs: {remedy}." in caplog.text
+    with pytest.raises(StoreError, match=f"It needs: {remedy}. .*--allow-lossy-store"):
+        check_store(SessionOptions(session_store=valkey.url))
+    check_store(meant := SessionOptions(session_store=valkey.url, allow_lossy_store=True))
+    with closing(open_store(meant)) as lossy:
+        assert add(lossy, "second")
 
 
-def test_a_user_needs_only_our_keys_and_no_dangerous_command(valkey, caplog):
+def test_a_store_that_was_down_at_the_start_is_checked_before_its_first_commit(valkey, store):
+    valkey.close()
+    check_store(SessionOptions(session_store=valkey.url))
+    with opened(valkey.url) as late:
+        valkey.start()
+        valkey.client.config_set("appendfsync", "everysec")
+        with pytest.raises(StoreError, match="appendfsync always"):
+            add(late, "refused")
+        assert texts(late) == ["first"] and late.delete(late.load(KEY))
+        valkey.client.config_set("appendfsync", "always")
+        assert add(late, "second")
+
+
+def test_a_setting_that_changes_later_is_noticed(valkey, store, monkeypatch):
+    monkeypatch.setattr("rwkv7.sessions.valkey_store._SETTINGS_SECONDS", 0)
+    valkey.client.config_set("maxmemory-policy", "allkeys-lru")
+    with pytest.raises(StoreError, match="noeviction"):
+        add(store, "refused")
+
+
+def test_a_user_needs_only_our_keys_and_a_look_at_the_settings(valkey):
     valkey.client.execute_command("ACL", "SETUSER", "app", "reset", "on", ">a/b@c", "~rwkv7:*", "+@all", "-@dangerous")
-    with opened(f"redis://app:a%2Fb%40c@127.0.0.1:{valkey.port}/3") as store:
-        store.check()
-        assert add(store, "first") and store.delete(store.load(KEY))
+    url = f"redis://app:a%2Fb%40c@127.0.0.1:{valkey.port}/3"
+    check_store(SessionOptions(session_store=url, allow_lossy_store=True))
+    with opened(url) as store:
+        with pytest.raises(StoreError, match=r"does not show its settings.*CONFIG GET.*--allow-lossy-store"):
+            store.check()
         valkey.client.execute_command("ACL", "SETUSER", "app", "+config|get")
         store.check()
-    assert len(caplog.records) == 1 and "does not show its settings" in caplog.text
+        assert add(store, "first") and store.delete(store.load(KEY))
 
 
 def test_other_forms_of_url_reach_the_same_log(tmp_path_factory):
