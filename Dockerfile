@@ -62,6 +62,11 @@ COPY --from=source /src/gpu.txt /opt/rwkv7/requirements.txt
 RUN uv pip install --requirements /opt/rwkv7/requirements.txt
 COPY --from=source /wheel /opt/rwkv7
 RUN uv pip install --no-deps /opt/rwkv7/*.whl && find /data -mindepth 1 -delete
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Naming the device makes a missing GPU an error, where the default would serve from the CPU.
+# GKE mounts the driver in /usr/local/nvidia, and leaves it to the image to look there.
+ENV RWKV7_DEVICE=cuda \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin
 USER 1000
 VOLUME /data

@@ -5,9 +5,7 @@ from contextlib import nullcontext
 
 import torch
 
-from rwkv7.kernels.language import HAS_TRITON
-from rwkv7.kernels.wkv import HEAD_SIZE
-from rwkv7.kernels.wkv_autograd import recur
+from rwkv7.kernels.wkv_autograd import kernels_work, recur
 from rwkv7.kernels.wkv_tiles import Tokens
 
 __all__ = ["wkv7"]
@@ -25,8 +23,9 @@ def wkv7(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Run S ← S·diag(eʷ) + (S a) bᵀ + v kᵀ and y = S r over packed sequences. Every tensor gets a gradient.
 
-    The Triton kernels run if `r` is float16 and heads have size 64, on an NVIDIA card of compute capability 8.0 or
-    later. Anything else runs in PyTorch, in float32 or, for float64 inputs, in that.
+    The Triton kernels run if `r` is float16 and heads have size 64, on an NVIDIA GPU of compute capability 8.0 or
+    later. Anything else runs in PyTorch, in float32 or, for float64 inputs, in that. So does everything, after one
+    warning, where the kernels cannot be compiled or differ from PyTorch's results at the first call.
 
     Args:
         r, w, k, v, a, b: (tokens, heads, head size), the sequences one after another. `w` is the logarithm of the
@@ -49,11 +48,5 @@ def wkv7(
         raise ValueError("all tensors must hold floating-point numbers, on one device")
     if any(x.dtype != r.dtype for x in (k, v, a, b)) or w.dtype not in (r.dtype, torch.float32):
         raise ValueError(f"k, v, a and b must be {r.dtype} as r is, and w that or float32")
-    fused = r.dtype == torch.float16 and size == HEAD_SIZE and _runs_triton(r.device)
-    with torch.cuda.device(r.device) if fused else nullcontext():
-        return recur(tokens, state, lengths, fused=fused)
-
-
-def _runs_triton(device: torch.device) -> bool:
-    nvidia = device.type == "cuda" and not torch.version.hip
-    return HAS_TRITON and nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
+    with torch.cuda.device(r.device) if r.is_cuda else nullcontext():
+        return recur(tokens, state, lengths, fused=r.dtype == torch.float16 and kernels_work(tokens, state))

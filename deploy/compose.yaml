@@ -10,6 +10,7 @@ x-replica: &replica
   build: { context: .., target: gpu }
   environment:
     RWKV7_MODEL: ${RWKV7_MODEL:-1.5b}
+    RWKV7_DEVICE: cuda # without its GPU, a replica fails to start
     RWKV7_API_KEY: ${RWKV7_API_KEY:?choose a key for clients}
     RWKV7_SESSION_STORE: redis://:${VALKEY_PASSWORD:?choose one of letters and digits}@valkey
     RWKV7_STATE_STORE: /data/states

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl
 from rwkv7.kernels.multiply import multiply
 from rwkv7.kernels.quantized import Quantized, stored
 from rwkv7.kernels.quantized_product import accumulate_quantized
@@ -15,7 +15,7 @@ from rwkv7.kernels.tiled import Tiled, Weight
 _MOST_ROWS = 16  # with more, cuBLAS is as fast
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows"])
 def _accumulate(
     inputs, weight, x, scratch, rows, span, input_stride, column_stride,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 
 _BLOCK = 4096
 
 
-@triton.jit(do_not_specialize=["slots"])
+@kernel(do_not_specialize=["slots"])
 def _copy_slots(pool, pairs, slots, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     source, target = tl.load(pairs + 2 * tl.program_id(2)), tl.load(pairs + 2 * tl.program_id(2) + 1)
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

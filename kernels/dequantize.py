@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import torch
 
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.quantized import Quantized
 from rwkv7.kernels.widen import widen
 
@@ -15,7 +15,7 @@ FEWEST_ROWS = 1024
 _BLOCK = 4096
 
 
-@triton.jit
+@kernel()
 def _dequantize(weight, out, SIZE: tl.constexpr, LENGTH: tl.constexpr, ALONG: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     scales = tl.load(weight.scales + (at % LENGTH if ALONG else at // LENGTH), at < SIZE)

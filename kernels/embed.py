@@ -9,11 +9,11 @@ import torch
 
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.card import Card, start_next_kernel
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.quantized import Quantized, stored
 
 
-@triton.jit
+@kernel()
 def _embed(
     table, scales, sampled, tokens, slots, x,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.multiply import multiply
 from rwkv7.kernels.tiled import Tiled
 from rwkv7.kernels.tiling import Tiling
@@ -24,7 +24,7 @@ class Expansion(NamedTuple):
         return tuple(accumulate(self.ranks, initial=0))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows"])
 def _expand(
     inner, inner_stride, weight, out, rows,
     BOUNDS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,

@@ -9,13 +9,13 @@ import torch
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.expand import Expansion
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl
 from rwkv7.kernels.matvec import PendingShift, finish_shift
 from rwkv7.kernels.wkv import HEAD, HEAD_SIZE, WkvInputs, WkvWeights
 from rwkv7.kernels.wkv_step import load_projected, load_weights, locate_head, step_head
 
 
-@triton.jit
+@kernel()
 def _expand_step(
     inputs, expansion, weights, state, pending, step_ends, out,
     TILES: tl.constexpr, RANKS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, OVERLAP: tl.constexpr,

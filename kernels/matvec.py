@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.norm import layer_norm
 from rwkv7.kernels.norm_shift import Shift
 from rwkv7.kernels.projection import Projection, activate, find_tile
@@ -80,7 +80,7 @@ def _shift_tile(
     tl.store(out + output, activate((tl.sum(to_float(matrix) * mixed, 1) - excess) * row_scales, activation))
 
 
-@triton.jit
+@kernel()
 def _shift_matvec(
     x, shift, pending, weight, scales, low_rank, out,
     PARTS: tl.constexpr, LOW_RANK_PARTS: tl.constexpr, LOW_RANK_TILES: tl.constexpr, WIDTH: tl.constexpr,
@@ -101,7 +101,7 @@ def _shift_matvec(
         )
 
 
-@triton.jit
+@kernel()
 def _add_matvec(
     inputs, weight, scales, x, pending,
     COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, OVERLAP: tl.constexpr,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 
 EPSILON = 1e-5
 _EPSILON = tl.constexpr(EPSILON)
@@ -31,7 +31,7 @@ def layer_norm_plain(x: torch.Tensor, norm: Norm) -> torch.Tensor:
     return F.layer_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.bias.float(), EPSILON)
 
 
-@triton.jit
+@kernel()
 def _norm_rows(x, rows, norm, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     index = tl.program_id(0)
     columns = tl.arange(0, BLOCK)

@@ -15,7 +15,7 @@ import torch
 
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.norm import Norm, layer_norm, layer_norm_plain
 from rwkv7.kernels.quantized import Quantized, quantize_plain, store_row
 from rwkv7.kernels.squares import Squares, store_scale, store_scales_plain
@@ -29,7 +29,7 @@ class Shift(NamedTuple):
     mixes: torch.Tensor  # (mixes, width)
 
 
-@triton.jit
+@kernel()
 def _norm_shift(
     x, shift, state, slots, last_rows, out, out_stride, narrow, squares,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, MIXES: tl.constexpr, OVERLAP: tl.constexpr,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.multiply import multiply
-from rwkv7.kernels.project_wide import SHARED_MEMORY, TILING, project_wide
+from rwkv7.kernels.project_wide import TILING, project_wide
 from rwkv7.kernels.projection import LINEAR, Projection, activate, activate_plain, find_tile
 from rwkv7.kernels.quantized import Quantized, round_plain, stored
 from rwkv7.kernels.quantized_product import project_quantized
@@ -17,7 +17,7 @@ from rwkv7.kernels.tiling import Tiling
 _MANY_ROWS = 320  # from here on arithmetic is all that counts, and cuBLAS does it best
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows"])
 def _project(
     inputs, input_stride, weight, out, out_stride, rows, width,
     PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
@@ -63,16 +63,16 @@ def project(
         )
         if parts[3:]:
             _launch(card, inputs, Projection(weight[3 * width :], parts[3:]), out[:, 3 * width :])
-    elif _suits_wide(card, rows, projection) and out.dtype == torch.float16:
-        project_wide(card, inputs[parts[0].source], weight, parts[0].activation, out)
-    else:
-        _launch(card, inputs, projection, out)
+        return
+    suits_wide = _suits_wide(card, rows, projection) and out.dtype == torch.float16
+    if suits_wide and project_wide(card, inputs[parts[0].source], weight, parts[0].activation, out):
+        return
+    _launch(card, inputs, projection, out)
 
 
 def _suits_wide(card: Card, rows: int, projection: Projection) -> bool:
     tiles = triton.cdiv(rows, TILING.rows) * projection.tiles(TILING.columns)
-    able = card.overlaps and card.shared_memory >= SHARED_MEMORY
-    return able and len(projection.parts) == 1 and rows > TILING.rows and 3 * tiles >= 2 * card.processors
+    return card.overlaps and len(projection.parts) == 1 and rows > TILING.rows and 3 * tiles >= 2 * card.processors
 
 
 def _tiling(card: Card, rows: int, projection: Projection) -> Tiling:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 
 from rwkv7.kernels.card import Card
-from rwkv7.kernels.language import TensorDescriptor, tl, triton
+from rwkv7.kernels.language import INTERPRETED, TensorDescriptor, kernel, tl, triton
 from rwkv7.kernels.projection import activate
 from rwkv7.kernels.tiling import Tiling
 
 TILING = Tiling(128, 256, 64, warps=8, stages=4)
-SHARED_MEMORY = 225 * 1024  # the four stages, and half a tile on its way out
+_FEWEST_STAGES = 3
 _BAND = tl.constexpr(16)
 
 
@@ -23,7 +23,7 @@ def _locate(tile, row_tiles, column_tiles):
     return first + within % height, within // height
 
 
-@triton.jit(do_not_specialize=["row_tiles", "column_tiles"])
+@kernel(do_not_specialize=["row_tiles", "column_tiles"])
 def _project_wide(
     inputs, weight, out, row_tiles, column_tiles, width,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
@@ -43,13 +43,24 @@ def _project_wide(
         out.store([row * ROWS, column * COLUMNS + COLUMNS // 2], right)
 
 
-def project_wide(card: Card, inputs: torch.Tensor, weight: torch.Tensor, activation: int, out: torch.Tensor) -> None:
-    """inputs: (rows, width); weight: (outputs, width); out: fp16 (rows, outputs)."""
-    rows, columns, depth, warps, stages = TILING
+def project_wide(card: Card, inputs: torch.Tensor, weight: torch.Tensor, activation: int, out: torch.Tensor) -> bool:
+    """Launch the deepest pipeline that fits the GPU's shared memory, and return whether one does.
+
+    inputs: (rows, width); weight: (outputs, width); out: fp16 (rows, outputs).
+    """
+    rows, columns, depth, warps, most_stages = TILING.within(card)
     row_tiles, column_tiles = triton.cdiv(len(inputs), rows), triton.cdiv(len(weight), columns)
-    _project_wide[(min(card.processors, row_tiles * column_tiles),)](
+    grid = (min(card.processors, row_tiles * column_tiles),)
+    arguments = (
         TensorDescriptor.from_tensor(inputs, [rows, depth]),
         TensorDescriptor.from_tensor(weight, [columns, depth]),
         TensorDescriptor.from_tensor(out, [rows, columns // 2]),
-        row_tiles, column_tiles, inputs.shape[1], activation, rows, columns, depth, num_warps=warps, num_stages=stages,
+        row_tiles, column_tiles, inputs.shape[1], activation, rows, columns, depth,
     )  # fmt: skip
+    for stages in range(most_stages, _FEWEST_STAGES - 1, -1):
+        # What the epilogue needs beside the stages depends on the architecture, so only the compiler knows the total.
+        compiled = _project_wide.run(*arguments, grid=grid, warmup=True, num_warps=warps, num_stages=stages)
+        if INTERPRETED or compiled.metadata.shared <= card.shared_memory:
+            _project_wide[grid](*arguments, num_warps=warps, num_stages=stages)
+            return True
+    return False

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
-from rwkv7.kernels.language import INTERPRETED, tl, triton
+from rwkv7.kernels.language import INTERPRETED, kernel, tl, triton
 
 FP8 = torch.float8_e4m3fn
 LARGEST = {torch.int8: 127.0, FP8: 448.0}
@@ -65,7 +65,7 @@ def store_row(out, scale_out, row, inside):
     store_codes(out, row, scale, inside)
 
 
-@triton.jit
+@kernel()
 def _quantize(inputs, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
     start_next_kernel(OVERLAP)
     row = tl.program_id(0)

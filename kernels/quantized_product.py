@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
-from rwkv7.kernels.language import INTERPRETED, tl, triton
+from rwkv7.kernels.language import INTERPRETED, kernel, tl, triton
 from rwkv7.kernels.projection import LINEAR, Part, activate
 from rwkv7.kernels.quantized import FP8, Quantized, store_codes, stored
 from rwkv7.kernels.split_sum import SHARE_ROWS, SplitScratch, add_shares
@@ -62,7 +62,7 @@ def _sum_pairs(inputs, pairs, STRIDE: tl.constexpr, SPAN: tl.constexpr, DEPTH: t
     return tl.interleave(even.T, odd.T)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows"])
 def _quantized_product(
     inputs, input_scales, source_stride, weight, out, out_scales, out_stride, scratch, rows,
     COUNT: tl.constexpr, OUTPUTS: tl.constexpr, PART: tl.constexpr, ACTIVATION: tl.constexpr, PAIRS: tl.constexpr,

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from rwkv7.kernels.accumulate import accumulate, accumulate_plain
 from rwkv7.kernels.card import Card, prefetch, start_next_kernel, wait_for_inputs
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.matvec import PendingShift, add_matvec, finish_shift
 from rwkv7.kernels.quantized import Quantized, stored
 from rwkv7.kernels.split_sum import SplitScratch, add_shares
@@ -43,7 +43,7 @@ def _add_lowest(mask, hidden, weight, share, WIDTH: tl.constexpr):
     return mask, share
 
 
-@triton.jit
+@kernel()
 def _sparse_matvec(
     hidden, weight, scales, x, pending, scratch, following, AHEAD: tl.constexpr, HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,

@@ -24,7 +24,7 @@ import torch.nn.functional as F
 
 from rwkv7.kernels.batch import CHUNK, LONGEST_TAIL, Batch
 from rwkv7.kernels.functions import LOG2_E
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.rounding import round_state_plain, saturate, store_state
 from rwkv7.kernels.wkv import (
     HEAD,
@@ -89,7 +89,7 @@ def invert(lower):
     return inverse
 
 
-@triton.jit
+@kernel()
 def _prepare(inputs, weights, chunk_rows, chunk_sizes, scratch, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
     chunk = tl.program_id(1)
     first, size = tl.load(chunk_rows + chunk), tl.load(chunk_sizes + chunk)
@@ -149,7 +149,7 @@ def _prepare(inputs, weights, chunk_rows, chunk_sizes, scratch, WIDTH: tl.conste
     tl.store(locate_head(scratch.states, chunk, channel, WIDTH), tl.dot(u.T, b_end, tl.dot(v.T, k_end)))
 
 
-@triton.jit
+@kernel()
 def _scan(state, batch, scratch, WIDTH: tl.constexpr):
     prompt = tl.program_id(1)
     first, count = tl.load(batch.first_chunks + prompt), tl.load(batch.chunk_counts + prompt)
@@ -172,7 +172,7 @@ def _scan(state, batch, scratch, WIDTH: tl.constexpr):
     store_state(pointer, matrix, position, channel, tl.arange(0, HEAD))
 
 
-@triton.jit
+@kernel()
 def _read_out(inputs, weights, state, batch, scratch, out, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
     chunk = tl.num_programs(1) - 1 - tl.program_id(1)  # backwards, so that no tail is left to run alone at the end
     first, size = tl.load(batch.chunk_rows + chunk), tl.load(batch.chunk_sizes + chunk)

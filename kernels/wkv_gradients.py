@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import torch
 
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.wkv import HEAD_SIZE
 from rwkv7.kernels.wkv_sweep import Trace
 from rwkv7.kernels.wkv_tiles import (
@@ -47,7 +47,7 @@ def _gather(left, right, mask, rows, total):
     return split_dot(split(tl.where(mask, tl.dot(left, right.T), 0.0)), rows, total)
 
 
-@triton.jit
+@kernel()
 def _differentiate(tokens, dy, chunks, own, other, out, share, WIDTH: tl.constexpr, BACKWARD: tl.constexpr):
     """The gradients of what plays r and a in the sweep that left `own`, and their share of w's."""
     index = tl.program_id(0)

@@ -7,7 +7,7 @@ import torch
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.card import Card, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.functions import exp
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.rounding import round_state_plain, store_state
 from rwkv7.kernels.wkv import (
     HEAD,
@@ -78,7 +78,7 @@ def step_head(pointer, state, position, channel, weights, projected, gates, STOR
     return state, (y + v * tl.sum(r * k * bonus.to(tl.float32))) * gates[3].to(tl.float32)
 
 
-@triton.jit
+@kernel()
 def _wkv_step(
     inputs, weights, state, slots, step_ends, out, WIDTH: tl.constexpr, STRIDE: tl.constexpr, OVERLAP: tl.constexpr
 ):

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import torch
 
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.wkv import HEAD, HEAD_SIZE
 from rwkv7.kernels.wkv_chunk import half, invert
 from rwkv7.kernels.wkv_tiles import (
@@ -82,7 +82,7 @@ def _solve(inverse, scores, right):
     return tl.dot(inverse, half(residual), rough.to(tl.float32))
 
 
-@triton.jit
+@kernel()
 def _factorise(tokens, chunks, factors, trace, WIDTH: tl.constexpr, BACKWARD: tl.constexpr):
     index = tl.program_id(0)
     at, live = locate_rows(chunks, WIDTH)
@@ -111,7 +111,7 @@ def _factorise(tokens, chunks, factors, trace, WIDTH: tl.constexpr, BACKWARD: tl
     tl.store(trace.removed + tile, half(_solve(inverse, half(ab), tl.dot(ak, v))).T)
 
 
-@triton.jit
+@kernel()
 def _carry(first_states, last_states, chunks, factors, trace, WIDTH: tl.constexpr, BACKWARD: tl.constexpr):
     index = tl.program_id(0)
     sequence, head = index // (WIDTH // HEAD), index % (WIDTH // HEAD)
@@ -137,7 +137,7 @@ def _carry(first_states, last_states, chunks, factors, trace, WIDTH: tl.constexp
     tl.store(last_states + own, state * unit)
 
 
-@triton.jit
+@kernel()
 def _emit(chunks, factors, trace, out, WIDTH: tl.constexpr):
     index = tl.program_id(0)
     at, live = locate_rows(chunks, WIDTH)

@@ -11,7 +11,7 @@ from rwkv7.kernels.norm import layer_norm_plain
 from rwkv7.kernels.norm_shift import Shift
 from rwkv7.kernels.projection import LINEAR, RELU_SQUARED, SIGMOID, TANH, Projection
 from rwkv7.kernels.wkv import WkvInputs, read_out_plain, to_heads_plain
-from rwkv7.kernels.wkv_autograd import recur
+from rwkv7.kernels.wkv_autograd import kernels_work, recur
 from rwkv7.kernels.wkv_tiles import Tokens
 from rwkv7.model.block import Block
 
@@ -45,7 +45,8 @@ def run_block(block: Block, packing: Packing, stream: Stream, state: torch.Tenso
     heads = to_heads_plain(WkvInputs(projected, first_projected, gates), block.wkv, slice(None), state.shape[-1])
     tokens = Tokens(heads.r, heads.log_decay, heads.k, heads.v, -heads.removal, heads.replacement)
     states = state.expand(len(packing.lengths), -1, -1, -1)
-    y, last_states = recur(tokens, states, packing.lengths, fused=packing.fused)
+    fused = packing.fused and (not states.is_cuda or kernels_work(tokens, states))
+    y, last_states = recur(tokens, states, packing.lengths, fused=fused)
     x = x + _multiply(read_out_plain(y, heads, gates[:, 3], block.wkv), _plain(block.output))
 
     x = x + _multiply(project(_shift(x, block.channel_shift, packing), block.key), _plain(block.value))

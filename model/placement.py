@@ -2,15 +2,15 @@
 
 import contextlib
 import logging
-import re
 from dataclasses import dataclass
 
 import torch
 
 from rwkv7.kernels import tiled
 from rwkv7.kernels.card import Card
-from rwkv7.kernels.language import HAS_TRITON
+from rwkv7.kernels.requirements import missing_requirement
 from rwkv7.kernels.wkv import HEAD_SIZE
+from rwkv7.model.device import choose_device as choose_device  # noqa: PLC0414
 from rwkv7.model.quantization import Quantization
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.shape import ModelShape
@@ -61,21 +61,6 @@ class Placement:
         return torch.cuda.device(self.device) if self.on_gpu else contextlib.nullcontext()
 
 
-def choose_device(name: str | None) -> torch.device:
-    if name is None:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device(name)
-    if not (match := re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name)):
-        raise LoadError(f"Unknown device {name!r}: use cpu, cuda or cuda:N.")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
-    if index >= count:
-        raise LoadError(
-            f"There is no device {name}: torch sees {count} CUDA GPUs. Check the driver, or use device cpu."
-        )
-    return torch.device("cuda", index)
-
-
 def choose_dtype(name: str | None) -> torch.dtype | None:
     if name is not None and name not in _DTYPES:
         raise LoadError(f"Unknown dtype {name!r}: use float16 or float32.")
@@ -108,10 +93,8 @@ def place(
 
 
 def _obstacle(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> str | None:
-    if not HAS_TRITON:
-        return "need Triton, which is not installed"
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "need an NVIDIA card of compute capability 8.0 or later"
+    if missing := missing_requirement(device):
+        return f"need {missing}"
     if dtype != torch.float16:
         return "work in float16"
     if shape.head_size != HEAD_SIZE:

@@ -38,7 +38,7 @@ class Runner:
         last_rows: Where each feed of the last batch ends, for `logits_at`.
     """
 
-    def __init__(self, network: Network, pool: StatePool, sequences: int, rows: int) -> None:
+    def __init__(self, network: Network, pool: StatePool, sequences: int, rows: int, capture: bool = True) -> None:
         shape, placement = network.shape, network.placement
         device, card = placement.device, placement.card
         self.network, self.pool = network, pool
@@ -64,7 +64,7 @@ class Runner:
         self._logit_rows.zero_()
 
         self._body, self._head = Graphs(self._run_body), Graphs(self._run_head)
-        if card and placement.on_gpu:
+        if capture and card and placement.on_gpu:
             self._body.capture(_with_progress(self._capacities))
             self._head.capture(self.logit_sizes)
 

@@ -16,6 +16,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from string import Template
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 USER = 54321
@@ -113,7 +114,8 @@ class Builder:
 def configure(stage: Stage, word: str, rest: str) -> None:
     """Follow an instruction that changes no file."""
     if word == "ENV":
-        stage.variables = stage.variables | dict(pair.split("=", 1) for pair in shlex.split(rest))
+        pairs = shlex.split(Template(rest).substitute(stage.variables))
+        stage.variables = stage.variables | dict(pair.split("=", 1) for pair in pairs)
     elif word in ("ENTRYPOINT", "CMD", "HEALTHCHECK"):
         stage.commands = stage.commands | {word: json.loads(rest[rest.index("[") :])}
     elif word not in ("EXPOSE", "USER", "VOLUME"):
@@ -123,6 +125,7 @@ def configure(stage: Stage, word: str, rest: str) -> None:
 def start(stage: Stage, mounts: list[str | Path], as_user: list[str]) -> None:
     """Go through a container's life, with the demo model."""
     variables = stage.variables | {"RWKV7_MODEL": "demo", "RWKV7_PORT": "tcp://10.96.0.7:80", "OMP_NUM_THREADS": "1"}
+    variables["RWKV7_DEVICE"] = "cpu"  # the sandbox has no GPU
     variables["PROBE"] = shlex.join(stage.commands["HEALTHCHECK"])
     command = [*as_user, "sh", "-c", LIFE, "sh", *stage.commands["ENTRYPOINT"], *stage.commands["CMD"]]
     run([*mounts, "--chdir", stage.folder, "--unshare-net", "--unshare-pid"], command, variables)

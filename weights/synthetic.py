@@ -16,11 +16,14 @@ ZERO_THRESHOLD = 1.15  # standard deviations below zero at which channel-mix inp
 
 
 def synthetic_checkpoint(size: str, device: str = "cpu") -> Checkpoint:
-    """bf16 weights made on `device` as they are asked for. Only the latest layer is kept, so read layer by layer."""
+    """Random weights in the shape of the published model of that size."""
     if size.upper() not in SIZES:
         raise LoadError(f"There is no synthetic model of size {size!r}; choose from {', '.join(SIZES)}.")
-    shape = SIZES[size.upper()]
+    return random_checkpoint(SIZES[size.upper()], device)
 
+
+def random_checkpoint(shape: ModelShape, device: str) -> Checkpoint:
+    """bf16 weights made on `device` as they are asked for. Only the latest layer is kept, so read layer by layer."""
     latest: dict[str, Tensor] = {}
 
     # Each part has its own seed, so values do not depend on the order of reading.
@@ -67,7 +70,7 @@ def _block(random: _Random, shape: ModelShape) -> dict[str, Tensor]:
     t |= {f"att.x_{c}": vector(0, 1) for c in "rwkvag"}
     for c, rank in zip("wavg", shape.ranks, strict=True):
         t[f"att.{c}1"] = normal(width, rank, std=unit)
-        t[f"att.{c}2"] = normal(rank, width, std=rank**-0.5)
+        t[f"att.{c}2"] = normal(rank, width, std=max(rank, 1) ** -0.5)
     t |= {"att.w0": vector(-7, 1), "att.a0": vector(-1, 1), "att.v0": vector(-1, 1)}
     t |= {"att.k_k": vector(0.5, 1), "att.k_a": vector(0.9, 1.1), "att.r_k": normal(width, std=0.05)}
     t |= {f"att.{m}.weight": normal(width, width, std=unit).bfloat16() for m in ("receptance", "key", "value")}
@@ -78,7 +81,7 @@ def _block(random: _Random, shape: ModelShape) -> dict[str, Tensor]:
     key = normal(shape.hidden, width, std=unit)
     t["ln2.bias"] = sign
     t["ffn.key.weight"] = key.addr_((key @ sign + ZERO_THRESHOLD) / width, -sign).bfloat16()
-    del key  # a card that just holds the quantised model has little room for these
+    del key  # a GPU that just holds the quantised model has little room for these
     t["ffn.x_k"] = vector(0, 0.1)
     t["ffn.value.weight"] = normal(width, shape.hidden, std=0.3 * unit)
     return t

@@ -29,6 +29,7 @@ spec:
             - configMapRef: { name: rwkv7 }
             - secretRef: { name: rwkv7-s3, optional: true } # a workload identity needs none
           env:
+            - { name: RWKV7_DEVICE, value: cuda } # without its GPU, a replica fails to start
             - name: VALKEY_PASSWORD
               valueFrom:
                 secretKeyRef: { name: rwkv7-valkey, key: password }

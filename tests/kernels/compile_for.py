@@ -47,7 +47,14 @@ def compile_instead_of_launching(capability):
     """Returns the set that will hold every kernel that is launched from now on."""
     built, run = set(), JITFunction.run
     triton.runtime.driver.set_active(AbsentDriver(capability))
-    JITFunction.run = lambda self, *args, warmup, **kwargs: built.add(run(self, *args, warmup=True, **kwargs))
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        if not warmup:
+            built.add(kernel)
+        return kernel
+
+    JITFunction.run = compile_only
     return built
 
 
@@ -80,15 +87,19 @@ def launch_everything(card, size, modes):
 
 
 def describe(kernel):
-    prefetches = "cp.async.bulk.prefetch" in kernel.asm["ptx"]
-    return {"name": kernel.name, "shared_memory": kernel.metadata.shared, "prefetches": prefetches}
+    return {
+        "name": kernel.name,
+        "shared_memory": kernel.metadata.shared,
+        "prefetches": "cp.async.bulk.prefetch" in kernel.asm["ptx"],
+        "fuses": kernel.metadata.enable_fp_fusion,
+    }
 
 
 if __name__ == "__main__":
     capability, shared_memory = int(sys.argv[1]), int(sys.argv[2])
     kernels = compile_instead_of_launching(capability)
     modes = {"int8": (1, 32, 1024), "fp8" if capability >= 89 else "w8a8": (1024,)}
-    if capability == 89:  # for the RTX 30 series, which has as little shared memory and no FP8
+    if capability == 100:  # whose int8 tensor cores are programmed in a new way
         modes["w8a8"] = (1024,)
     launch_everything(Card(132, shared_memory, overlaps=capability >= 90), sys.argv[3], modes)
     print(json.dumps([describe(kernel) for kernel in kernels]))

@@ -13,12 +13,13 @@ from rig import needs_triton
 
 import rwkv7.kernels
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
 def compile_for(capability):
     # A process of its own, because nothing compiles once the interpreter is switched on.
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["TRITON_DEFAULT_FP_FUSION"] = "0"  # as from Triton 3.10 on
     script = Path(__file__).with_name("compile_for.py")
     command = [sys.executable, "-P", script, str(capability), str(SHARED_MEMORY[capability]), "1.5B"]
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
@@ -38,7 +39,8 @@ def test_all_kernels_compile_and_fit(capability):
     done = compile_for(capability)
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
-    hopper_only = set() if capability == 90 else {"_project_wide"}
-    assert {kernel["name"] for kernel in kernels} == launched_in_the_source() - hopper_only
+    too_large = set() if capability in (90, 100) else {"_project_wide"}
+    assert {kernel["name"] for kernel in kernels} == launched_in_the_source() - too_large
+    assert [kernel["name"] for kernel in kernels if not kernel["fuses"]] == []
     assert [kernel for kernel in kernels if kernel["shared_memory"] > SHARED_MEMORY[capability]] == []
     assert [kernel["name"] for kernel in kernels if kernel["prefetches"]] == ["_sparse_matvec"] * (capability >= 90)

@@ -10,7 +10,7 @@ from rwkv7.kernels.accumulate import accumulate, accumulate_plain
 from rwkv7.kernels.expand import Expansion, expand, expand_plain
 from rwkv7.kernels.matvec import PendingShift, add_matvec
 from rwkv7.kernels.project import project, project_plain
-from rwkv7.kernels.project_wide import SHARED_MEMORY, project_wide
+from rwkv7.kernels.project_wide import project_wide
 from rwkv7.kernels.projection import LINEAR, RELU_SQUARED, SIGMOID, TANH, Part, Projection
 from rwkv7.kernels.sparse_matvec import accumulate_sparse, accumulate_sparse_plain, sparse_matvec
 from rwkv7.kernels.split_sum import SplitScratch
@@ -79,12 +79,13 @@ def test_accumulate_sparse(card, scratch, rows):
 
 
 def test_project_wide(card):
-    if ON_GPU and not (card.overlaps and card.shared_memory >= SHARED_MEMORY):
+    if ON_GPU and not (card.overlaps and card.shared_memory >= 227 * 1024):
         pytest.skip("this card has no tensor copy engine")
     rows, size = 2200, 384  # more than one band of rows, and half a tile of columns
     inputs, projection = normal(1, rows, 128), Projection(normal(size, 128, std=0.1), (Part(size, 0, RELU_SQUARED),))
     out, expected = poisoned(rows + 1, size + 8), poisoned(rows, size, dtype=torch.float32)
-    project_wide(replace(card, processors=5), inputs[0], projection.weight, RELU_SQUARED, out[:rows, :size])
+    card = replace(card, processors=5, shared_memory=227 * 1024)
+    assert project_wide(card, inputs[0], projection.weight, RELU_SQUARED, out[:rows, :size])
     project_plain(inputs, projection, expected)
     assert error(out[:rows, :size], expected) < LIMIT
     assert out[rows].isnan().all()
