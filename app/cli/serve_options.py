@@ -122,7 +122,7 @@ ClientTimeout = Annotated[
     float, _time("--client-timeout", "Drop a client that stops sending or reading for this long.")
 ]
 StallTimeout = Annotated[
-    float, _time("--stall-timeout", "Fail /health when the engine makes no progress for this long.")
+    float, _time("--stall-timeout", "Fail /health when the engine is stuck for this long; restart it at three times.")
 ]
 ShutdownGrace = Annotated[
     float,

@@ -5,7 +5,6 @@ import contextlib
 from dataclasses import replace
 
 from fastapi import FastAPI
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -31,6 +30,7 @@ from rwkv7.server.settings import Limits, Settings
 from rwkv7.server.token_routes import add_token_routes
 from rwkv7.server.waker import Waker
 from rwkv7.sessions.context import Context, TakesTime
+from rwkv7.sessions.errors import StoreError
 from rwkv7.sessions.service import Service
 
 # A body up to this size is tokenised in the event loop, in a millisecond or two. A larger one goes to a thread.
@@ -53,12 +53,11 @@ def create_app(
 
     limits = settings.limits
     shared, metrics = Shared(gate or Gate(limits), Waker(), Clerk()), Metrics(service.engine)
-    models = Models([served_name, *settings.more_names], service.engine.states)
+    models = Models([served_name, *settings.more_names], service.engine)
     routes = _Routes(service, models, shared, limits)
     app.add_route("/v1/chat/completions", routes.chat, methods=["POST"])
     app.add_route("/v1/completions", routes.complete, methods=["POST"])
     app.add_route("/v1/responses", routes.respond, methods=["POST"])
-    app.add_route("/v1/responses/{id}", routes.response, methods=["GET", "DELETE"])
     app.add_route("/v1/messages", routes.message, methods=["POST"])
     app.add_route("/v1/messages/count_tokens", routes.count_tokens, methods=["POST"])
     app.add_route("/v1/models", routes.models, methods=["GET"])
@@ -93,15 +92,6 @@ class _Routes:
     async def message(self, request: Request) -> Response:
         return await self._generate(request, MessagesBody)
 
-    async def response(self, request: Request) -> Response:
-        responses, owner, response_id = self._service.responses, owner_of(request), request.path_params["id"]
-        if request.method == "DELETE":
-            await run_in_threadpool(responses.delete, owner, response_id)
-            return json_response({"id": response_id, "object": "response", "deleted": True})
-        if request.query_params.get("stream") == "true":
-            raise RequestError("stream is not supported for a stored response", "stream")
-        return await answer(lambda: responses.note(owner, response_id)["response"])
-
     async def count_tokens(self, request: Request) -> Response:
         data = await read_body(request, self._limits.max_body)
 
@@ -123,6 +113,8 @@ class _Routes:
             raise ShuttingDown
         if not self._service.engine.healthy:
             raise EngineError("The engine has stopped or stalled.")
+        if failure := self._service.catalog.store.failure:
+            raise StoreError(failure)
         return json_response({"status": "ok"})
 
     async def _generate(self, request: Request, schema: type[Body]) -> Response:

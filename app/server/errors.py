@@ -13,6 +13,7 @@ from rwkv7.server.access import Forbidden, Unauthorized
 from rwkv7.server.exchange import CLIENT_LEFT, Exchange
 from rwkv7.server.limits import Overloaded, ShuttingDown, TooLarge
 from rwkv7.sessions.errors import (
+    DamagedRecord,
     SessionConflict,
     SessionExists,
     StoreError,
@@ -44,6 +45,7 @@ _KNOWN: tuple[tuple[type[Exception], int, str | None], ...] = (
     (PromptTooLong, 400, "context_length_exceeded"),
     (RequestError, 400, None),
     (ClientDisconnect, CLIENT_LEFT, "client_left"),  # which nobody reads
+    (DamagedRecord, 422, "record_damaged"),  # clients would retry a 503 for ever
     (StoreFull, 507, "storage_full"),
     (StoreError, 503, "storage_error"),
     (ShuttingDown, 503, "shutting_down"),

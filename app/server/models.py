@@ -1,8 +1,9 @@
 """The names that a request may give as its model or its state."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from rwkv7.engine.engine import Engine
 from rwkv7.engine.errors import RequestError
 from rwkv7.server.errors import UnknownModel
 
@@ -13,13 +14,21 @@ _AI00_NO_STATE = "00000000-0000-0000-0000-000000000000"
 class Models:
     """The served model under each of its `names`, and the tuned states, which can be named as models too."""
 
-    def __init__(self, names: Sequence[str], states: Iterable[str]) -> None:
+    def __init__(self, names: Sequence[str], engine: Engine) -> None:
         self.name = names[0]
+        self._served_names = list(dict.fromkeys(names))
         self._names = frozenset([*names, *ALIASES])
-        # The state named "" is one that came merged into the checkpoint.
-        self._states = [state for state in states if state and state not in self._names]
+        self._engine = engine
         self._created = int(time.time())
-        self.listed = [*dict.fromkeys(names), *self._states]
+
+    @property
+    def listed(self) -> list[str]:
+        return self._served_names + self._states
+
+    @property
+    def _states(self) -> list[str]:
+        """Those that can be named as models. The one named "" came merged into the checkpoint."""
+        return [state for state in self._engine.states if state and state not in self._names]
 
     def describe(self, name: str) -> dict[str, object]:
         """OpenAI's `model` object."""

@@ -29,6 +29,7 @@ _CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength"
 _TOOL = {"name": "get_weather", "description": "Get the weather in a city."}
 _WEATHER = _said("What is the weather in Paris?")
 _FORMAT = {"type": "json_schema", "json_schema": {"name": "place", "schema": _CITY}}
+_PENDING = "202 with `erasure_pending` while another program reads the log."
 _SESSION = "The session: `id`, `kind`, `turns`, `tokens`, `created`, `updated` and `title`."
 
 OPERATIONS = (
@@ -69,8 +70,20 @@ OPERATIONS = (
             ("Call a tool", {"input": _WEATHER, "tools": [{"type": "function", **_TOOL, "parameters": _CITY}]}),
         ),
     ),
+    Operation(
+        "GET /v1/responses",
+        "List stored responses",
+        "`data`, `has_more` and `last_id`.",
+        query=(("limit", "From 1 to 1000."), ("after", "The last page's `last_id`.")),
+    ),
+    Operation(
+        "DELETE /v1/responses",
+        "Erase all stored responses",
+        f"Their `count`, and `deleted`. {_PENDING}",
+        query=(("all", "Must be `true`."),),
+    ),
     Operation("GET /v1/responses/{id}", "Fetch a stored response", "OpenAI's `response`."),
-    Operation("DELETE /v1/responses/{id}", "Delete a stored response", "Its `id`, and `deleted`."),
+    Operation("DELETE /v1/responses/{id}", "Delete a stored response", f"Its `id`, and `deleted`. {_PENDING}"),
     Operation(
         "POST /v1/messages",
         "Reply to messages, in Anthropic's format",
@@ -110,12 +123,12 @@ OPERATIONS = (
     ),
     Operation("GET /v1/sessions/{id}/export", "Export a session", "A safetensors file.", file="out"),
     Operation("PUT /v1/sessions/{id}", "Import an exported session", _SESSION, file="in"),
-    Operation("DELETE /v1/sessions/{id}", "Erase a session", "Its `id`, and `deleted`."),
+    Operation("DELETE /v1/sessions/{id}", "Erase a session", f"Its `id`, and `deleted`. {_PENDING}"),
     Operation(
         "POST /tokenize", "Turn text into ids", "`tokens` and `count`.", TokenizeBody, (("Encode", {"prompt": "Hi"}),)
     ),
     Operation("POST /detokenize", "Turn ids into text", "`prompt`.", DetokenizeBody, (("Decode", {"tokens": [73]}),)),
     Operation("GET /tokenizer_info", "Describe the tokenizer", "`eos_token`, `bos_token` and `vocab_size`."),
-    Operation("GET /health", "Check the engine", "`status`, while the engine can serve."),
+    Operation("GET /health", "Check the engine", "`status`, while the engine can serve and the log can be written."),
     Operation("GET /metrics", "Read the metrics", "Prometheus's text format.", media_type="text/plain"),
 )
