@@ -121,6 +121,14 @@ SessionStoreOption = Annotated[
         help="Keep the turn logs in Valkey or Redis, as redis://HOST:PORT. By default in the data folder.",
     ),
 ]
+AllowLossyStoreOption = Annotated[
+    bool,
+    Option(
+        "--allow-lossy-store",
+        envvar="RWKV7_ALLOW_LOSSY_STORE",
+        help="Use a --session-store whose settings can lose acknowledged turns, or are hidden.",
+    ),
+]
 StateStoreOption = Annotated[
     str | None,
     Option(
@@ -157,7 +165,7 @@ DiskCacheOption = Annotated[
         envvar="RWKV7_DISK_CACHE",
         metavar="SIZE",
         parser=parse_size,
-        help="Room for state files in a folder. By default 32GiB.",
+        help="Room for state files in a folder. By default half of what the disk has for them, up to 32GiB.",
     ),
 ]
 
