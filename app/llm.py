@@ -54,6 +54,7 @@ class LLM:
         max_batch: The most sequences that run at once; others wait their turn.
         data_dir: Where sessions are kept. By default the platform's folder for user data.
         states: Tuned starting states: a name for each file.
+        allow_state_mismatch: Load a state that was tuned for other weights, with a warning.
         prefix_cache: Let calls without a session resume from states that earlier calls left.
         device_cache: Room for idle states on the device: bytes, or a size such as "2GiB".
         host_cache: The same in host memory.
@@ -76,6 +77,7 @@ class LLM:
         max_batch: int | None = None,
         data_dir: str | os.PathLike[str] | None = None,
         states: Mapping[str, str | os.PathLike[str]] | None = None,
+        allow_state_mismatch: bool = False,
         prefix_cache: bool = True,
         device_cache: int | str | None = None,
         host_cache: int | str | None = None,
@@ -92,6 +94,7 @@ class LLM:
             quantize=quantize,
             max_batch=max_batch,
             states=tuple((name, os.fspath(file)) for name, file in (states or {}).items()),
+            allow_state_mismatch=allow_state_mismatch,
             device_cache=_budget("device_cache", device_cache),
             host_cache=_budget("host_cache", host_cache),
             disk_cache=_budget("disk_cache", disk_cache),

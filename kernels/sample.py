@@ -1,10 +1,13 @@
 """Choosing the next token from each row of logits.
 
+    logit ← logit / repetition if it is positive, else logit · repetition, for tokens in the prompt or generated before
     score = logit + bias − (presence + frequency · count, for tokens generated before)
+    p = softmax(score / temperature)
 
-A token is *kept* if the tokens that score higher are fewer than `top_k` and hold less than `top_p` of softmax(score).
-The choice is the kept token with the highest score / temperature + Gumbel noise, which samples their softmax. The noise
-is a hash of the seed, the number of tokens chosen so far and the token, so a row never depends on its neighbours.
+A token is *kept* if the tokens that score higher are fewer than `top_k` and hold less than `top_p` of p, and if its own
+p is at least `min_p` times the highest. The choice is the kept token with the highest score / temperature + Gumbel
+noise, which samples from p. The noise is a hash of the seed, the number of tokens chosen so far and the token, so a row
+never depends on its neighbours.
 
 The kernel does not sort. It takes the best token of all, and for as long as that is not a kept one, the best of those
 that score higher. Each round halves the candidates' probability on average.
@@ -17,7 +20,7 @@ from typing import NamedTuple
 import torch
 
 from rwkv7.kernels.functions import exp, log
-from rwkv7.kernels.language import tl, triton
+from rwkv7.kernels.language import kernel, tl, triton
 
 FAILED = -1  # in place of a token, for a row with a logit that is not finite
 MIX_1, MIX_2, STRIDE = 0x7FEB352D, 0x2C1B3C6D, 0x3779B9B1  # odd, and below 2³¹ so that they are int32
@@ -25,13 +28,30 @@ FAINTEST = 1e-30  # a decayed count stays above zero, because presence never dec
 _FAILED, _MIX_1, _MIX_2 = tl.constexpr(FAILED), tl.constexpr(MIX_1), tl.constexpr(MIX_2)
 _STRIDE, _FAINTEST = tl.constexpr(STRIDE), tl.constexpr(FAINTEST)
 _LOWEST = tl.constexpr(float("-inf"))
+IN_PROMPT = -FAINTEST  # the count of a token that only the prompt has; adding 1 to it gives exactly 1
+
+
+class Settings(NamedTuple):
+    """One row of `SamplerState.settings`."""
+
+    temperature: float  # 0 is greedy
+    top_p: float
+    top_k: float
+    min_p: float
+    presence: float
+    frequency: float
+    decay: float
+    repetition: float
+    biased: float  # 1 if the slot's biases are to be read
+
+
+_SETTINGS = tl.constexpr(len(Settings._fields))
 
 
 class SamplerState(NamedTuple):
     """Everything has one entry a slot."""
 
-    # fp32 (slots, 8): temperature (0 is greedy), top_p, top_k, presence, frequency, decay, biased
-    settings: torch.Tensor
+    settings: torch.Tensor  # fp32 (slots, the fields of Settings)
     seeds: torch.Tensor  # int32 (slots, 4): the seed's two halves, and the tokens chosen so far
     counts: torch.Tensor  # fp32 (slots, vocabulary)
     biases: torch.Tensor  # likewise; read only where `biased` is set
@@ -60,7 +80,7 @@ def _pick(values, tokens, VOCAB: tl.constexpr):
     return tl.min(tl.where(values == tl.max(values), tokens, VOCAB - 1))
 
 
-@triton.jit
+@kernel()
 def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0)
     slot = tl.load(slots + row)
@@ -68,16 +88,18 @@ def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.co
         return
     logits += row * stride
     counts, biases = state.counts + slot.to(tl.int64) * stride, state.biases + slot.to(tl.int64) * stride
-    settings, seeds = state.settings + slot * 8, state.seeds + slot * 4
-    temperature, top_p, top_k = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
-    presence, frequency, decay = tl.load(settings + 3), tl.load(settings + 4), tl.load(settings + 5)
+    settings, seeds = state.settings + slot * _SETTINGS, state.seeds + slot * 4
+    temperature, top_p = tl.load(settings), tl.load(settings + 1)
+    top_k, min_p = tl.load(settings + 2), tl.load(settings + 3)
+    presence, frequency = tl.load(settings + 4), tl.load(settings + 5)
+    decay, repetition = tl.load(settings + 6), tl.load(settings + 7)
     # How much of each table to read. Unlike the vocabulary, the stride ends on a whole vector.
-    counted = tl.where((presence != 0) | (frequency != 0), stride, 0)
-    shifted = tl.where(tl.load(settings + 6) != 0, stride, 0)
+    counted = tl.where((presence != 0) | (frequency != 0) | (repetition != 1), stride, 0)
+    shifted = tl.where(tl.load(settings + 8) != 0, stride, 0)
     drawn = tl.load(seeds + 2)
     key = _hash(tl.load(seeds).to(tl.uint32) + drawn.to(tl.uint32) * _STRIDE)
     keys = (key, _hash(key + tl.load(seeds + 1).to(tl.uint32)))
-    filtered = (temperature > 0) & ((top_p < 1) | (top_k < VOCAB))
+    filtered = (temperature > 0) & ((top_p < 1) | (top_k < VOCAB) | (min_p > 0))
 
     # Each lane keeps its own running results, so that the loops hold no reduction.
     lane = tl.arange(0, BLOCK)
@@ -89,9 +111,11 @@ def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.co
         count = tl.load(counts + token, token < counted, 0.0)
         bias = tl.load(biases + token, token < shifted, 0.0)
         poison += tl.where(token < VOCAB, score - score, 0.0)
+        if repetition != 1:
+            score = tl.where(count == 0, score, tl.where(score > 0, score / repetition, score * repetition))
         score = tl.where(token < VOCAB, score + bias - tl.where(count > 0, presence + frequency * count, 0.0), _LOWEST)
         tl.store(logits + token, score, token < tl.maximum(counted, shifted))
-        tl.store(counts + token, tl.where(count > 0, tl.maximum(count * decay, _FAINTEST), 0.0), token < counted)
+        tl.store(counts + token, tl.where(count > 0, tl.maximum(count * decay, _FAINTEST), count), token < counted)
         highest = tl.maximum(highest, score)
         if temperature > 0:
             score = _noisy(score, token, temperature, keys)
@@ -106,11 +130,12 @@ def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.co
         undecided = bar < top
         if undecided:
             mass, mass_above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+            sharpness = 1 / temperature
             count_above, best = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), _LOWEST, tl.float32)
             for start in range(0, VOCAB, BLOCK):
                 token = start + lane
                 score = tl.where(token < VOCAB, tl.load(logits + token, token < stride), _LOWEST)
-                above, weight = score > bar, exp(score - top)
+                above, weight = score > bar, exp((score - top) * sharpness)
                 mass += weight
                 mass_above += tl.where(above, weight, 0.0)
                 count_above += above.to(tl.float32)
@@ -118,6 +143,7 @@ def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.co
                 best_token = tl.where(score > best, token, best_token)
                 best = tl.maximum(best, score)
             undecided = ((top_p < 1) & (tl.sum(mass_above) >= top_p * tl.sum(mass))) | (tl.sum(count_above) >= top_k)
+            undecided |= exp((bar - top) * sharpness) < min_p
             choice = tl.where(undecided, _pick(best, best_token, VOCAB), choice)
 
     if counted > 0:
@@ -138,37 +164,47 @@ def sample_plain(logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: S
     for row, slot in enumerate(slots.tolist()):
         if slot < 0:
             continue
-        temperature, top_p, top_k, presence, frequency, decay, biased, _ = state.settings[slot].tolist()
+        settings = Settings(*state.settings[slot].tolist())
         scores, counts = logits[row, :vocab], state.counts[slot, :vocab]
         finite = bool(scores.isfinite().all())
-        if biased:
+        counted = settings.presence or settings.frequency or settings.repetition != 1
+        if settings.repetition != 1:
+            penalised = torch.where(scores > 0, scores / settings.repetition, scores * settings.repetition)
+            scores = torch.where(counts == 0, scores, penalised)
+        if settings.biased:
             scores = scores + state.biases[slot, :vocab]
-        if presence or frequency:
-            scores = scores - torch.where(counts > 0, presence + frequency * counts, 0)
-        if temperature > 0 and finite:
-            tokens = _kept_plain(scores, top_p, int(top_k))
-            choice = tokens[(scores[tokens] + temperature * _noise_plain(tokens, state.seeds[slot])).argmax()]
+        if counted:
+            scores = scores - torch.where(counts > 0, settings.presence + settings.frequency * counts, 0)
+        if settings.temperature > 0 and finite:
+            tokens = _kept_plain(scores, settings)
+            choice = tokens[(scores[tokens] + settings.temperature * _noise_plain(tokens, state.seeds[slot])).argmax()]
         else:
             choice = scores.argmax()
-        if presence or frequency:
-            counts.copy_(torch.where(counts > 0, (counts * decay).clamp_(min=FAINTEST), 0))
+        if counted:
+            counts.copy_(torch.where(counts > 0, (counts * settings.decay).clamp_(min=FAINTEST), counts))
             counts[choice] += 1
         state.seeds[slot, 2] += 1
         state.sampled[slot] = choice
         out[row] = choice if finite else FAILED
 
 
-def _kept_plain(scores: torch.Tensor, top_p: float, top_k: int) -> torch.Tensor:
-    if top_p >= 1 and top_k >= len(scores):
+def _kept_plain(scores: torch.Tensor, settings: Settings) -> torch.Tensor:
+    top_p, top_k = settings.top_p, min(int(settings.top_k), len(scores))
+    if top_p >= 1 and top_k == len(scores) and not settings.min_p:
         return torch.arange(len(scores), device=scores.device)
-    # A full sort costs a CPU milliseconds, and a few hundred tokens nearly always hold enough.
-    for count in (min(top_k, 256), top_k) if top_p < 1 else (top_k,):
-        best = scores.topk(min(count, len(scores))).values
-        mass = (best - scores.logsumexp(0)).exp().cumsum(0)
-        if mass[-1] >= top_p:
-            break
-    last = min(int((mass < top_p).sum()), len(best) - 1) if top_p < 1 else -1
-    return (scores >= best[last]).nonzero()[:, 0]
+    weights = ((scores - scores.max()) / settings.temperature).exp()
+    kept = weights >= settings.min_p
+    if top_p < 1:
+        # A full sort costs a CPU milliseconds, and a few hundred tokens nearly always hold enough.
+        for count in (min(top_k, 256), top_k):
+            best = scores.topk(count).indices
+            mass = weights[best].cumsum(0) / weights.sum()
+            if mass[-1] >= top_p:
+                break
+        kept &= scores >= scores[best[min(int((mass < top_p).sum()), count - 1)]]
+    elif top_k < len(scores):
+        kept &= scores >= scores.topk(top_k).values[-1]
+    return kept.nonzero()[:, 0]
 
 
 def _noise_plain(tokens: torch.Tensor, seed: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from rwkv7.engine.guides import index_vocabulary
 from rwkv7.engine.logprobs import ROWS, Scores
 from rwkv7.engine.messages import ModelInfo, Snapshot
 from rwkv7.engine.options import EngineOptions
+from rwkv7.engine.parking import RESERVED_SLOTS
 from rwkv7.engine.sampler import Sampler
 from rwkv7.engine.state_cache import Move, Route, StateCache
 from rwkv7.engine.state_file import StoredState
@@ -27,7 +28,7 @@ from rwkv7.model.state import StatePool
 from rwkv7.model.transfer import double_buffer, to_device
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.source import open_model
-from rwkv7.weights.tuned import read_tuned_states
+from rwkv7.weights.tuned import load_tuned_states
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +40,10 @@ class Executor:
         quantization = choose_quantization(options.quantize, device)
         source = open_model(options.model, options.tokenizer, str(device))
         shape = source.checkpoint.shape
-        tuned = read_tuned_states(options.states, shape)
+        tuned = load_tuned_states(options.states, source.checkpoint, options.allow_state_mismatch)
         log.info("Loading %s: %d layers of width %d", source.name, shape.layers, shape.width)
         self.placement = placement = place(shape, device, *dtypes, quantization)
+        self.runs_ahead = placement.card is not None
         plan = plan_memory(shape, placement, free_memory(device), options.max_batch, options.device_cache, len(tuned))
         named = {name: slot for slot, name in enumerate(tuned, plan.sequences + plan.cached)}
         self._vocab = min(len(source.tokenizer.pieces), shape.vocab)
@@ -57,7 +59,8 @@ class Executor:
                 pool.copy({0: 1})  # so that it is compiled
                 self.runner = Runner(network, pool, plan.sequences, plan.rows)
                 self._sampler = Sampler(self.runner, self._vocab)
-                self.host = HostPool(pool, host_budget(pool, plan, options.host_cache))
+                host_slots = max(host_budget(pool, plan, options.host_cache) // pool.state_bytes, 1)
+                self.host = HostPool(pool, (host_slots + 2 * RESERVED_SLOTS) * pool.state_bytes)
                 self._warm_up()
         except torch.OutOfMemoryError:
             raise LoadError(f"{device} ran out of memory: lower --max-batch, or choose a smaller model.") from None
@@ -66,7 +69,8 @@ class Executor:
         self.vocabulary = index_vocabulary(source.tokenizer)  # now, as it holds the interpreter lock
         # A quarter of a full step keeps the matrix products efficient, and the streams' pauses short.
         rows, prompts, sizes = plan.rows, self.runner.capacity.prompts, self.runner.row_sizes
-        self.limits = Limits(plan.sequences, plan.cached, self.host.slots, rows, prompts, rows // 4, named, sizes)
+        host = min(host_slots, self.host.slots - RESERVED_SLOTS)
+        self.limits = Limits(plan.sequences, plan.cached, host, rows, prompts, rows // 4, named, sizes)
         self._results = double_buffer(plan.sequences, device)
         log.info("Ready %.1f s after loading, with batches of up to %d", time.monotonic() - loaded, plan.sequences)
 
@@ -78,11 +82,13 @@ class Executor:
 
     def launch(self, step: Step) -> Callable[[], Outcome]:
         """Queue a step, and return a function that waits for its outcome. At most two may be under way."""
+        self._move(step.restored)
         if step.cleared:
             self.runner.pool.clear(step.cleared)
-        self._move(step.restored)
         if step.started:
             self._sampler.start(step.started)
+        for job in step.may_stop:
+            self._sampler.set_biases(job, may_stop=True)
         rows = self.runner.forward(step.feeds) if step.feeds else 0
         scored = [self._score(scoring, step) for scoring in step.scored]
         logged = self._sample(step, rows) if rows else None

@@ -55,14 +55,14 @@ class Loop:
     def run(self) -> None:
         """Serve until None arrives, and then until every durable state is in its file."""
         # A GPU is given its next step before the host looks at the last. A CPU has nothing to overlap with.
-        lead = 1 if self._executor.placement.card else 0
+        ahead = 1 if self._executor.runs_ahead else 0
         try:
             with self._executor.active():
                 while not self._closed():
                     if step := self._scheduler.plan():
                         self._launch(step)
                     busy = bool(step or self._under_way)
-                    while len(self._under_way) > (lead if step else 0):
+                    while len(self._under_way) > (ahead if step else 0):
                         self._complete(*self._under_way.popleft())
                     self._take_messages(busy)
         finally:

@@ -47,7 +47,10 @@ class Request:
         save: States to cache on the way. Each ends a step's share of the prompt.
         initial: The named state to start from, in place of zeros.
         score_prompt: Report the prompt's log-probabilities, for which all of it is read.
+        score_last: Report those of at least this many of its last tokens. It must generate, too.
         merge: While many streams run, an update may hold several tokens, which spares the caller most of its work.
+        owner, call: Slots are shared fairly between owners, and then between the calls of each. The requests of one
+            call, such as its `n` choices, have the same number. None is a call of its own.
     """
 
     prompt: Sequence[int]
@@ -57,7 +60,10 @@ class Request:
     save: tuple[Snapshot, ...] = ()
     initial: str | None = None
     score_prompt: bool = False
+    score_last: int = 0
     merge: bool = False
+    owner: str = ""
+    call: int | None = None
 
 
 class Logprobs(NamedTuple):

@@ -15,6 +15,7 @@ class EngineOptions:
     quantize: str | None = None  # "int8", "w8a8" or "fp8"
     max_batch: int | None = None
     states: tuple[tuple[str, str], ...] = ()  # the name and file of each tuned state
+    allow_state_mismatch: bool = False  # load a state that was tuned for other weights
     state_folder: str | None = None  # without one, durable states stay in memory
     # Bytes for states that wait for their next turn. Device and host keep room for one, whatever their budget.
     device_cache: int | None = None

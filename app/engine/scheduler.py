@@ -1,10 +1,14 @@
 """Continuous batching: which job reads what in each step, and in which slot."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from itertools import chain
 
+from rwkv7.engine.fair_queue import FairQueue
 from rwkv7.engine.job import NOT_FINITE, Job
 from rwkv7.engine.messages import STATE_MISSING, Request, Snapshot, StateKey, Update
+from rwkv7.engine.parking import Parking
 from rwkv7.engine.state_cache import Move, Route, StateCache
 from rwkv7.engine.step import Limits, Outcome, Scoring, Search, Step
 from rwkv7.kernels.feed import SAMPLED, Feed
@@ -12,6 +16,8 @@ from rwkv7.kernels.feed import SAMPLED, Feed
 _OWN_TOKEN = (SAMPLED,)
 # Any prompt, however short, slows a step of many streams by a third. So beside those, prompts gather for a few steps.
 _STREAMS_PER_GATHERING_STEP, _MOST_GATHERING_STEPS = 48, 6
+_MAX_PARKED_IN_A_STEP = 8  # each is a copy that the step waits for
+_MAX_TAKING_TURNS = 64  # parked for time slices, which bounds the copies that a long queue costs each second
 
 
 class Scheduler:
@@ -20,11 +26,21 @@ class Scheduler:
     Steps are carried out in order. So a slot can be handed on, and a saved state looked up, as soon as that is planned.
     """
 
-    def __init__(self, limits: Limits, pieces: Sequence[bytes], has_files: bool = False) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        pieces: Sequence[bytes],
+        has_files: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._clock = clock
         self._limits = limits
         self._pieces = pieces
         self._free = list(range(limits.sequences))[::-1]
         self.cache = StateCache(range(limits.sequences, limits.sequences + limits.cached), limits.host, has_files)
+        self._queue = FairQueue()
+        self._parking = Parking(self.cache)
+        self._savers: dict[StateKey, dict[int, Job]] = {}  # the jobs that were asked to save each state, by id
         self._searching: set[Job] = set()
         self._steps_since_reading = 0
         # By request id, oldest first.
@@ -45,15 +61,28 @@ class Scheduler:
         for group in {snapshot.group for snapshot in job.saves if snapshot.durable}:
             for earlier in (*self.waiting.values(), *self.reading.values()):
                 earlier.give_way(group)
-        self.waiting[request_id] = job
+        for key in job.promised:
+            self._savers.setdefault(key, {})[job.id] = job
+        job.since = self._clock()
+        self.waiting[job.id] = job
+        self._queue.enqueue(job)
         return job
 
     def remove(self, request_id: int) -> None:
-        if job := self.waiting.pop(request_id, None):
-            job.ended = True
-        elif job := self.reading.pop(request_id, None) or self._running.pop(request_id, None):
-            job.ended = True
-            self._free.append(job.slot)
+        job = self.waiting.get(request_id) or self.reading.get(request_id) or self._running.get(request_id)
+        if job is None:
+            return
+        job.ended = True
+        if self.waiting.pop(job.id, None):
+            self._queue.dequeue(job)
+        else:
+            self._vacate(job)
+        if job in self._parking.parked:
+            self._parking.discard(job)
+        for key in job.promised:
+            del self._savers[key][job.id]
+            if not self._savers[key]:
+                del self._savers[key]
 
     def forget(self, group: str) -> None:
         self.cache.forget(group)
@@ -123,22 +152,80 @@ class Scheduler:
         return job.fail(NOT_FINITE)
 
     def _admit(self, step: Step) -> None:
-        if not (self.waiting and self._free):
+        """Give slots to waiting jobs, in the fair order. If none is free, park one that has more than its share."""
+        if not self.waiting:
             return
-        promised = {snapshot.key for job in self.reading.values() for snapshot in job.saves}
-        admitted = []
-        for job in self.waiting.values():
-            if len(self._free) <= len(self._searching) and job not in self._searching:
-                break  # the slots that are left are for those whose states are being loaded
-            if not (job.held or job in self._searching):
-                best = next((s for s in reversed(job.resumes) if s in self.cache or s.key in promised), None)
-                # Waiting for an earlier job's state, or for a file, is quicker than reading the tokens again.
-                if not (self._search(job, best, step) or (best and best not in self.cache)):
-                    self._start(job, best, step)
-                    admitted.append(job.id)
-            promised.update(snapshot.key for snapshot in job.saves)
-        for request_id in admitted:
-            del self.waiting[request_id]
+        admitted: list[Job] = []
+        displaced: list[Job] = []
+        # Those that are parked come again, as they can take turns even when there is no room to park one more.
+        for line in (self._queue.in_turn(), list(self._parking.parked)):
+            for job in line:
+                if job.slot >= 0 or not self._is_ready(job):
+                    continue
+                # The slots that are left are for those whose states are being loaded.
+                if len(self._free) <= len(self._searching) and not self._displace(job, displaced, step):
+                    break
+                if self._start(job, step):
+                    admitted.append(job)
+        for job in displaced:
+            self.waiting[job.id] = job
+            self._queue.enqueue(job, first=True)
+        for job in admitted:
+            del self.waiting[job.id]
+            self._queue.dequeue(job)
+
+    def _is_ready(self, job: Job) -> bool:
+        """Whether it waits for nothing but a slot. Waiting for a state that is about to be saved beats rereading."""
+        if job.held or job in self._searching:
+            return False
+        if job in self._parking.parked:
+            return job.launched == len(job.generated)  # the sampler is set up again from its tokens
+        for snapshot in reversed(job.resumes):
+            if snapshot in self.cache:
+                break
+            if self._is_promised(snapshot, job):
+                return False
+        return True
+
+    def _is_promised(self, snapshot: Snapshot, job: Job) -> bool:
+        """Whether an earlier job will save this state. One that waits in another call's line may never get to it."""
+        for saver in self._savers.get(snapshot.key, {}).values():
+            if saver.id >= job.id:
+                break
+            worth_the_wait = saver.slot >= 0 or saver.call == job.call or job.offset or not saver.sampling.max_tokens
+            if worth_the_wait and any(other.key == snapshot.key for other in saver.saves):
+                return True
+        return False
+
+    def _displace(self, claimant: Job, displaced: list[Job], step: Step) -> bool:
+        """Park a job to free a slot for the claimant, if fairness asks for that and there is room."""
+        if self._free or len(displaced) == _MAX_PARKED_IN_A_STEP:
+            return False
+        queue, parked, now = self._queue, len(self._parking.parked), self._clock()
+        # The less a claimant has, the more of the room it may use. So some is left for a newcomer.
+        room = turns = self._parking.capacity
+        if claimant not in self._parking.parked and queue.owner_slots(claimant):
+            room = room // 2 if queue.call_slots(claimant) else room * 3 // 4
+            turns = _MAX_TAKING_TURNS
+        elif claimant not in self._parking.parked:
+            room -= 1  # to swap a parked state for a running one takes a spare slot
+        if parked >= room:
+            return False
+        candidates = chain(queue.over_share(claimant), queue.out_of_time(claimant, now) if parked < turns else ())
+        job = next((job for job in candidates if job.can_be_parked and job.slot not in step.taken), None)
+        if job is None or not self._parking.park(job, step.restored):
+            return False
+        self._vacate(job)
+        job.since = now
+        displaced.append(job)
+        return True
+
+    def _vacate(self, job: Job) -> None:
+        self.reading.pop(job.id, None)
+        self._running.pop(job.id, None)
+        self._queue.release(job)
+        self._free.append(job.slot)
+        job.slot = -1
 
     def _search(self, job: Job, best: Snapshot | None, step: Step) -> bool:
         """Whether a file may hold a longer state than `best`, in which case the job has to wait."""
@@ -150,24 +237,40 @@ class Scheduler:
             step.searches.append(Search(job, longer, slot))
         return True
 
-    def _start(self, job: Job, snapshot: Snapshot | None, step: Step) -> None:
+    def _start(self, job: Job, step: Step) -> bool:
+        """Put a job's state into a free slot. False if it has to be looked for in a file first, or is nowhere."""
+        if job in self._parking.parked:
+            self._occupy(job, step)
+            self._parking.resume(job, step.restored)
+            return True
+        snapshot = next((snapshot for snapshot in reversed(job.resumes) if snapshot in self.cache), None)
+        if self._search(job, snapshot, step):
+            return False
         if job.offset and not snapshot:
+            job.held = True  # until it is removed, when the step is complete
             step.missing.append(job)
-            return
-        job.slot = self._free.pop()
+            return False
         if snapshot:
-            self.cache.restore(snapshot, job.slot, step.restored)
             job.touched.append(snapshot)
             job.position = job.cached = snapshot.position
-        elif job.initial is not None:
-            step.restored.append(Move(Route.ON_DEVICE, self._limits.named[job.initial], job.slot))
-        else:
-            step.cleared.append(job.slot)
         while job.saves and job.saves[0].position < job.position:
             job.saves.popleft()
+        self._occupy(job, step)
+        if snapshot:
+            self.cache.restore(snapshot, job.slot, step.restored)
+        elif (job.initial or "") in self._limits.named:  # "" is a state that is merged into the checkpoint
+            step.restored.append(Move(Route.ON_DEVICE, self._limits.named[job.initial or ""], job.slot))
+        else:
+            step.cleared.append(job.slot)
+        return True
+
+    def _occupy(self, job: Job, step: Step) -> None:
+        job.slot, job.since = self._free.pop(), self._clock()
+        self._queue.hold(job)
+        step.taken.add(job.slot)
         if job.sampling.max_tokens:
             step.started.append(job)
-        self.reading[job.id] = job
+        (self._running if job.launched else self.reading)[job.id] = job
 
     def _gathering(self, streams: int) -> bool:
         if self._steps_since_reading > min(streams // _STREAMS_PER_GATHERING_STEP, _MOST_GATHERING_STEPS):

@@ -40,9 +40,11 @@ class Search(NamedTuple):
 class Step:
     """To be carried out in this order."""
 
+    taken: set[int] = field(default_factory=set)  # the slots that change hands
+    restored: list[Move] = field(default_factory=list)  # into those, and first out of them for a job that is parked
     cleared: list[int] = field(default_factory=list)
-    restored: list[Move] = field(default_factory=list)
     started: list[Job] = field(default_factory=list)
+    may_stop: list[Job] = field(default_factory=list)  # those that have just reached their `min_tokens`
     feeds: list[Feed] = field(default_factory=list)
     scored: list[Scoring] = field(default_factory=list)
     predicting: list[Job] = field(default_factory=list)  # those of the feeds that predict, in their order
@@ -62,6 +64,8 @@ class Step:
         return sum(len(feed.tokens) for feed in self.feeds)
 
     def predict(self, job: Job) -> None:
+        if job.launched == job.sampling.min_tokens > 0:
+            self.may_stop.append(job)
         if job.sampling.logprobs is not None:
             self.logged.append(len(self.predicting))
         if job.mask is not None:

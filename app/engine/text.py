@@ -9,7 +9,7 @@ class TextStream:
 
     def __init__(self, stops: Sequence[str] = ()) -> None:
         self.stopped = False
-        self._stops = stops
+        self.stops = stops
         self._bytes = b""  # the start of a character
         self._held = ""
 
@@ -20,12 +20,12 @@ class TextStream:
         self._bytes = data[used:]
         text = self._held + text
         end = len(text)
-        for stop in self._stops:
+        for stop in self.stops:
             if stop[0] not in text:
                 continue
             if stop in text:
                 self.stopped = True
-                return text[: min(at for other in self._stops if (at := text.find(other)) >= 0)]
+                return text[: min(at for other in self.stops if (at := text.find(other)) >= 0)]
             if not last:
                 end = min(end, _partial_match(text, stop))
         self._held = text[end:]

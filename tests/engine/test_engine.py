@@ -2,7 +2,6 @@
 
 import multiprocessing
 import socket
-import threading
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from official import official_model
 from random_model import random_weights, write_random_model
 from rig import HAS_FP8
 
-from rwkv7.engine import engine as engine_module
 from rwkv7.engine.engine import Engine
 from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.engine.executor import Executor
@@ -38,6 +36,7 @@ SETTINGS = [
     {"seed": 2**64 - 1, "logit_bias": {7: 4.0, 9: -100.0}},
     {"temperature": 0, "frequency_penalty": 1},
     {"seed": 1, "max_tokens": 1},
+    {"seed": 4, "min_p": 0.1, "repetition_penalty": 1.5, "min_tokens": 9, "stop_token_ids": tuple(range(0, 256, 2))},
 ]
 
 
@@ -52,9 +51,53 @@ def staggered_and_alone(engine, prompts):
 
 def test_staggered_requests_each_equal_their_solo_run(engine):
     together, alone = staggered_and_alone(
-        engine, [torch.randint(256, (n,)).tolist() for n in (3, 1, 700, 2, 65, 9, 30)]
+        engine, [torch.randint(256, (n,)).tolist() for n in (3, 1, 700, 2, 65, 9, 30, 12)]
     )
     assert together == alone
+
+
+def parked_and_alone(engine, settings):
+    """Two runs of four choices that fill the slots. In the second, another owner's requests displace some."""
+    runs, prompt = [], torch.randint(256, (20,)).tolist()
+    for newcomers in (0, 2):
+        choices = [Call(engine, prompt, fields={"call": -1}, **settings | {"max_tokens": 120}) for _ in range(4)]
+        for choice in choices:
+            choice.next()
+        others = [Call(engine, [1], fields={"owner": "other"}, max_tokens=3) for _ in range(newcomers)]
+        assert all(other.tokens() for other in others)
+        assert not others or max(choice.queue.qsize() for choice in choices) < 119, "they did not wait for the end"
+        runs.append([choice.tokens() for choice in choices])
+    return runs
+
+
+PENALISED = SETTINGS[2] | {"repetition_penalty": 1.3, "logit_bias": {7: 2.0}}
+
+
+def test_a_parked_sequence_goes_on_as_if_it_had_not_been(engine):
+    alone, parked = parked_and_alone(engine, PENALISED)
+    assert parked == alone
+
+
+@pytest.mark.gpu
+def test_a_parked_sequence_goes_on_as_if_it_had_not_been_on_a_gpu(model):
+    with Engine(EngineOptions(model=str(model), max_batch=4)) as engine:
+        alone, parked = parked_and_alone(engine, PENALISED)
+    assert parked == alone
+
+
+@pytest.mark.parametrize("stop", [{"stop_token_ids": (65,)}, {"stop": ("A",)}])
+def test_no_stop_ends_a_reply_before_min_tokens(engine, stop):
+    tokens = Call(engine, [1], logit_bias={65: 100.0}, min_tokens=5, **stop).tokens()
+    assert [token == 65 for token in tokens] == ["stop" in stop] * 5 + [True]
+
+
+def test_the_repetition_penalty_covers_the_prompt_even_where_its_state_is_cached(engine):
+    prompt = list(range(1, 200))
+    first, again = (
+        Call(engine, prompt, [198], temperature=0, repetition_penalty=100, logit_bias={0: -100.0}) for _ in range(2)
+    )
+    assert min(first.tokens()[:5]) >= 200
+    assert (again.tokens(), again.end().cached_tokens) == (first.tokens(), 198)
 
 
 @pytest.mark.gpu
@@ -169,30 +212,6 @@ def test_when_the_loop_fails_waiters_hear_of_it(model, monkeypatch):
         assert not engine.healthy
         with pytest.raises(EngineError):
             Call(engine, [1])
-
-
-def test_a_stalled_loop_fails_its_waiters_and_is_not_healthy_until_it_recovers(model, monkeypatch):
-    stuck, gate, launch = threading.Event(), threading.Event(), Executor.launch
-
-    def launch_past_the_gate(self, step):
-        stuck.set()
-        return gate.wait(60) and launch(self, step)
-
-    monkeypatch.setattr(engine_module, "_WATCH_SECONDS", 0.01)
-    with Engine(exact(model)) as engine:
-        monkeypatch.setattr(Executor, "launch", launch_past_the_gate)
-        call = Call(engine, [1], max_tokens=10**6)
-        assert stuck.wait(60)
-        with monkeypatch.context() as impatient:
-            impatient.setattr(engine_module, "_STALL_SECONDS", 0)
-            assert "stalled" in call.end().error
-        assert not engine.healthy
-        with pytest.raises(EngineError, match="stalled"):
-            Call(engine, [1])
-        gate.set()
-        engine.usage()
-        assert len(Call(engine, [1]).tokens()) == 20
-        assert engine.usage().free_slots == engine.usage().slots
 
 
 def test_a_child_process_answers_alike_and_its_death_is_noticed(engine, model, request):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from rig import DEVICE, ON_GPU, identical, needs_triton, normal
 
-from rwkv7.kernels.sample import FAILED, SamplerState, sample, sample_plain
+from rwkv7.kernels.sample import FAILED, IN_PROMPT, SamplerState, Settings, sample, sample_plain
 
 pytestmark = needs_triton
 
@@ -12,8 +12,10 @@ pytestmark = needs_triton
 both = pytest.mark.parametrize("run", [sample, sample_plain])
 
 
-def settings(temperature=1.0, top_p=1.0, top_k=2**30, presence=0.0, frequency=0.0, decay=1.0, biased=0):
-    return [temperature, top_p, top_k, presence, frequency, decay, biased, 0]
+def settings(**given):
+    return Settings(
+        1, top_p=1, top_k=2**30, min_p=0, presence=0, frequency=0, decay=1, repetition=1, biased=0
+    )._replace(**given)
 
 
 def make_state(rows, columns):
@@ -37,7 +39,8 @@ def test_kernel_chooses_what_sorting_chooses():
     vocab, columns = (65530, 65536) if ON_GPU else (4099, 4112)
     grid = itertools.product([0, 0.3, 1, 100], [0.01, 0.6, 1], [2, 50, vocab])
     rows = [
-        settings(*row, presence=i % 3, frequency=i % 2 / 4, decay=0.9, biased=i % 5 == 0) for i, row in enumerate(grid)
+        Settings(*row, [0, 0, 0.05, 0.9][i % 4], i % 3, i % 2 / 4, 0.9, 1.3 if i % 7 < 2 else 1, biased=i % 5 == 0)
+        for i, row in enumerate(grid)
     ]
     ours, twins = make_state(rows, columns), make_state(rows, columns)
     logits = normal(len(rows), columns, std=3, dtype=torch.float32)
@@ -55,7 +58,10 @@ def test_kernel_chooses_what_sorting_chooses():
         ({}, [0.4, 0.3, 0.2, 0.1]),
         ({"top_k": 3}, [0.4, 0.3, 0.2, 0]),
         ({"top_p": 0.5}, [0.4, 0.3, 0, 0]),
-        ({"top_p": 0.8, "temperature": 0.5}, [0.16, 0.09, 0.04, 0]),
+        ({"top_p": 0.8, "temperature": 0.5}, [0.16, 0.09, 0, 0]),
+        ({"top_p": 0.35, "temperature": 2}, [0.4**0.5, 0.3**0.5, 0, 0]),
+        ({"min_p": 0.4}, [0.4, 0.3, 0.2, 0]),
+        ({"min_p": 0.4, "temperature": 0.5}, [0.16, 0.09, 0, 0]),
     ],
 )
 def test_samples_follow_the_distribution(options, weights):
@@ -80,6 +86,21 @@ def test_penalties_decay_and_presence_does_not(run):
         assert choose(run, logits, state) == [token]
         counts = {i: count / 2 for i, count in counts.items()}
         counts[token] = counts.get(token, 0) + 1
+
+
+@both
+def test_the_repetition_penalty_covers_the_prompt_and_the_other_penalties_do_not(run):
+    logits = normal(1, 16, std=2, dtype=torch.float32)
+    logits -= logits.median()
+    in_prompt, generated = set(logits[0].argsort()[-6::2].tolist()), set()
+    state = make_state([settings(temperature=0, presence=3, repetition=1.8)], 16)
+    state.counts[0, list(in_prompt)] = IN_PROMPT
+    for _ in range(20):
+        scores = logits[0].tolist()
+        for token in in_prompt | generated:
+            scores[token] = min(scores[token] / 1.8, scores[token] * 1.8) - 3 * (token in generated)
+        generated.add(expected := scores.index(max(scores)))
+        assert choose(run, logits, state) == [expected]
 
 
 @both

@@ -23,7 +23,8 @@ def snapshot(tokens, group="00", durable=False):
 class Rig:
     def __init__(self, limits=LIMITS, lead=1, files=None):
         self.limits, self.lead, self.files = limits, lead, files
-        self.scheduler = Scheduler(limits, PIECES, has_files=files is not None)
+        self.scheduler = Scheduler(limits, PIECES, has_files=files is not None, clock=lambda: self.now)
+        self.now = 0.0
         self.states, self.host, self.sampled, self.under_way = {}, {}, {}, []
         self.writes, self.searches = [], []  # that the disk has yet to get to
         self.updates = defaultdict(list)
@@ -62,8 +63,9 @@ class Rig:
         assert sum(len(feed.tokens) for feed in step.feeds) <= self.limits.rows
         assert sum(len(feed.tokens) > 1 for feed in step.feeds) <= self.limits.prompts
         assert len({feed.slot for feed in step.feeds}) == len(step.feeds)
-        self.states |= {slot: [] for slot in step.cleared}
         self.move(step.restored)
+        self.states |= {slot: [] for slot in step.cleared}
+        self.sampled |= {job.slot: job.generated[-1] for job in step.started if job.generated}
         tokens = []
         for slot, position, fed, predict in step.feeds:
             assert len(fed) > 0

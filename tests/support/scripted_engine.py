@@ -17,6 +17,7 @@ class ScriptedEngine:
     """
 
     name = origin = fingerprint = "scripted"
+    failure = None
 
     def __init__(self, script=None, tokenizer=None):
         self.script = script
