@@ -1,5 +1,6 @@
 """One call from a front end, from its submission to its last token."""
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -16,6 +17,8 @@ Leg = tuple[Reply, Request]  # a reply may take several requests, one after anot
 
 INLINE_TOKENS = 8192  # submitting more than this takes an event loop too long
 
+_call_numbers = itertools.count()
+
 
 class Job:
     """The engine requests of one call, and their replies. With a `writer`, its one reply becomes a session's turn.
@@ -27,13 +30,20 @@ class Job:
     """
 
     def __init__(
-        self, engine: Engine, requests: Sequence[Request], replies: Sequence[Reply], writer: Writer | None = None
+        self,
+        engine: Engine,
+        owner: str,
+        requests: Sequence[Request],
+        replies: Sequence[Reply],
+        writer: Writer | None = None,
     ) -> None:
         self.replies = replies
-        self.prompt_size = sum(len(request.prompt) for request in requests)  # what `start` takes time for
+        self.requests = requests
+        # What `start` takes time and memory for. The choices of a prompt share it.
+        self.prompt_size = sum({id(request.prompt): len(request.prompt) for request in requests}.values())
+        self._owner, self._number = owner, next(_call_numbers)
         self.blocked = False
         self._engine = engine
-        self._requests = requests
         self._writer = writer
         self._running: dict[int, Leg] = {}
         self._missed: Leg | None = None
@@ -74,7 +84,7 @@ class Job:
         self._deliver = deliver
         if self._writer:
             self._writer.claim()
-        self._submit(list(zip(self.replies, self._requests, strict=True)))
+        self._submit(list(zip(self.replies, self.requests, strict=True)))
 
     def collect(self) -> list[Reply]:
         """Apply the updates that have arrived, and return the replies that they changed."""
@@ -155,7 +165,10 @@ class Job:
             self._submit([(reply, request)])
 
     def _submit(self, legs: Sequence[Leg]) -> None:
-        requests = [replace(request, merge=not reply.stops_itself) for reply, request in legs]
+        requests = [
+            replace(request, merge=not reply.stops_itself, owner=self._owner, call=self._number)
+            for reply, request in legs
+        ]
         request_ids = self._engine.submit_all(requests, self._deliver)
         self._running.update(zip(request_ids, legs, strict=True))
         if self._closed:  # by another thread, meanwhile
@@ -179,7 +192,7 @@ class Answered(Job):
     """A repeated request, whose reply is known."""
 
     def __init__(self, engine: Engine, reply: Reply) -> None:
-        super().__init__(engine, (), [reply])
+        super().__init__(engine, "", (), [reply])
         self._collected = False
 
     @property

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import struct
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 
 _LENGTH = 32  # hexadecimal digits
@@ -22,6 +22,6 @@ def names_along(name: str, token_ids: Sequence[int], ends: Iterable[int]) -> Ite
     """`name_after` for each of several prefixes, shortest first, in one pass."""
     running, start = hashlib.sha256(name.encode()), 0
     for end in ends:
-        running.update(struct.pack(f"<{end - start}i", *token_ids[start:end]))
+        running.update(array("I", token_ids[start:end]))
         start = end
         yield running.hexdigest()[:_LENGTH]

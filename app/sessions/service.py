@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -17,12 +18,13 @@ from rwkv7.engine.errors import RequestError
 from rwkv7.engine.messages import Request
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.params import Sampling, SamplingParams
+from rwkv7.sessions import resent
 from rwkv7.sessions.catalog import Catalog
 from rwkv7.sessions.context import Context, TakesTime
 from rwkv7.sessions.drafts import ChatDraft, Draft, RawDraft, first_setup
 from rwkv7.sessions.expiry import Expiry
 from rwkv7.sessions.job import Answered, Job
-from rwkv7.sessions.log import Json, Session, make_key
+from rwkv7.sessions.log import Json, Session, Turn, check_turn, make_key
 from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.prefixes import Prefixes
 from rwkv7.sessions.reader import Reader
@@ -96,7 +98,15 @@ class Service:
             return self._job([self._chat_draft(parsed, params, options)], context, n)
         if all(message.role == "system" for message in parsed):
             raise RequestError("a turn of a session needs a user or assistant message", "messages")
-        return self._turn(lambda tools: self._chat_draft(parsed, params, options, tools), context, n)
+
+        def draft_for(session: Session | None) -> Draft:
+            system, rest = split_system(parsed)
+            if session and resent.may_resend_messages(session, rest):
+                rest = resent.new_messages(self.template, self._kept_turns(session, context), rest)
+            head = [] if system is None else [Message("system", system)]
+            return self._chat_draft([*head, *rest], params, options, session.setup.tools if session else ())
+
+        return self._turn(draft_for, context, n)
 
     def complete(
         self,
@@ -116,10 +126,19 @@ class Service:
         if suffix:
             prompts = [self._reader.template.gap(prompt, suffix) for prompt in prompts]
         sampling = raw_sampling(params, response_format, logprobs)
-        drafts = [RawDraft(self._reader, prompt, sampling, score_prompt=score_prompt) for prompt in prompts]
         if context.session_id is None:
+            drafts = [RawDraft(self._reader, prompt, sampling, score_prompt=score_prompt) for prompt in prompts]
             return self._job(drafts, context, n)
-        return self._turn(lambda tools: drafts[0], context, n)
+
+        def draft_for(session: Session | None) -> Draft:
+            prompt = prompts[0]
+            if not isinstance(prompt, str):
+                self._reader.check(prompt)
+            if session and not score_prompt and resent.may_resend_text(self.engine.tokenizer, session, prompt):
+                prompt = resent.new_text(self._kept_turns(session, context), prompt)
+            return RawDraft(self._reader, prompt, sampling, score_prompt=score_prompt)
+
+        return self._turn(draft_for, context, n)
 
     def append(self, context: Context, messages: object = None, text: object = None, *, tools: object = None) -> Job:
         """Read one or the other into a session, as a turn without a reply."""
@@ -135,7 +154,7 @@ class Service:
             draft = RawDraft(self._reader, text, READ_ONLY)
         else:
             raise RequestError("text must be a string", "text")
-        return self._turn(lambda tools: draft, context)
+        return self._turn(lambda session: draft, context)
 
     def respond(
         self, messages: Sequence[Message], params: SamplingParams, context: Context, options: ChatOptions, place: Place
@@ -149,7 +168,7 @@ class Service:
         if not place.source:  # most clients of that API resend their history, and store every response all the same
             (alone,) = self._requests(draft, context, 1)
             request = dataclasses.replace(alone, resume=alone.resume + request.resume, save=alone.save + request.save)
-        return Job(self.engine, [request], [draft.reply(0, writer.prompt_tokens)], writer)
+        return Job(self.engine, context.owner, [request], [draft.reply(0, writer.prompt_tokens)], writer)
 
     def _chat_draft(
         self, messages: Sequence[Message], params: SamplingParams, options: ChatOptions, kept_tools: Sequence[Json] = ()
@@ -169,21 +188,30 @@ class Service:
             for request in self._requests(draft, context, n):
                 requests.append(request)
                 replies.append(draft.reply(len(replies), len(request.prompt)))
-        return Job(self.engine, requests, replies)
+        return Job(self.engine, context.owner, requests, replies)
 
     def _requests(self, draft: Draft, context: Context, n: int) -> list[Request]:
         """Those of one prompt outside a session."""
         state = context.state or ""
         starting_name = self._reader.starting_name(state)
         opening = self._reader.opening(draft.shown(draft.setup(first_setup(draft, context))))
-        prompt, samplings = opening + draft.token_ids, [_for_choice(draft.sampling, choice) for choice in range(n)]
+        prompt = array("I", opening) + array("I", draft.token_ids)
+        samplings = [_for_choice(draft.sampling, choice) for choice in range(n)]
         if draft.score_prompt:  # which reads every token, so it has no use for cached states
             return [Request(prompt, sampling, initial=state or None, score_prompt=True) for sampling in samplings]
         prefixes = Prefixes(context.owner, starting_name, prompt, [len(opening) + at for at in draft.boundaries])
         return prefixes.requests(samplings, state or None, cached=self._prefix_cache, has_sequels=draft.has_sequels)
 
-    def _turn(self, draft_for: Callable[[Sequence[Json]], Draft], context: Context, n: int = 1) -> Job:
-        """`draft_for` takes the tools that the session has so far."""
+    def _kept_turns(self, session: Session, context: Context) -> Sequence[Turn]:
+        if context.at_once:
+            raise TakesTime
+        turn = context.session_turn
+        return self.catalog.turns(
+            session, 0, session.turns if turn is None else check_turn(session.turns, turn, "session_turn")
+        )
+
+    def _turn(self, draft_for: Callable[[Session | None], Draft], context: Context, n: int = 1) -> Job:
+        """`draft_for` takes the session, if it exists."""
         if n != 1:
             raise RequestError("n must be 1 in a session: fork it instead", "n")
         key, attempt, retries = make_key(context.owner, context.session_id), context.attempt, self._desk.retries
@@ -198,10 +226,10 @@ class Service:
             return Answered(self.engine, reply)
         if not session:
             self.catalog.check_room(key.owner)
-        draft = draft_for(session.setup.tools if session else ())
+        draft = draft_for(session)
         writer = Writer(self._desk, session or Session(key, first_setup(draft, context)), draft, context)
         request = writer.request()
-        return Job(self.engine, [request], [draft.reply(0, writer.prompt_tokens)], writer)
+        return Job(self.engine, context.owner, [request], [draft.reply(0, writer.prompt_tokens)], writer)
 
 
 def _for_choice(sampling: Sampling, choice: int) -> Sampling:

@@ -43,6 +43,7 @@ class Writer:
         self._desk = desk
         self._draft = draft
         self._attempt = context.attempt
+        self._owner = context.owner
         setup = draft.setup(session.setup)
         self._setup = setup if context.state is None else dataclasses.replace(setup, state=context.state)
         self._shown = draft.shown(self._setup)
@@ -71,7 +72,7 @@ class Writer:
         request = dataclasses.replace(
             self._from_base(prompt, self._draft.sampling), score_prompt=self._draft.score_prompt
         )
-        return self.with_history(request) if self._history or request.score_prompt else request
+        return self.with_history(request) if self._history or self._needs_every_token() else request
 
     def with_history(self, request: Request) -> Request:
         """The same request from the session's first token on, for when it has ended with STATE_MISSING."""
@@ -129,7 +130,9 @@ class Writer:
         So the recorded reply is read from the checkpoint, in the background. The next turn waits for that state.
         """
         tokens = [*self._base.unread, *token_ids][: mark.position - self._base.position]
-        request = dataclasses.replace(self._from_base(tokens, READ_ONLY), save=(session.snapshot(mark),))
+        request = dataclasses.replace(
+            self._from_base(tokens, READ_ONLY), save=(session.snapshot(mark),), owner=self._owner
+        )
         with contextlib.suppress(EngineError):  # the turn is safe in the log
             self._desk.engine.submit(request, lambda update: None)
         if not request.offset:  # it needs no earlier state, so it would succeed after an erase
@@ -147,7 +150,11 @@ class Writer:
     def _reads_turns(self) -> bool:
         """Whether making the request takes more of the log than the session's record."""
         draft, follows_last = self._draft, self._kept == self._session.turns
-        return draft.begins_with_result or draft.score_prompt or not (follows_last and self._stored_base())
+        return draft.begins_with_result or self._needs_every_token() or not (follows_last and self._stored_base())
+
+    def _needs_every_token(self) -> bool:
+        """Whether the engine must be sent the history's tokens even if it has their state."""
+        return self._draft.score_prompt or self._draft.sampling.repetition_penalty != 1
 
     def _stored_base(self) -> Mark | None:
         reader, session, kept = self._desk.reader, self._session, self._kept

@@ -1,0 +1,88 @@
+"""Clients that send a session's whole history with every turn."""
+
+import pytest
+from scripted_engine import ScriptedEngine
+
+from rwkv7 import RequestError, SamplingParams
+from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.template import TEMPLATES
+from rwkv7.sessions.context import Context
+from rwkv7.sessions.log import LOCAL, Key
+from rwkv7.sessions.service import Service
+
+DEFAULTS, SESSION = SamplingParams(), Context(session_id="s")
+
+
+@pytest.fixture
+def service():
+    return Service(ScriptedEngine(">\nFine."), TEMPLATES["g1"])
+
+
+def said(*texts):
+    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+
+
+def stored(service):
+    return service.catalog.read(Key(LOCAL, "s")).describe()
+
+
+def test_only_the_new_messages_are_stored_and_read(service):
+    history = [{"role": "system", "content": "Be brief."}]
+    for number in range(5):
+        history.append({"role": "user", "content": f"Question {number // 2}"})
+        service.chat(history, DEFAULTS, SESSION).wait()
+        in_session, sent = service.engine.last_prompt, service.engine.generating[-1]
+        service.chat(history, DEFAULTS).wait()
+        assert in_session == service.engine.last_prompt
+        assert number == 0 or len(sent.prompt) < 50
+        history.append({"role": "assistant", "content": [{"type": "text", "text": "<think>Hm.</think> Fine.\n"}]})
+    assert (len(stored(service)["messages"]), stored(service)["turns"]) == (11, 5)
+
+
+def test_a_call_is_recognised_under_another_id_and_spacing(service):
+    service.engine.script = ['\n{"name":"f","arguments":{"x":1}}\n</tool_call>', ">\nFine."]
+    tools = ChatOptions(tools=[{"function": {"name": "f"}}], tool_choice="required")
+    service.chat(said("Go"), DEFAULTS, SESSION, tools).wait()
+    call = {"id": "other", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+    result = {"role": "tool", "tool_call_id": "other", "content": "2"}
+    service.chat([*said("Go"), {"role": "assistant", "tool_calls": [call]}, result], DEFAULTS, SESSION).wait()
+    assert [message["role"] for message in stored(service)["messages"]] == ["user", "assistant", "tool", "assistant"]
+
+
+@pytest.mark.parametrize(
+    ("texts", "same_turns"),
+    [(("A", "Fine.", "B"), 1), (("A", "Fine.", "Edited"), 1), (("A", "Edited", "B", "Fine.", "C"), 0)],
+)
+def test_a_history_that_departs_changes_nothing_until_the_client_says_which_turns_to_replace(
+    service, texts, same_turns
+):
+    for text in "AB":
+        service.chat(said(text), DEFAULTS, SESSION).wait()
+    with pytest.raises(RequestError, match=f"session_turn {same_turns} "):
+        service.chat(said(*texts), DEFAULTS, SESSION)
+    assert stored(service)["messages"] == said("A", "Fine.", "B", "Fine.")
+    service.chat(said(*texts), DEFAULTS, Context(session_id="s", session_turn=same_turns)).wait()
+    assert stored(service)["messages"] == said(*texts, "Fine.")
+
+
+@pytest.mark.parametrize("messages", [said("A"), said("A") + said("B"), said("A again", "Yes.", "B")])
+def test_messages_that_only_look_like_the_start_are_all_new(service, messages):
+    service.chat(said("A"), DEFAULTS, SESSION).wait()
+    service.chat(messages, DEFAULTS, SESSION).wait()
+    assert stored(service)["messages"][2:-1] == messages
+
+
+@pytest.mark.parametrize("form", [str, lambda text: list(text.encode())], ids=["text", "ids"])
+def test_a_raw_prompt_that_begins_with_the_transcript_adds_only_the_rest(service, form):
+    service.engine.script, text = " and on", "It went on"
+    for more in ("", ", still", ""):
+        service.complete([form(text + more)], DEFAULTS, SESSION).wait()
+        text += more + " and on"
+        assert stored(service)["text"] == text
+
+
+def test_the_repetition_penalty_is_given_the_whole_history_although_its_state_is_cached(service):
+    service.chat(said("A"), DEFAULTS, SESSION).wait()
+    service.chat(said("B"), SamplingParams(repetition_penalty=1.2), SESSION).wait()
+    assert list(service.engine.generating[-1].prompt) == service.engine.prompts[-1]
+    assert service.engine.resumed[-1] > 0
