@@ -55,7 +55,7 @@ class FairQueue:
         return _fewest_slots_first(owners, self._owner_slots)
 
     def over_share(self, claimant: Job) -> Iterator[Job]:
-        """Yield the sequences of an owner with two slots more than the claimant's, or else of such a call of its own."""
+        """Yield the sequences of an owner, or else of a fellow call, that has two slots more than the claimant's."""
         owner = max(self._owner_slots, key=self._owner_slots.__getitem__)
         if self._owner_slots[owner] >= self.owner_slots(claimant) + 2:
             yield from reversed(max(self._holding[owner].values(), key=len).values())
