@@ -27,6 +27,7 @@ def chat(
     system: Annotated[str | None, Option("--system", metavar="TEXT", help="The system message.")] = None,
     data_dir: options.DataDirOption = None,
     session_store: options.SessionStoreOption = None,
+    allow_lossy_store: options.AllowLossyStoreOption = False,
     state_store: options.StateStoreOption = None,
     disk_cache: options.DiskCacheOption = None,
     max_tokens: options.MaxTokensOption = None,
@@ -60,7 +61,12 @@ def chat(
     )
     if sys.stdin is None:
         raise RequestError("Standard input is closed, so there is nothing to answer.")
-    sessions = SessionOptions(data_dir=data_folder(data_dir), session_store=session_store, state_store=state_store)
+    sessions = SessionOptions(
+        data_dir=data_folder(data_dir),
+        session_store=session_store,
+        allow_lossy_store=allow_lossy_store,
+        state_store=state_store,
+    )
     if session is not None:
         _check_session(sessions, session)
     with closing(Service.load(engine_options, template, sessions)) as service:

@@ -4,25 +4,28 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option, Typer
 
-from rwkv7.cli.options import DataDirOption, SessionStoreOption, StateStoreOption
+from rwkv7.cli.options import AllowLossyStoreOption, DataDirOption, SessionStoreOption, StateStoreOption
 from rwkv7.cli.terminal import notice, printable
 from rwkv7.cli.transcript import count, transcript
 from rwkv7.engine.errors import RequestError
-from rwkv7.sessions.log import LOCAL, Session, make_key
+from rwkv7.private_files import make_descriptor_private, private_opener
+from rwkv7.sessions.log import LOCAL, DamagedSession, Session, make_key
 
 if TYPE_CHECKING:
     from rwkv7.sessions.catalog import Catalog
 
-sessions = Typer(help="List, show, export, import and delete saved sessions.", no_args_is_help=True)
+sessions = Typer(
+    help="List, show, export, import and delete saved sessions and stored responses.", no_args_is_help=True
+)
 
 _STREAM = Path("-")
+_DAMAGED = "(damaged: it can only be deleted)"
 
 
 def _owner(name: str) -> str:
@@ -54,7 +57,7 @@ def list_(
 ) -> None:
     """List the sessions, the latest first."""
     with _catalog(data_dir, session_store, state_store) as catalog:
-        found = sorted(_every_session(catalog, owner), key=lambda session: session.updated, reverse=True)
+        found = sorted(catalog.every(owner), key=lambda session: session.updated, reverse=True)
     if as_json:
         print(json.dumps([session.describe() for session in found], indent=2))
     elif not found and owner != LOCAL:
@@ -80,6 +83,7 @@ def show(
     """Print a session's transcript."""
     with _catalog(data_dir, session_store, state_store) as catalog:
         described = catalog.read(make_key(owner, session_id, "the id")).describe()
+    _keep_output_private()
     if as_json:
         print(json.dumps(described, indent=2))
     else:
@@ -103,6 +107,7 @@ def export(
     with _catalog(data_dir, session_store, state_store) as catalog:
         data = catalog.export(make_key(owner, session_id, "the id"))
     if file == _STREAM:
+        _keep_output_private()
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
     else:
@@ -120,6 +125,7 @@ def import_(
     data_dir: DataDirOption = None,
     session_store: SessionStoreOption = None,
     state_store: StateStoreOption = None,
+    allow_lossy_store: AllowLossyStoreOption = False,
 ) -> None:
     """Make a new session from an export."""
     if file == _STREAM and session_id is None:
@@ -132,7 +138,7 @@ def import_(
         key = make_key(owner, file.stem, "Give an id after the file's name. An id")
     else:
         key = make_key(owner, session_id, "the id")
-    with _catalog(data_dir, session_store, state_store) as catalog:
+    with _catalog(data_dir, session_store, state_store, allow_lossy_store) as catalog:
         session = catalog.restore(key, data)
     notice(f"Imported {key.id}, with {count(session.turns, 'turn')}.")
 
@@ -149,39 +155,102 @@ def delete(
     keys = [make_key(owner, session_id, "the id") for session_id in dict.fromkeys(session_ids)]
     with _catalog(data_dir, session_store, state_store) as catalog:
         for key in keys:
-            catalog.load(key)  # so that one mistyped id erases nothing
+            catalog.entry(key)  # so that one mistyped id erases nothing
         for key in keys:
             catalog.delete(key)
     notice(f"Erased {count(len(keys), 'session')}.")
 
 
-def _catalog(data_dir: str | None, session_store: str | None, state_store: str | None) -> "closing[Catalog]":
+@sessions.command("list-responses")
+def list_stored_responses(
+    as_json: JsonOption = False,
+    owner: OwnerOption = LOCAL,
+    data_dir: DataDirOption = None,
+    session_store: SessionStoreOption = None,
+    state_store: StateStoreOption = None,
+) -> None:
+    """List what /v1/responses has stored, the latest first."""
+    from rwkv7.sessions.response_list import list_responses
+
+    with _catalog(data_dir, session_store, state_store) as catalog:
+        found = [listed.summary for listed in list_responses(catalog, owner)]
+    found.sort(key=lambda summary: summary["created_at"])
+    found.reverse()  # which also puts the later of two in one second first
+    if as_json:
+        print(json.dumps(found, indent=2))
+    elif not found:
+        notice(f"{owner} has no stored responses.")
+    else:
+        width = max(len(summary["id"]) for summary in found)
+        print(f"{'ID':{width}}  {'CREATED':16}  TITLE")
+        for summary in found:
+            title = _DAMAGED if summary.get("damaged") else printable(summary["title"])
+            print(f"{summary['id']:{width}}  {_minute(summary['created_at'])}  {title}".rstrip())
+
+
+@sessions.command("delete-responses")
+def delete_stored_responses(
+    response_ids: Annotated[list[str] | None, Argument(metavar="[ID]...", help="The responses to erase.")] = None,
+    everything: Annotated[bool, Option("--all", help="Erase all of the owner's stored responses.")] = False,
+    owner: OwnerOption = LOCAL,
+    data_dir: DataDirOption = None,
+    session_store: SessionStoreOption = None,
+    state_store: StateStoreOption = None,
+) -> None:
+    """Erase stored responses. The text of one stays for as long as a later response continues it."""
+    from rwkv7.sessions.response_list import delete_all_responses
+    from rwkv7.sessions.responses import UnknownResponse, delete_response, locate
+
+    ids = list(dict.fromkeys(response_ids or ()))
+    if bool(ids) == everything:
+        raise RequestError("Give either the ids of responses or --all.")
+    # Erasing one may rewrite its chain, but adds no turn that a store could lose.
+    with _catalog(data_dir, session_store, state_store, allow_lossy_store=True) as catalog:
+        for response_id in ids:
+            locate(catalog, owner, response_id)  # so that one mistyped id erases nothing
+        for response_id in ids:
+            with suppress(UnknownResponse):  # a damaged chain goes as a whole
+                delete_response(catalog, owner, response_id)
+        erased = delete_all_responses(catalog, owner)[0] if everything else len(ids)
+    notice(f"Erased {count(erased, 'response')}.")
+
+
+def _catalog(
+    data_dir: str | None, session_store: str | None, state_store: str | None, allow_lossy_store: bool = False
+) -> "closing[Catalog]":
     from rwkv7.sessions.catalog import Catalog
     from rwkv7.sessions.options import SessionOptions, data_folder
 
-    options = SessionOptions(data_dir=data_folder(data_dir), session_store=session_store, state_store=state_store)
+    options = SessionOptions(
+        data_dir=data_folder(data_dir),
+        session_store=session_store,
+        state_store=state_store,
+        allow_lossy_store=allow_lossy_store,
+    )
     return closing(Catalog.without_model(options))
 
 
-def _every_session(catalog: "Catalog", owner: str) -> Iterator[Session]:
-    """By id, since a server's turns would change any other order between pages."""
-    after, more = None, True
-    while more:
-        page, more = catalog.page(owner, after)
-        yield from page
-        after = page[-1].key if page else None
-
-
 def _row(session: Session) -> tuple[str, ...]:
+    if isinstance(session, DamagedSession):
+        return session.key.id, "?", "?", "?", _minute(session.updated), _DAMAGED
     fields = session.describe()
-    updated = time.strftime("%Y-%m-%d %H:%M", time.localtime(session.updated))
     sizes = f"{fields['turns']:,}", f"{fields['tokens']:,}"
-    return fields["id"], fields["kind"], *sizes, updated, printable(fields["title"])
+    return fields["id"], fields["kind"], *sizes, _minute(session.updated), printable(fields["title"])
+
+
+def _minute(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(timestamp))
+
+
+def _keep_output_private() -> None:
+    """The shell makes the file of `> FILE`, as a rule readable by all."""
+    with suppress(OSError):  # it may have no descriptor
+        make_descriptor_private(sys.stdout.fileno())
 
 
 def _write_new(file: Path, data: bytes) -> None:
     try:
-        stream = file.open("xb")
+        stream = open(file, "xb", opener=private_opener)  # noqa: SIM115
         try:
             with stream:
                 stream.write(data)

@@ -1,10 +1,15 @@
 """`rwkv7 chat --session` and `rwkv7 sessions`, against the Python API on the same data folder."""
 
+import contextlib
 import json
+import shutil
+import sqlite3
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
+from backends import Valkey
 from random_model import write_random_model
 from server import RWKV7, environment
 
@@ -13,6 +18,7 @@ from rwkv7.sessions.catalog import Catalog
 from rwkv7.sessions.log import Key, Session, Setup
 from rwkv7.sessions.options import SessionOptions
 
+SAMPLE = Path(__file__).parents[1] / "data/formats/1"
 EXACT = {"device": "cpu", "dtype": "float32"}
 
 
@@ -244,3 +250,56 @@ def test_an_error_is_one_line_and_changes_nothing(run, llm, tmp_path, arguments,
     assert (status, out, err.count("\n")) == (1, "", 1) and cause in err
     assert stored(llm) == {"ada": [user("Hi")]}
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir() if file.is_file()} == files
+
+
+@pytest.fixture(params=["sqlite", pytest.param("valkey", marks=pytest.mark.replicas)])
+def released(request, data, monkeypatch):
+    """What the first release stored, in either store. Gives its one response."""
+    shutil.copytree(SAMPLE / "data", data)
+    with contextlib.ExitStack() as stack:
+        if request.param == "valkey":
+            shutil.copytree(SAMPLE / "valkey", data.parent / "valkey/appendonlydir")
+            monkeypatch.setenv("RWKV7_SESSION_STORE", stack.enter_context(closing(Valkey(data.parent / "valkey"))).url)
+        yield json.loads((SAMPLE / "expected.json").read_text())["response"]["id"]
+
+
+@pytest.mark.parametrize("everything", [False, True])
+def test_stored_responses_are_listed_and_erased(run, released, everything):
+    def ids(*options):
+        return [each["id"] for each in json.loads(run("sessions", "list-responses", "--json", *options)[1])]
+
+    before, sessions = ids(), run("sessions", "list")
+    assert released in before and released in run("sessions", "list-responses")[1] and not ids("--owner", "bob")
+    for wrong in ([], [released, "--all"], [released, "resp_typo"], [released, "--owner", "bob"]):
+        assert run("sessions", "delete-responses", *wrong)[0] != 0 and ids() == before
+    assert run("sessions", "delete-responses", *(["--all"] if everything else before))[0] == 0
+    assert not ids() and run("sessions", "list") == sessions
+
+
+def test_a_damaged_session_is_listed_and_deleted(run, data):
+    shutil.copytree(SAMPLE / "data", data)
+    with closing(sqlite3.connect(data / "sessions.sqlite3")) as connection, connection:
+        connection.execute("UPDATE sessions SET record = '{' WHERE id = 'chat'")
+    assert run("sessions", "list")[1].count("damaged") == 1
+    assert "damaged record" in run("sessions", "show", "chat")[2]
+    assert run("sessions", "delete", "chat")[0] == 0 and "chat " not in run("sessions", "list")[1]
+    assert len(list(data.glob("states/*/*/*"))) == 2
+
+
+def test_an_export_is_private_also_where_the_shell_made_the_file(run, data, tmp_path):
+    shutil.copytree(SAMPLE / "data", data)
+    assert run("sessions", "export", "chat", "named")[0] == 0
+    with open("redirected", "wb") as output:
+        (tmp_path / "redirected").chmod(0o644)
+        command = [*RWKV7, "sessions", "export", "chat", "-", "--data-dir", data]
+        subprocess.run(command, stdout=output, env=environment(), check=True)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("named", "redirected")] == [0o600, 0o600]
+
+
+@pytest.mark.replicas
+def test_an_import_into_a_lossy_store_has_to_be_meant(run, data, valkey, monkeypatch):
+    valkey.client.config_set("appendfsync", "no")
+    command = ["sessions", "import", SAMPLE / "export.safetensors", "ada", "--session-store", valkey.url]
+    assert "--allow-lossy-store" in run(*command)[2]
+    monkeypatch.setenv("RWKV7_ALLOW_LOSSY_STORE", "1")
+    assert run(*command)[0] == 0
