@@ -137,8 +137,8 @@ class Database:
         """Finish scrubs that had to wait, and keep `failure` up to date while nobody writes."""
         starting = True
         while not self._closed.wait(_UPKEEP_SECONDS):
-            try:
-                with _explained(), self._lock:
+            with suppress(StoreError), self._noting_failure():
+                with self._lock:
                     if starting:  # a killed process may have left deleted text
                         starting = False
                         self._open_existing(path)
@@ -147,8 +147,6 @@ class Database:
                     self.check()
                 if self._needs_scrub:
                     self.scrub()
-            except StoreError as error:
-                self.failure = str(error)
 
     def _inspect(self, path: Path) -> None:
         self._disconnect_if_replaced()
@@ -218,15 +216,22 @@ class Database:
             with _transaction(self._open()) as connection:
                 return write(connection)
 
-        try:
+        with self._noting_failure():
             result = self._with_room(attempt)
             if self._disconnect_if_replaced():
                 raise StoreError("The data folder was removed or replaced while this was being recorded. Try again.")
-        except StoreError as error:
-            self.failure = str(error)
-            raise
         self.failure = None
         return result
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            with _explained():
+                yield
+        except StoreError as error:
+            self.failure = str(error)
+            self._needs_scrub = True  # a failed commit leaves its pages in the write-ahead log, taking up space
+            raise
 
     def _with_room(self, action: Callable[[], T]) -> T:
         """Repeat a failed action for as long as space can be freed. A full disk shows as several kinds of error."""
@@ -261,11 +266,12 @@ class Database:
     def _open_existing(self, path: Path) -> bool:
         """Open the file if there is one, and say if there is."""
         self._disconnect_if_replaced()
-        try:
-            path.stat()  # not `exists`, which would hide that the data folder is a file
-        except FileNotFoundError:
-            return False
-        self._with_room(self._open)
+        with self._noting_failure():
+            try:
+                path.stat()  # not `exists`, which would hide that the data folder is a file
+            except FileNotFoundError:
+                return False
+            self._with_room(self._open)
         return True
 
     def _open(self) -> sqlite3.Connection:
@@ -275,7 +281,7 @@ class Database:
             return self._writer
         if self._path:
             database_file.create_private(self._path)
-        opened = self._path and database_file.inode(self._path)  # first, so that a swap from here on is noticed
+        opened = database_file.inode(self._path) if self._path else None  # first, so that any later swap is noticed
         connection = self._connect()
         try:
             self._prepare(connection)

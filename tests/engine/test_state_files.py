@@ -165,3 +165,15 @@ def test_the_files_used_longest_ago_make_room(tmp_path):
 def test_only_hex_names_a_folder(tmp_path, group):
     with pytest.raises(ValueError, match="cannot name a state"):
         StateFolder(tmp_path).erase(group)
+
+
+def test_files_and_folders_are_private_and_older_ones_become_so(tmp_path):
+    (older := tmp_path / "data/states/bb/bb/01.safetensors").parent.mkdir(parents=True)
+    older.touch()
+    older.chmod(0o644)
+    for root in (tmp_path / "data/states", tmp_path / "new/states"):
+        folder = StateFolder(root)
+        folder.open_group("aa")
+        folder.write(Snapshot(9, "aa", "01"), STATE)
+    private = [older, older.parent, tmp_path / "new", *(tmp_path / "new").rglob("*")]
+    assert [path.stat().st_mode & 0o077 for path in private] == [0] * 7

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 from scripted_engine import ScriptedEngine
+from stored import on_disk, said, say, serving
 
 from rwkv7 import SamplingParams
 from rwkv7.chat.messages import Message
@@ -14,6 +15,7 @@ from rwkv7.sessions.context import Context
 from rwkv7.sessions.errors import TooManySessions
 from rwkv7.sessions.log import LOCAL
 from rwkv7.sessions.options import SessionOptions
+from rwkv7.sessions.response_list import page_responses
 from rwkv7.sessions.responses import UnknownResponse
 from rwkv7.sessions.service import Service
 
@@ -154,3 +156,42 @@ def test_a_stored_response_without_a_parent_uses_the_prefix_cache(service):
     for _ in range(2):
         respond(service, "A question that is long enough to be cached")
     assert service.engine.resumed[0] == 0 < service.engine.resumed[1]
+
+
+def test_pages_list_each_response_once_even_as_they_are_deleted(service, options, monkeypatch):
+    monkeypatch.setattr("rwkv7.sessions.response_list.PAGE", 2)
+    made = {"a": respond(service, "a"), "alone": respond(service, "alone")}
+    for text, previous in ["ba", "cb", "xa"]:
+        made[text] = respond(service, text, made[previous])
+    respond(service, "theirs", owner="bob")
+    with closing(open_service(options)) as other:  # the later of two processes has to start a spare chain
+        racing = {text: prepare(each, text, made["c"]) for text, each in [("won", service), ("lost", other)]}
+        for text, (response_id, job) in racing.items():
+            made[text] = response_id
+            job.wait()
+    seen, after, more = [], None, True
+    while more:
+        (listed,), more = page_responses(service.catalog, LOCAL, after, 1)
+        seen.append((listed.summary["title"], listed.summary["id"]))
+        service.responses.delete(LOCAL, listed.summary["id"])
+        after = listed.cursor
+    assert sorted(seen) == sorted(made.items())
+
+
+def test_all_of_one_owners_responses_are_erased_and_nothing_else(options):
+    with closing(open_service(options)) as service:
+        theirs = respond(service, "theirs", owner="bob")
+        root = respond(service, "SECRET")
+        ours = [root, respond(service, "b", root), respond(service, "c", root)]
+    with serving(options) as http:
+        say(http, "Hello")
+        assert [http.delete(path).status_code for path in ("/v1/responses", "/v1/responses?all=false")] == [400, 400]
+        assert [http.get(f"/v1/responses?{query}").status_code for query in ("limit=0", "after=x")] == [400, 400]
+        page = http.get("/v1/responses?limit=2").json()
+        rest = http.get(f"/v1/responses?after={page['last_id']}").json()
+        assert (page["has_more"], rest["has_more"]) == (True, False)
+        assert sorted(each["id"] for each in page["data"] + rest["data"]) == sorted(ours)
+        assert http.delete("/v1/responses?all=true").json() == {"object": "list", "count": 3, "deleted": True}
+        assert http.get("/v1/responses").json()["data"] == [] and said(http) == ["Hello"]
+    with closing(open_service(options)) as service:
+        assert service.responses.note("bob", theirs) and not on_disk(options.data_dir, "SECRET")
