@@ -1,5 +1,6 @@
 """Text to token ids and back. Nothing here imports torch, so a process that only handles text stays light."""
 
+import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -28,23 +29,24 @@ class Tokenizer(ABC):
         """
         ids: list[int] = []
         for part in self._encode_in_windows(text):
-            ids += part
+            ids += map(self._shared_ids.__getitem__, part)
             if limit is not None and len(ids) > limit:
                 raise TooManyTokens
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Broken characters become U+FFFD, and ids outside `pieces` give nothing."""
-        pieces = self.pieces
-        return b"".join([pieces[i] for i in ids if 0 <= i < len(pieces)]).decode(errors="replace")
+        pieces, data = self.pieces, io.BytesIO()
+        data.writelines(pieces[i] for i in ids if 0 <= i < len(pieces))  # `join` would take 80 bytes for each
+        return data.getvalue().decode(errors="replace")
 
-    def _encode_in_windows(self, text: str) -> Iterator[Iterable[int]]:
+    def _encode_in_windows(self, text: str) -> Iterator[list[int]]:
         """Yield the ids a window at a time, since the library takes tens of bytes for each byte that it is given."""
         start, size = 0, WINDOW
         while start + size < len(text):
             window = text[start : start + size]
             ids, length = self._encode_start(window)
-            yield map(self._shared_ids.__getitem__, ids)
+            yield ids
             start += length
             size = WINDOW if length else 2 * size
         yield self._encode(_without_surrogates(text[start:]))

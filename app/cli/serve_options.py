@@ -112,11 +112,20 @@ MaxSchema = Annotated[int, _size("--max-schema", "The most JSON in a request's t
 MaxHeaders = Annotated[int, _size("--max-headers", "The most bytes in a request's headers.", Limits.max_headers)]
 MaxNesting = Annotated[int, _count("--max-nesting", "The most levels of JSON in a body.", Limits.max_nesting)]
 MaxPromptTokens = Annotated[int | None, _count("--max-prompt-tokens", "The longest prompt, with its history.")]
+MaxRequestTokens = Annotated[
+    int, _count("--max-request-tokens", "The most tokens that one request brings, without a session's history.")
+]
 MaxN = Annotated[int, _count("--max-n", "The most choices for each prompt.", MAX_CHOICES)]
 MaxStops = Annotated[int, _count("--max-stops", "The most stop strings.", Limits.max_stops)]
 MaxSessions = Annotated[int, _count("--max-sessions", "The most sessions of one owner.")]
 MaxPending = Annotated[int, _count("--max-pending", "The queue's depth: the most sequences that run or wait.")]
 MaxPendingTokens = Annotated[int, _count("--max-pending-tokens", "The most prompt tokens that run or wait.")]
+MaxPendingBytes = Annotated[
+    int, _size("--max-pending-bytes", "Memory for the bodies of all requests together.", Limits.max_pending_bytes)
+]
+MaxResults = Annotated[
+    int, _size("--max-results", "Memory for the tokens and log-probabilities of all replies.", Limits.max_results)
+]
 
 ClientTimeout = Annotated[
     float, _time("--client-timeout", "Drop a client that stops sending or reading for this long.")

@@ -11,15 +11,15 @@ from starlette.responses import Response
 
 from rwkv7 import web
 from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.server.bodies import Bodies
 from rwkv7.server.calls import answer, attempt_of, owner_of, read_body
-from rwkv7.server.clerk import Clerk
 from rwkv7.server.dialects.body import Body
 from rwkv7.server.dialects.choices import ChatBody, CompletionBody
 from rwkv7.server.dialects.messages import MessagesBody
 from rwkv7.server.dialects.responses import ResponsesBody
 from rwkv7.server.errors import handle_error, json_response
 from rwkv7.server.front import Front
-from rwkv7.server.limits import Gate, Overloaded, ShuttingDown
+from rwkv7.server.limits import Overloaded, ShuttingDown
 from rwkv7.server.metrics import Metrics
 from rwkv7.server.models import Models
 from rwkv7.server.reference.routes import add_reference_routes
@@ -28,7 +28,6 @@ from rwkv7.server.response import JobResponse, Shared
 from rwkv7.server.session_routes import add_session_routes
 from rwkv7.server.settings import Limits, Settings
 from rwkv7.server.token_routes import add_token_routes
-from rwkv7.server.waker import Waker
 from rwkv7.sessions.context import Context, TakesTime
 from rwkv7.sessions.errors import StoreError
 from rwkv7.sessions.service import Service
@@ -44,7 +43,7 @@ def create_app(
     service: Service,
     served_name: str,
     settings: Settings = _DEFAULTS,
-    gate: Gate | None = None,
+    shared: Shared | None = None,
     log: RequestLog | None = None,
 ) -> FastAPI:
     app = FastAPI(title="rwkv7", openapi_url=None)
@@ -52,7 +51,8 @@ def create_app(
         app.add_exception_handler(kind, handle_error)
 
     limits = settings.limits
-    shared, metrics = Shared(gate or Gate(limits), Waker(), Clerk()), Metrics(service.engine)
+    shared, metrics = shared or Shared.create(settings), Metrics(service.engine)
+    app.state.bodies = Bodies(limits.max_pending_bytes)
     models = Models([served_name, *settings.more_names], service.engine)
     routes = _Routes(service, models, shared, limits)
     app.add_route("/v1/chat/completions", routes.chat, methods=["POST"])
@@ -65,7 +65,7 @@ def create_app(
     app.add_route("/health", routes.health, methods=["GET"])
     app.add_route("/metrics", metrics.respond, methods=["GET"])
     add_session_routes(app, service, shared, limits)
-    add_token_routes(app, service.engine, limits)
+    add_token_routes(app, service, models, limits)
     add_reference_routes(app)
     web.add_routes(app)
     # `add_middleware` would put it inside the layer that answers with 500.
@@ -97,7 +97,8 @@ class _Routes:
 
         def count() -> object:
             body = MessagesBody.parse(data, self._limits)
-            job, _ = body.prepare(self._service, self._context(request, body), self._models.name)
+            context = replace(self._context(request, body), max_prompt_tokens=None)  # a longer one is worth counting
+            job, _ = body.prepare(self._service, context, self._models.name)
             return {"input_tokens": job.replies[0].prompt_tokens}
 
         return await answer(count)
@@ -129,7 +130,8 @@ class _Routes:
     def _prepare(self, request: Request, body: Body, *, at_once: bool = False) -> Response:
         context = self._context(request, body)
         if context.session_id is None:
-            self._shared.gate.check()  # spares the tokenising; a turn is refused later, once it is known as an attempt
+            # This spares the tokenising. A turn is refused later, once it is known as an attempt.
+            self._shared.gate.check(context.owner)
         else:
             context = replace(context, attempt=attempt_of(request, body.given()), at_once=at_once)
         job, wire = body.prepare(self._service, context, body.model or self._models.name)
@@ -145,4 +147,6 @@ class _Routes:
             session_turn=body.session_turn,
             state=self._models.state_for(body.model, body.state, _STAND_INS.get(type(body), ())),
             add_special_tokens=body.add_special_tokens is not False,
+            max_prompt_tokens=self._limits.max_prompt_tokens,
+            max_request_tokens=self._limits.max_request_tokens,
         )

@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable, Mapping
 
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from rwkv7.engine.errors import RequestError
+from rwkv7.server.bodies import Bodies, check_length
 from rwkv7.server.errors import json_response
 from rwkv7.server.exchange import Exchange
-from rwkv7.server.limits import TooLarge
 from rwkv7.sessions.names import digest
 from rwkv7.sessions.retries import Attempt
 
@@ -28,19 +28,9 @@ async def read_body(request: Request, limit: int) -> bytes:
     is_json = request.headers.get("content-type", "").lower().startswith("application/json")
     if "origin" in request.headers and request.method == "POST" and not is_json:
         raise RequestError("a request from a browser needs Content-Type: application/json", "Content-Type")
-    chunks, size = [], int(request.headers.get("content-length", 0))
-    if size <= limit:
-        size = 0
-        try:
-            async for chunk in request.stream():
-                if (size := size + len(chunk)) > limit:
-                    break
-                chunks.append(chunk)
-        except ClientDisconnect:
-            raise RequestError("the request body was cut off") from None
-    if size > limit:
-        raise TooLarge(f"the request body is larger than the limit of {limit} bytes")
-    return b"".join(chunks)
+    check_length(int(request.headers.get("content-length", 0)), limit)
+    bodies: Bodies = request.app.state.bodies
+    return await bodies.read(request.receive, Exchange.of(request.scope), limit)
 
 
 async def answer(work: Callable[[], object]) -> Response:

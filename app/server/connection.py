@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, with the two bounds that it lacks: on a client's silence, and on a request's head."""
+"""uvicorn's HTTP connection, with bounds on a client's silence, on its headers and on what it leaves unread."""
 
 import asyncio
 import sys
@@ -10,16 +10,39 @@ _ARRIVAL_SECONDS = 1
 _CHECKS = 4  # in each timeout
 
 
+class Unsent:
+    """Bounds the bytes that all connections hold for clients that read slowly or not at all."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._sizes: dict[asyncio.Transport, int] = {}  # when each fell behind
+        self._total = 0
+
+    def add(self, transport: asyncio.Transport) -> None:
+        """Count a connection that has fallen behind. To make room, drop the others that are furthest behind."""
+        size = transport.get_write_buffer_size()
+        while self._sizes and self._total + size > self._limit:
+            furthest = max(self._sizes, key=self._sizes.__getitem__)
+            self.discard(furthest)
+            furthest.abort()
+        self._sizes[transport] = size
+        self._total += size
+
+    def discard(self, transport: asyncio.Transport) -> None:
+        self._total -= self._sizes.pop(transport, 0)
+
+
 class Connection(HttpToolsProtocol):
     """Is dropped if its client stops sending its request, or stops reading the response. That cancels the request.
 
     Nothing is done for each write: a timer looks at what has moved since it last did.
     """
 
-    def __init__(self, *args: Any, client_timeout: float, max_headers: int, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, client_timeout: float, max_headers: int, unsent: Unsent, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._interval = client_timeout / _CHECKS
         self._max_headers = max_headers
+        self._unsent = unsent
         self._receiving = True
         self._head_size = 0  # all since the last piece of a body, as more headers may follow a chunked one
         self._moves = 0
@@ -32,6 +55,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        self._unsent.discard(self.transport)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -54,7 +78,12 @@ class Connection(HttpToolsProtocol):
         self._receiving, self._head_size = False, 0
         super().on_message_complete()
 
+    def pause_writing(self) -> None:
+        self._unsent.add(self.transport)
+        super().pause_writing()
+
     def resume_writing(self) -> None:
+        self._unsent.discard(self.transport)
         self._moves += 1
         super().resume_writing()
 

@@ -22,6 +22,7 @@ from rwkv7.sessions.errors import (
     UnknownSession,
     UnknownState,
 )
+from rwkv7.sessions.resent import HistoryDiffers
 from rwkv7.sessions.responses import UnknownResponse
 
 
@@ -40,6 +41,7 @@ _KNOWN: tuple[tuple[type[Exception], int, str | None], ...] = (
     (TooLarge, 413, "request_too_large"),
     (Overloaded, 429, "overloaded"),
     (TooManySessions, 429, "too_many_sessions"),
+    (HistoryDiffers, 409, "history_differs"),
     (SessionConflict, 409, "session_conflict"),
     (SessionExists, 409, "session_exists"),
     (PromptTooLong, 400, "context_length_exceeded"),
@@ -56,6 +58,7 @@ _HEADERS: dict[type[Exception], Mapping[str, str]] = {
     Unauthorized: {"www-authenticate": "Bearer"},
     Overloaded: {"retry-after": "1"},
     TooManySessions: {"retry-after": "60", "x-should-retry": "false"},
+    HistoryDiffers: {"x-should-retry": "false"},
     SessionExists: {"x-should-retry": "false"},
 }
 _ANTHROPIC_TYPES = {

@@ -1,7 +1,7 @@
 """One request and its response, as the log and the metrics see them."""
 
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.types import Message, Scope, Send
 
@@ -20,6 +20,10 @@ class Exchange:
     replies: Sequence[Reply] = ()
     n = 1  # replies for each prompt
     first_token_seconds: float | None = None  # of a stream
+
+    # For giving back what a large body holds. Each is called once.
+    on_prepared: Callable[[], None] | None = None  # when its job is ready to start, or its response is
+    on_end: Callable[[], None] | None = None
 
     # Known after `end`.
     seconds = 0.0
@@ -40,16 +44,25 @@ class Exchange:
 
     def send(self, message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
+            self.note_prepared()
             self.status = message["status"]
             message["headers"] = headers = [*message["headers"], (b"x-request-id", self.id)]
             if self.scope["path"].startswith("/v1/messages"):
                 headers.append((b"request-id", self.id))  # where Anthropic's clients look
         return self.send_body(message)
 
+    def note_prepared(self) -> None:
+        if self.on_prepared:
+            self.on_prepared()
+            self.on_prepared = None
+
     def note_first_token(self) -> None:
         self.first_token_seconds = time.perf_counter() - self._started
 
     def end(self) -> None:
+        self.note_prepared()
+        if self.on_end:
+            self.on_end()
         self.seconds = time.perf_counter() - self._started
         del self.scope[_IN_SCOPE]  # or the replies would stay in a cycle until the next collection
         for reply in self.replies:

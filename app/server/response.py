@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -15,7 +15,9 @@ from rwkv7.server.clerk import Clerk
 from rwkv7.server.dialects.wire import Wire, compact, compact_in_steps
 from rwkv7.server.errors import code_of
 from rwkv7.server.exchange import Exchange
-from rwkv7.server.limits import Gate
+from rwkv7.server.limits import Gate, Overloaded
+from rwkv7.server.settings import Settings
+from rwkv7.server.sweep import Sweep
 from rwkv7.server.waker import Waker
 from rwkv7.sessions.job import INLINE_TOKENS, Job
 
@@ -25,6 +27,7 @@ _STREAM_HEADERS = (
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 )
 _INLINE_SCORES = 64  # writing the log-probabilities of more tokens than this takes the event loop too long
+_SWEEPS_PER_KEEP_ALIVE = 5
 
 
 class Shared(NamedTuple):
@@ -33,14 +36,22 @@ class Shared(NamedTuple):
     gate: Gate
     waker: Waker
     clerk: Clerk
+    sweep: Sweep
+
+    @classmethod
+    def create(cls, settings: Settings) -> Self:
+        sweep = Sweep(settings.keep_alive / _SWEEPS_PER_KEEP_ALIVE)
+        return cls(Gate(settings.limits, sweep), Waker(), Clerk(), sweep)
 
 
 class JobRunner:
     """Takes a job's steps in the event loop. If the client leaves, it cancels the job and raises `ClientDisconnect`."""
 
     def __init__(self, job: Job, shared: Shared, receive: Receive) -> None:
+        self.silent_sweeps = 0  # for a stream: since its last event
         self._job = job
         self._clerk = shared.clerk
+        self._sweep = shared.sweep
         self._receive = receive
         self._news = asyncio.Event()
         self._wake = shared.waker.setter(self._news)
@@ -64,13 +75,19 @@ class JobRunner:
                 await asyncio.to_thread(self._job.start, self._wake, streaming=streaming)
             else:
                 self._job.start(self._wake, streaming=streaming)
+            if streaming:
+                self._sweep.add(self._count_silence)
             yield
         finally:
+            self._sweep.discard(self._count_silence)
             self._job.close()
             watcher.cancel()
 
     async def advance(self) -> list[Reply]:
-        """Wait for replies to change. When the last one ends, its turn is committed before this returns."""
+        """Wait for replies to change, or for a keep-alive to be due.
+
+        When the last reply ends, its turn is committed before this returns.
+        """
         await self._news.wait()
         self._news.clear()
         if self._interruption:
@@ -79,6 +96,11 @@ class JobRunner:
         if job.blocked:
             await (self._clerk.commit(job) if job.can_share_commit else asyncio.to_thread(job.proceed))
         return changed
+
+    def _count_silence(self) -> None:
+        self.silent_sweeps += 1
+        if self.silent_sweeps >= _SWEEPS_PER_KEEP_ALIVE:
+            self._wake()
 
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -108,7 +130,7 @@ class JobResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         runner, exchange = JobRunner(self._job, self._shared, receive), Exchange.of(scope)
         try:
-            with self._shared.gate.holding(self._job, runner.interrupt):
+            with self._shared.gate.holding(self._job, runner.interrupt, exchange):
                 exchange.replies, exchange.n = self._job.replies, self._wire.n
                 if self._stream:
                     async with runner.started(streaming=True):
@@ -131,25 +153,28 @@ class JobResponse(Response):
         job, wire, advance, send = self._job, self._wire, runner.advance, exchange.send_body
         chunk, slow = wire.chunk, wire.slow
         try:
-            while not (changed := await advance()):
-                pass
-            exchange.note_first_token()
+            events = wire.opening(job.replies)
             # Tokens that arrive while the loop is busy, or the client is slow, share the next event.
             while True:
+                if not events and runner.silent_sweeps >= _SWEEPS_PER_KEEP_ALIVE:
+                    events = wire.keep_alive()
+                if events:
+                    runner.silent_sweeps = 0
+                    await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+                changed = await advance()
+                if exchange.first_token_seconds is None and changed:
+                    exchange.note_first_token()
                 if slow and _is_much(changed):
                     events = await asyncio.to_thread("".join, map(chunk, changed))
                 else:
                     events = "".join(map(chunk, changed))
                 if job.done:
                     break
-                if events:
-                    await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
-                changed = await advance()
             if slow and _is_much(job.replies):
                 events += await asyncio.to_thread(wire.ending, job.replies)
             else:
                 events += wire.ending(job.replies)
-        except (EngineError, RequestError) as error:
+        except (EngineError, RequestError, Overloaded) as error:
             job.close()  # before the client hears of it and tries again
             events, exchange.error = wire.failure(error), code_of(error)
         await send({"type": "http.response.body", "body": events.encode()})

@@ -15,12 +15,13 @@ from typing import cast
 
 import uvicorn
 
+from rwkv7.engine.errors import EngineError
 from rwkv7.server.address import listen
 from rwkv7.server.app import create_app
-from rwkv7.server.connection import Connection
-from rwkv7.server.limits import Gate
+from rwkv7.server.connection import Connection, Unsent
 from rwkv7.server.models import ALIASES
 from rwkv7.server.request_log import RequestLog, on_standard_error
+from rwkv7.server.response import Shared
 from rwkv7.server.settings import Settings
 from rwkv7.sessions.service import Service
 
@@ -33,7 +34,7 @@ _LAST_WORDS_SECONDS = 2  # after the grace time, for clients to read their error
 
 
 def run(service: Service, served_name: str, listener: socket.socket, settings: Settings) -> None:
-    """Serve on a bound socket until a signal says to stop, and then close the service."""
+    """Serve on a bound socket until a signal comes or the engine fails for good, and then close the service."""
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(on_standard_error()) if settings.request_log else None
         stack.callback(service.close)  # before the log, since it may warn
@@ -47,6 +48,8 @@ def run(service: Service, served_name: str, listener: socket.socket, settings: S
         url = listen(listener, server.config.backlog)
         server.banner = f"Serving {served_name} at {url}/v1\nChat page at {url}/"
         server.run([listener])
+        if service.engine.failure:
+            raise EngineError(service.engine.failure)
 
 
 class Server(uvicorn.Server):
@@ -56,13 +59,17 @@ class Server(uvicorn.Server):
 
     def __init__(self, service: Service, served_name: str, settings: Settings, log: RequestLog | None = None) -> None:
         self._engine = service.engine
-        self._gate = Gate(settings.limits)
+        shared = Shared.create(settings)
+        self._gate = shared.gate
         self._grace = settings.shutdown_grace
         connection = functools.partial(
-            Connection, client_timeout=settings.client_timeout, max_headers=settings.limits.max_headers
+            Connection,
+            client_timeout=settings.client_timeout,
+            max_headers=settings.limits.max_headers,
+            unsent=Unsent(settings.limits.max_pending_bytes),
         )
         config = uvicorn.Config(
-            create_app(service, served_name, settings, self._gate, log),
+            create_app(service, served_name, settings, shared, log),
             http=cast(type[Connection], connection),
             lifespan="off",
             ws="none",
@@ -82,6 +89,10 @@ class Server(uvicorn.Server):
         else:
             self._gate.draining = True
             super().handle_exit(sig, frame)
+
+    async def on_tick(self, counter: int) -> bool:
+        """Whether to stop: on a signal, or because the engine cannot be restarted."""
+        return await super().on_tick(counter) or self._engine.failure is not None
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         with self._engine.reporting_here():

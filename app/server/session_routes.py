@@ -13,6 +13,7 @@ from rwkv7.server.calls import answer, attempt_of, owner_of, read_body
 from rwkv7.server.dialects.choices_wire import usage
 from rwkv7.server.errors import json_response
 from rwkv7.server.exchange import Exchange
+from rwkv7.server.models import named_state
 from rwkv7.server.response import JobRunner, Shared
 from rwkv7.server.schemas import Fields
 from rwkv7.server.settings import Limits
@@ -92,8 +93,9 @@ class _Routes:
         key, data = _key(request), await read_body(request, self._limits.max_body)
         job = await asyncio.to_thread(self._appending, request, key, data)
         runner = JobRunner(job, self._shared, request.receive)
-        with self._shared.gate.holding(job, runner.interrupt):
-            Exchange.of(request.scope).replies = job.replies
+        exchange = Exchange.of(request.scope)
+        with self._shared.gate.holding(job, runner.interrupt, exchange):
+            exchange.replies = job.replies
             await runner.finish()
         return await answer(lambda: self._catalog.load(key).describe() | {"usage": usage(job.replies)})
 
@@ -143,8 +145,10 @@ class _Routes:
             owner=key.owner,
             session_id=key.id,
             session_turn=body.session_turn,
-            state=body.state,
+            state=named_state(body.state),
             add_special_tokens=body.add_special_tokens is not False,
+            max_prompt_tokens=self._limits.max_prompt_tokens,
+            max_request_tokens=self._limits.max_request_tokens,
             attempt=attempt_of(request, body.given()),
         )
         return self._service.append(context, body.messages, body.text, tools=body.tools)

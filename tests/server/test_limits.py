@@ -24,7 +24,7 @@ from rwkv7.sessions.service import Service
 
 TEXT = "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
-LIMITS = Limits(max_body=1000, max_import=2000, max_pending=3, max_pending_tokens=1500)
+LIMITS = Limits(max_body=1000, max_import=2000, max_pending=3, max_pending_tokens=800)
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_a_large_request_gets_413_with_or_without_a_stated_length(http, engine):
         for content in (fitting + b" ", iter([fitting, b" " * 10**6])):
             assert code(http.post(path, content=content)) == (413, "request_too_large")
     assert [http.put("/v1/sessions/s", content=b" " * size).status_code for size in (2000, 2001)] == [400, 413]
-    assert code(http.post(TEXT, json={"prompt": "a" * 800, "n": 2})) == (413, "request_too_large")
+    assert code(http.post(TEXT, json={"prompt": ["a" * 400] * 2})) == (413, "request_too_large")
     assert len(engine.requests) == 1
 
 
@@ -133,13 +133,15 @@ def test_what_the_store_raises_is_answered_and_counted(http, monkeypatch, error,
     assert read_metrics(http.base_url)[f"rwkv7_errors_total {expected[1] or 'internal'}"] == 1
 
 
-@pytest.mark.parametrize("load", [[{"prompt": "a", "n": 2}] * 2, [{"prompt": "a" * 800}] * 2], ids=["many", "long"])
+@pytest.mark.parametrize("load", [[{"prompt": "a"}] * 3, [{"prompt": "a" * 500}] * 2], ids=["many", "long"])
 def test_a_full_queue_gives_429_until_there_is_room(http, engine, load):
     engine.script = None
-    with open_request(http.base_url, TEXT, load[0]), open_request(http.base_url, TEXT, load[1] | {"stream": True}):
-        held = [engine.held.get(timeout=20) for body in load for _ in range(body.get("n", 1))]
+    with contextlib.ExitStack() as stack:
+        for body in load:
+            stack.enter_context(open_request(http.base_url, TEXT, body))
+        held = [engine.held.get(timeout=20) for _ in load]
         for path in ("/v1/chat/completions", "/v1/messages", "/v1/sessions/s/append"):
-            response = http.post(path, json={"messages": HI, "stream": True})
+            response = http.post(path, json={"messages": HI * 9, "stream": True})
             assert code(response) == (429, "overloaded") and response.headers["retry-after"] == "1"
         assert http.get("/health").status_code == 200
     assert sorted(engine.cancelled.get(timeout=20) for _ in held) == sorted(held)
@@ -154,8 +156,10 @@ def test_the_retry_of_a_turn_that_met_a_full_queue_is_a_new_turn(http, engine):
 
     assert say("0") == 200
     engine.script = [None] * 3 + ["Hello"]
-    with open_request(http.base_url, TEXT, {"prompt": "a", "n": 3}):
-        engine.held.get(timeout=20)
+    with contextlib.ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(open_request(http.base_url, TEXT, {"prompt": "a"}))
+            engine.held.get(timeout=20)
         assert say("0") == 429
     engine.cancelled.get(timeout=20)
     assert say("1") == 200 and http.get("/v1/sessions/s").json()["turns"] == 2

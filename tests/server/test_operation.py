@@ -1,7 +1,9 @@
 """What an operator sees of a real `rwkv7 serve`: keys, metrics, logs, faults of the engine, and stopping."""
 
+import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -189,15 +191,27 @@ def test_sigterm_closes_the_port_and_lets_requests_finish_until_ctrl_c(server, h
     assert b"key-" in stored and b"secret" not in stored and "secret" not in server.log_text
 
 
-def test_a_dead_engine_fails_health_and_its_requests_and_the_server_still_stops(folder):
-    with serve(folder / "m.pth", "--device", "cpu", "--no-request-log") as server:
+@pytest.mark.slow
+def test_a_dead_engine_is_restarted_and_one_that_cannot_load_ends_the_server(folder, tmp_path):
+    model, turn = shutil.copy(folder / "m.pth", tmp_path), SAFE | {"session_id": "s"}
+    with (
+        serve(model, "--device", "cpu", "--no-request-log") as server,
+        httpx.Client(base_url=server.url, timeout=60, trust_env=False) as http,
+    ):
+        http.post(TEXT, json=turn).raise_for_status()
         stream = server.client().completions.create(model="m", prompt="a", stream=True, extra_body=ENDLESS)
         engine_of(server).kill()
         with pytest.raises(openai.APIError, match="has stopped"):
             list(stream)
-        assert httpx.get(f"{server.url}/health", trust_env=False).status_code == 503
-        assert read_metrics(server.url)["rwkv7_engine_healthy"] == 0
-    assert server.process.returncode == 0 and "status=" not in server.log_text
+        assert http.get("/health").status_code == 503 and read_metrics(server.url)["rwkv7_engine_healthy"] == 0
+
+        wait_until(lambda: http.get("/health").status_code == 200, 120)
+        assert http.post(TEXT, json=turn).status_code == 200 and http.get("/v1/sessions/s").json()["turns"] == 2
+
+        os.remove(model)
+        engine_of(server).kill()
+        assert server.process.wait(120) == 1
+    assert "cannot be restarted" in server.log_text and "status=" not in server.log_text
 
 
 def test_a_parent_that_stops_reading_the_log_is_still_served_and_can_stop_the_server(folder, tmp_path):

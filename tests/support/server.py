@@ -45,8 +45,11 @@ def environment(**variables):
 
 
 @contextlib.contextmanager
-def serve(model, *options, env=None, timeout=300):
-    """Run `rwkv7 serve --model MODEL OPTIONS` until the block ends. By default it has a data folder of its own."""
+def serve(model, *options, env=None, timeout=300, memory_cap=None):
+    """Run `rwkv7 serve --model MODEL OPTIONS` until the block ends. By default it has a data folder of its own.
+
+    `memory_cap` is the bytes that each of its processes may allocate, on Linux.
+    """
     command = [*RWKV7, "serve", "--model", str(model), "--port", "0", *options]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "server.log"
@@ -54,6 +57,8 @@ def serve(model, *options, env=None, timeout=300):
         with log.open("wb") as output:
             process = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
         try:
+            if memory_cap:
+                psutil.Process(process.pid).rlimit(psutil.RLIMIT_DATA, (memory_cap, memory_cap))
             server = Server(_wait_for_url(process, log, timeout), process, log)
             yield server
         finally:

@@ -125,7 +125,11 @@ OPERATIONS = (
     Operation("PUT /v1/sessions/{id}", "Import an exported session", _SESSION, file="in"),
     Operation("DELETE /v1/sessions/{id}", "Erase a session", f"Its `id`, and `deleted`. {_PENDING}"),
     Operation(
-        "POST /tokenize", "Turn text into ids", "`tokens` and `count`.", TokenizeBody, (("Encode", {"prompt": "Hi"}),)
+        "POST /tokenize",
+        "Turn text into ids, or show what the model reads for a chat request",
+        "`tokens` and `count`. For `messages`, which go with any other field of a chat request, also `text`.",
+        TokenizeBody,
+        (("Encode", {"prompt": "Hi"}), ("Show a chat's prompt", {"messages": _said("Hi"), "reasoning_effort": "low"})),
     ),
     Operation("POST /detokenize", "Turn ids into text", "`prompt`.", DetokenizeBody, (("Decode", {"tokens": [73]}),)),
     Operation("GET /tokenizer_info", "Describe the tokenizer", "`eos_token`, `bos_token` and `vocab_size`."),
