@@ -20,49 +20,49 @@ class Part(BaseModel):
 class Fields(BaseModel):
     """A request's body. Only JSON types are checked here; values are checked where the Python API's are."""
 
-    model_config = ConfigDict(strict=True, extra="allow")
+    model_config = ConfigDict(strict=True)
 
-    # Fields that would change the answer but are not implemented, each with the values that ask for nothing.
-    # Ignoring them as unknown would give a wrong answer without a word.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
     misnamed: ClassVar[dict[str, str]] = {}  # a neighbouring route's name for a field, and this route's
     schema_fields: ClassVar[tuple[str, ...]] = ()  # those that hold JSON schemas
 
     @classmethod
     def parse(cls, data: bytes, limits: Limits) -> Self:
+        return cls._checked(load_object(data, limits.max_nesting), len(data), limits)
+
+    @classmethod
+    def _checked(cls, fields: dict[str, Any], size: int, limits: Limits) -> Self:
+        """`size` is that of the whole body, in bytes."""
         try:
-            body = cls.model_validate(_load_object(data, limits.max_nesting))
+            body = cls.model_validate(fields)
         except ValidationError as error:
             raise _request_error(error) from None
-        for name, value in (body.model_extra or {}).items():
-            if name in cls.unsupported and value is not None and not _among(value, cls.unsupported[name]):
-                allowed = " or ".join(json.dumps(neutral) for neutral in (*cls.unsupported[name], None))
-                raise RequestError(f"{name} is not supported: leave it out, or set it to {allowed}", name)
-            if name in cls.misnamed and value is not None and value != getattr(body, cls.misnamed[name]):
-                raise RequestError(f"this route takes {cls.misnamed[name]}, not {name}", name)
-        if len(data) > limits.max_schema:
+        for name, own_name in cls.misnamed.items():
+            if fields.get(name) not in (None, getattr(body, own_name)):
+                raise RequestError(f"this route takes {own_name}, not {name}", name)
+        if size > limits.max_schema:
             body._check_schemas(limits.max_schema)
-        body._check_counts(limits)
+        body._check_values(limits)
         return body
 
     def given(self) -> dict[str, object]:
         """The known fields that the client has set. Others may change between the attempts of one request."""
         return {name: value for name in type(self).model_fields if (value := getattr(self, name)) is not None}
 
-    def _check_counts(self, limits: Limits) -> None:
+    def _check_values(self, limits: Limits) -> None:
         pass
 
     def _check_schemas(self, most: int) -> None:
         size = 0
         for name in filter(self.given().get, self.schema_fields):
             text = json.dumps(getattr(self, name), separators=(",", ":"), ensure_ascii=False, default=vars)
-            if (size := size + len(text.encode(errors="replace"))) > most:
+            size += len(text.encode(errors="replace"))
+            if size > most:
                 raise TooLarge(
                     f"{name}: the request's tools and format are larger than the limit of {most} bytes", name
                 )
 
 
-def _load_object(data: bytes, deepest: int) -> object:
+def load_object(data: bytes, deepest: int) -> dict[str, Any]:
     try:
         body = _load(data)
     except (ValueError, RecursionError) as error:
@@ -75,7 +75,7 @@ def _load_object(data: bytes, deepest: int) -> object:
 
 
 def _load(data: bytes) -> object:
-    """Streams wait for either parser, and pydantic's takes a quarter of the time over token ids."""
+    """Parse JSON, with pydantic's parser if it can: that takes a quarter of the time over token ids."""
     try:
         return from_json(data, cache_strings=False)
     except ValueError:  # It refuses half a surrogate pair, which a client that cuts text in mid-emoji sends.
@@ -88,10 +88,6 @@ def _is_too_deep(body: object, deepest: int) -> bool:
         items = (item for holder in level for item in (holder.values() if isinstance(holder, dict) else holder))
         level = [item for item in items if isinstance(item, dict | list)]
     return bool(level)
-
-
-def _among(value: object, options: tuple[object, ...]) -> bool:
-    return any(type(value) is type(option) and value == option for option in options)  # False == 0 in Python
 
 
 def _request_error(error: ValidationError) -> RequestError:

@@ -8,8 +8,12 @@ import pytest
 import torch
 from official import official_model
 from safetensors.torch import load_file
-from server import serve
+from scripted_engine import ScriptedEngine
+from server import serve, serve_in_thread
 from tokenizers import Tokenizer
+
+from rwkv7.chat.template import TEMPLATES
+from rwkv7.sessions.service import Service
 
 # The clients read these when they are imported. They are to talk to the test's server and to nothing else.
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -51,6 +55,24 @@ def client(server, quiet):
 def http(server):
     with httpx.Client(base_url=server.url, timeout=60, trust_env=False) as http:
         yield http
+
+
+@pytest.fixture(scope="session")
+def scripted_server():
+    engine = ScriptedEngine()
+    with (
+        serve_in_thread(Service(engine, TEMPLATES["g1"])) as url,
+        httpx.Client(base_url=url, timeout=60, trust_env=False) as http,
+    ):
+        yield engine, http
+
+
+@pytest.fixture
+def scripted(scripted_server):
+    """A server whose engine says what the test tells it to: that engine, and a client."""
+    engine, _ = scripted_server
+    engine.__init__(">Hello", engine.tokenizer)
+    return scripted_server
 
 
 class Judge:

@@ -1,6 +1,7 @@
 """The wire format, on real uvicorn, with an engine that the test controls."""
 
 import json
+import re
 import threading
 
 import httpx
@@ -124,7 +125,7 @@ def test_several_prompts_and_choices(http, engine):
     response = http.post(TEXT, json={"prompt": ["a", [0, 5], ""], "n": 2, "seed": 7})
     result = openai.types.Completion.model_validate(response.json())
     assert [choice.index for choice in result.choices] == list(range(6))
-    assert [request.prompt for request in engine.requests] == [[0, 97]] * 2 + [[0, 5]] * 2 + [[0]] * 2
+    assert [list(request.prompt) for request in engine.requests] == [[0, 97]] * 2 + [[0, 5]] * 2 + [[0]] * 2
     assert [request.sampling.seed for request in engine.requests] == [7, 8] * 3
     assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (5, 48)
 
@@ -153,12 +154,12 @@ def test_fields_reach_the_engine(http, engine, fields, expected):
 def test_the_leading_token_can_be_left_out(http, engine, route):
     http.post(route, json=VALID[route])
     http.post(route, json=VALID[route] | {"add_special_tokens": False})
-    assert engine.requests[0].prompt == [0, *engine.requests[1].prompt]
+    assert list(engine.requests[0].prompt) == [0, *engine.requests[1].prompt]
 
 
 @pytest.mark.parametrize("route", [CHAT, TEXT])
 def test_unknown_null_and_neutral_fields_pass(http, route):
-    unknown = {"mirostat": 2, "repetition_penalty": 1.0, "user": "ada", "store": False}
+    unknown = {"mirostat_tau": 2, "repetition_penalty": 1.0, "user": "ada", "store": False}
     null = dict.fromkeys(["model", "n", "stop", "stream", "stream_options", "logprobs", "seed", "session_id"])
     neutral = {"tools": [], "tool_choice": "auto", "echo": False, "response_format": {"type": "text"}, "best_of": 1}
     assert http.post(route, json=VALID[route] | unknown | null | neutral).status_code == 200
@@ -174,14 +175,14 @@ def test_half_a_surrogate_pair_is_read_as_a_replacement_mark(http, engine):
     [
         (CHAT, "messages", []),
         (CHAT, "messages", None),
-        (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}, {"function": {"name": "f"}}]),
+        (CHAT, "tools", [{"type": "function", "function": {}}]),
         (CHAT, "tool_choice", "required"),
         (CHAT, "top_logprobs", 2),
         (CHAT, "reasoning_effort", "some"),
         (CHAT, "chat_template_kwargs", {"enable_thinking": 1}),
         (CHAT, "response_format", {"type": "json_schema"}),
         (CHAT, "functions", [{"name": "f"}]),
-        (CHAT, "thinking_budget", -1),
+        (CHAT, "thinking_budget", -2),
         (CHAT, "session_id", "../x"),
         (CHAT, "n", 0),
         (CHAT, "n", 129),
@@ -193,16 +194,15 @@ def test_half_a_surrogate_pair_is_read_as_a_replacement_mark(http, engine):
         (TEXT, "logprobs", 21),
         (TEXT, "best_of", 2),
         (TEXT, "alpha_decay", 2),
-        (TEXT, "max_completion_tokens", -1),
-        (TEXT, "max_tokens", -1),
+        (TEXT, "max_completion_tokens", -2),
+        (TEXT, "max_tokens", -2),
         (TEXT, "max_tokens", True),
         (TEXT, "temperature", float("nan")),
         (TEXT, "temperature", 10**400),
         (TEXT, "top_p", 1.5),
         (TEXT, "seed", 2**64),
-        (TEXT, "stop", [""]),
         (TEXT, "stop", 1),
-        (TEXT, "stop", ["a"] * 257),
+        (TEXT, "stop", [str(number) for number in range(257)]),
         (TEXT, "stop_token_ids", [1] * 1025),
         (TEXT, "logit_bias", {"a": 1}),
         (TEXT, "logit_bias", {"1": 101}),
@@ -211,7 +211,7 @@ def test_half_a_surrogate_pair_is_read_as_a_replacement_mark(http, engine):
 )
 def test_a_bad_field_gets_a_400_that_names_it(http, engine, route, name, value):
     error = error_of(http.post(route, content=json.dumps(VALID[route] | {name: value})), 400)
-    assert error["param"].partition("[")[0] == name and name in error["message"]
+    assert re.split(r"[.[]", error["param"])[0] == name and name in error["message"]
     assert not engine.requests
 
 

@@ -1,103 +1,135 @@
-"""The fields that every generating route takes: OpenAI's for sampling, and those of vLLM and other RWKV servers."""
+"""What the bodies of the generating routes have in common."""
 
-from typing import Annotated, ClassVar, TypeVar
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Strict
+from pydantic import BeforeValidator, Field
+from pydantic.json_schema import SkipJsonSchema
 
+from rwkv7.chat.options import ChatOptions
 from rwkv7.engine.errors import RequestError
-from rwkv7.engine.params import SamplingParams
+from rwkv7.engine.params import MAX_LOGPROBS, SAMPLING_FIELDS, SamplingParams
+from rwkv7.server.dialects.aliases import whole
+from rwkv7.server.dialects.toolset import Toolset
+from rwkv7.server.dialects.translate import renamed, translate
 from rwkv7.server.dialects.wire import Wire
-from rwkv7.server.schemas import Fields
+from rwkv7.server.schemas import Fields, load_object
 from rwkv7.server.settings import Limits
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.job import Job
 from rwkv7.sessions.service import Service
 
-T = TypeVar("T")
-
-# The fields that a sampling parameter can come from. The first that is given is named in an error.
-_SOURCES = {
-    "max_tokens": ("max_completion_tokens", "max_output_tokens"),
-    "presence_penalty": ("presence_penalty", "alpha_presence"),
-    "frequency_penalty": ("frequency_penalty", "alpha_frequency"),
-    "penalty_decay": ("penalty_decay", "alpha_decay"),
-    "stop": ("stop", "stop_sequences", "stop_tokens"),
-}
+Whole = Annotated[int, BeforeValidator(whole)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(whole)]
 
 
 class Body(Fields):
-    # What this API calls the fields that the service's errors name.
-    own_names: ClassVar[dict[str, str]] = {}
+    """A request to generate. Whatever names the client used, its attributes have this server's."""
+
+    schema_fields: ClassVar[tuple[str, ...]] = ("response_format",)
 
     model: str | None = None
     state: str | None = None
     session_id: str | None = None
-    session_turn: int | None = None
+    session_turn: Whole | None = None
     stream: bool | None = None
     add_special_tokens: bool | None = None
+    response_format: Any = None
 
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    penalty_decay: float | None = None
-    alpha_presence: float | None = None
-    alpha_frequency: float | None = None
-    alpha_decay: float | None = None
-    logit_bias: dict[Annotated[int, Strict(False)], float] | None = None  # JSON keys are strings
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    stop_tokens: list[int | str] | None = None
-    ignore_eos: bool | None = None
+    # These two are not sent, but filled in by `parse`.
+    sampling: SkipJsonSchema[Any] = None  # a dictionary of the fields among `SAMPLING_FIELDS`
+    sent_as: SkipJsonSchema[Any] = None  # the client's name for each field that it sent under another
+
+    @classmethod
+    @functools.cache
+    def names(cls) -> frozenset[str]:
+        """The fields that the route takes, without their aliases."""
+        return frozenset(SAMPLING_FIELDS.keys() | cls.model_fields.keys() - {"sampling", "sent_as"})
+
+    @classmethod
+    def parse(cls, data: bytes, limits: Limits) -> Self:
+        fields, sent_as = translate(load_object(data, limits.max_nesting), cls.names())
+        fields["sampling"] = {name: fields.pop(name) for name in SAMPLING_FIELDS.keys() & fields.keys()}
+        fields["sent_as"] = sent_as
+        try:
+            return cls._checked(fields, len(data), limits)
+        except RequestError as error:
+            top_level = {name: path.partition(".")[0] for name, path in sent_as.items()}
+            raise renamed(error, top_level) from None
+
+    def given(self) -> dict[str, object]:
+        fields = super().given() | self.sampling
+        return {name: value for name, value in fields.items() if name in self.names()}
 
     @property
     def slow(self) -> bool:
-        """Whether `prepare` compiles a schema or reads stored responses, and so may take long however short it is."""
-        raise NotImplementedError
+        """Whether `prepare` compiles a grammar or reads stored responses, and so may take long however short it is."""
+        return self.response_format is not None
 
-    def prepare(self, service: Service, context: Context, model: str) -> tuple[Job, Wire]:
+    def params(self, defaults: SamplingParams | None = None) -> SamplingParams:
+        """The request's sampling fields. Those that it leaves open are None, or come from `defaults`."""
         try:
-            return self._prepare(service, context, model)
+            return replace(defaults, **self.sampling) if defaults else SamplingParams(**self.sampling)
         except RequestError as error:
-            given = (name for name in _SOURCES.get(error.param or "", ()) if name in self.given())
-            if error.param and (name := next(given, self.own_names.get(error.param))):
-                raise type(error)(str(error).replace(error.param, name, 1), name) from None
-            raise
+            raise renamed(error, self.sent_as) from None
 
-    def _prepare(self, service: Service, context: Context, model: str) -> tuple[Job, Wire]:
+    def prepare(
+        self, service: Service, context: Context, model: str, defaults: SamplingParams | None = None
+    ) -> tuple[Job, Wire]:
+        """Make the request's job, and the wire that writes its replies."""
+        params = self.params(defaults)
+        try:
+            return self._prepare(service, context, model, params)
+        except RequestError as error:
+            raise renamed(error, self._own_names() | self.sent_as) from None
+
+    def _prepare(self, service: Service, context: Context, model: str, params: SamplingParams) -> tuple[Job, Wire]:
         raise NotImplementedError
 
-    def _check_counts(self, limits: Limits) -> None:
-        if len(self._stops()) > limits.max_stops:
-            name = next(name for name in _SOURCES["stop"] if name in self.given())
-            raise RequestError(f"{name} takes at most {limits.max_stops} strings", name)
+    def _own_names(self) -> dict[str, str]:
+        """What this protocol calls the fields that the service's errors name."""
+        return {}
 
-    def _stops(self) -> list[str]:
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return stop + [item for item in self.stop_tokens if isinstance(item, str)] if self.stop_tokens else stop
+    def _check_values(self, limits: Limits) -> None:
+        if not isinstance(self.sampling.get("ignore_eos", False), bool):
+            raise RequestError("ignore_eos must be true or false", "ignore_eos")
+        if len(self._stops) > limits.max_stops:
+            raise RequestError(f"stop takes at most {limits.max_stops} strings", "stop")
 
-    def _params(self, max_tokens: int | None) -> SamplingParams:
-        return SamplingParams(
-            max_tokens=max_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            seed=self.seed,
-            presence_penalty=first(self.presence_penalty, self.alpha_presence),
-            frequency_penalty=first(self.frequency_penalty, self.alpha_frequency),
-            penalty_decay=first(self.penalty_decay, self.alpha_decay),
-            logit_bias=self.logit_bias,
-            stop=self._stops(),
-            stop_token_ids=(self.stop_token_ids or []) + [t for t in self.stop_tokens or () if isinstance(t, int)],
-            ignore_eos=bool(self.ignore_eos),
+    @property
+    def _stops(self) -> Sequence[str]:
+        return self.sampling.get("stop") or ()
+
+
+class ConversationBody(Body):
+    """A request for the assistant's next message, in any of the three chat protocols."""
+
+    schema_fields: ClassVar[tuple[str, ...]] = ("tools", "response_format")
+
+    system: Any = None  # a string by now
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    thinking_budget: Whole | None = None
+
+    @property
+    def slow(self) -> bool:
+        return self.response_format is not None or bool(self.tools)
+
+    def _options(self, toolset: Toolset, logprobs: int | None = None) -> ChatOptions:
+        effort = self.reasoning_effort
+        if effort is None and self.enable_thinking is not None:
+            effort = "medium" if self.enable_thinking else "none"
+        return ChatOptions(
+            reasoning_effort=effort,
+            thinking_budget=None if self.thinking_budget == -1 else self.thinking_budget,
+            tools=None if self.tools is None and not toolset.functions else toolset.functions,
+            tool_choice=toolset.choice(self.tool_choice),
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            response_format=self.response_format,
+            logprobs=logprobs,
         )
-
-
-def first(*values: T | None) -> T | None:
-    for value in values:
-        if value is not None:
-            return value
-    return None

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii as quote
 from typing import ClassVar, NamedTuple
 
-from rwkv7.chat.calls import CallDelta
+from rwkv7.chat.messages import ToolCall
 from rwkv7.chat.reply import Reply, Score
 from rwkv7.engine.messages import Logprobs
 from rwkv7.server.dialects.logprobs import Columns, entries
+from rwkv7.server.dialects.toolset import Toolset, custom_input
 from rwkv7.server.dialects.wire import Wire, compact, compact_in_steps
 from rwkv7.server.errors import describe
 
@@ -112,8 +113,7 @@ class ChatWire(ChoicesWire):
     chunk_object = "chat.completion.chunk"
 
     def _content(self, reply: Reply) -> dict[str, object]:
-        message = reply.message().to_json()
-        return {"message": message | {"content": None} if reply.tool_calls and not message["content"] else message}
+        return {"message": {"role": "assistant", "content": reply.text}}
 
     def _delta(self, quoted: str, first: bool) -> str:
         return f'"delta":{{"role":"assistant","content":{quoted}}}' if first else f'"delta":{{"content":{quoted}}}'
@@ -122,9 +122,10 @@ class ChatWire(ChoicesWire):
 class FullChatWire(ChatWire):
     """With thoughts and tool calls, and with log-probabilities if it is given the vocabulary's `pieces`."""
 
-    def __init__(self, layout: Layout, pieces: Sequence[bytes] | None) -> None:
+    def __init__(self, layout: Layout, toolset: Toolset, pieces: Sequence[bytes] | None) -> None:
         super().__init__(layout)
         self.slow = pieces is not None
+        self._toolset = toolset
         self._pieces = pieces
 
     def chunk(self, reply: Reply) -> str:
@@ -132,18 +133,50 @@ class FullChatWire(ChatWire):
         if reply.index not in self._begun:
             self._begun.add(reply.index)
             delta["role"] = "assistant"
-        if reasoning := reply.take_reasoning():
+        reasoning, text, scores = reply.take_reasoning(), reply.take_text(), reply.take_scores()
+        if reasoning:
             delta["reasoning_content"] = reasoning
-        if (text := reply.take_text()) or (reply.finish_reason and not reply.tool_calls):
+        if text or (reply.finish_reason and not reply.tool_calls):
             delta["content"] = text
-        if calls := reply.take_calls():
-            delta["tool_calls"] = list(map(_call_delta, calls))
-        if not (delta or reply.finish_reason or self._token_ids):
+        if calls := self._call_deltas(reply):
+            delta["tool_calls"] = calls
+        if not (delta or scores or reply.finish_reason or self._token_ids):
             return ""
-        return self._event(reply, {"delta": delta, "logprobs": self._logprobs(reply.take_scores())})
+        return self._event(reply, {"delta": delta, "logprobs": self._logprobs(scores)})
 
     def _content(self, reply: Reply) -> dict[str, object]:
-        return super()._content(reply) | {"logprobs": self._logprobs(reply.scores)}
+        message = reply.message().to_json()
+        if reply.tool_calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = list(map(self._call, reply.tool_calls))
+        return {"message": message, "logprobs": self._logprobs(reply.scores)}
+
+    def _call(self, call: ToolCall) -> dict[str, object]:
+        if self._is_custom(call):
+            return {
+                "id": call.id,
+                "type": "custom",
+                "custom": {"name": call.name, "input": custom_input(call.arguments)},
+            }
+        return call.to_json()
+
+    def _call_deltas(self, reply: Reply) -> list[dict[str, object]]:
+        """A custom tool's input comes in one piece, at the end, when the JSON around it can be taken off."""
+        deltas = []
+        for position, call, first in reply.take_calls():
+            if self._is_custom(call):
+                deltas += [{"index": position, **self._call(call._replace(arguments=""))}] if first else []
+            else:
+                fields = call.to_json() if first else {"function": {"arguments": call.arguments}}
+                deltas.append({"index": position, **fields})
+        if reply.finish_reason:
+            for position, call in enumerate(reply.tool_calls):
+                if self._is_custom(call):
+                    deltas.append({"index": position, "custom": {"input": custom_input(call.arguments)}})
+        return deltas
+
+    def _is_custom(self, call: ToolCall) -> bool:
+        return self._toolset.client_tool(call.name).custom
 
     def _logprobs(self, scores: Sequence[Score]) -> dict[str, object] | None:
         return None if self._pieces is None else {"content": entries(scores, self._pieces), "refusal": None}
@@ -168,6 +201,7 @@ class FullCompletionWire(CompletionWire):
         self.slow = True
         self._pieces = pieces
         self._echoes = echoes
+        self.echo_size = layout.n * sum(map(len, echoes))
         self._columns: dict[int, Columns] = {}
 
     def chunk(self, reply: Reply) -> str:
@@ -183,8 +217,3 @@ class FullCompletionWire(CompletionWire):
         if reply.index not in self._columns:
             self._columns[reply.index] = Columns(self._pieces)
         return {"text": text, "logprobs": self._columns[reply.index].of(scores)}
-
-
-def _call_delta(delta: CallDelta) -> dict[str, object]:
-    fields = delta.call.to_json() if delta.first else {"function": {"arguments": delta.call.arguments}}
-    return {"index": delta.position, **fields}

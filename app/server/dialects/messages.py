@@ -1,13 +1,14 @@
 """The requests of Anthropic's Messages API."""
 
-from typing import Any, ClassVar, Literal
+from dataclasses import replace
+from typing import Any, Literal
 
-from pydantic import Field
-
-from rwkv7.chat.options import ChatOptions
-from rwkv7.server.dialects.body import Body
-from rwkv7.server.dialects.messages_input import chat_messages, chat_tool, chat_tool_choice
+from rwkv7.engine.errors import RequestError
+from rwkv7.engine.params import SamplingParams
+from rwkv7.server.dialects.body import ConversationBody, Whole
+from rwkv7.server.dialects.messages_input import chat_messages
 from rwkv7.server.dialects.messages_wire import MessagesWire
+from rwkv7.server.dialects.toolset import Toolset
 from rwkv7.server.dialects.wire import Wire
 from rwkv7.server.schemas import Part
 from rwkv7.sessions.context import Context
@@ -17,7 +18,7 @@ from rwkv7.sessions.service import Service
 
 class Thinking(Part):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: Whole | None = None
 
 
 class OutputConfig(Part):
@@ -25,40 +26,28 @@ class OutputConfig(Part):
     format: Any = None
 
 
-class MessagesBody(Body):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"container": (), "mcp_servers": ([],)}
-    own_names: ClassVar[dict[str, str]] = {
-        "response_format": "output_config.format",
-        "reasoning_effort": "output_config.effort",
-    }
-    schema_fields: ClassVar[tuple[str, ...]] = ("tools", "output_config")
-
+class MessagesBody(ConversationBody):
     messages: Any
-    system: Any = None
-    stop_sequences: list[str] | None = None
-    tools: list[Any] | None = None
-    tool_choice: dict[str, Any] | None = None
+    stop_sequences: Any = None
+    tool_choice: dict[str, Any] | str | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
 
-    @property
-    def slow(self) -> bool:
-        return bool(self.tools or (self.output_config and self.output_config.format))
+    def _own_names(self) -> dict[str, str]:
+        return {} if self.reasoning_effort else {"reasoning_effort": "output_config.effort"}
 
-    def _stops(self) -> list[str]:
-        return super()._stops() + (self.stop_sequences or [])
-
-    def _prepare(self, service: Service, context: Context, model: str) -> tuple[Job, Wire]:
-        config = self.output_config or OutputConfig()
-        thinking = self.thinking if self.thinking and self.thinking.type != "disabled" else None
-        options = ChatOptions(
-            reasoning_effort=thinking and (config.effort or "medium"),
-            thinking_budget=thinking and thinking.budget_tokens,
-            tools=self.tools and list(map(chat_tool, self.tools)),
-            tool_choice=chat_tool_choice(self.tool_choice),
-            parallel_tool_calls=not (self.tool_choice or {}).get("disable_parallel_tool_use"),
-            response_format=config.format and {"type": "json_schema", "json_schema": config.format},
-        )
+    def _prepare(self, service: Service, context: Context, model: str, params: SamplingParams) -> tuple[Job, Wire]:
+        toolset = Toolset({"tools": self.tools})
+        options = self._options(toolset)
+        if isinstance(self.tool_choice, dict) and self.tool_choice.get("disable_parallel_tool_use"):
+            options = replace(options, parallel_tool_calls=False)
+        if self.thinking and self.thinking.type == "adaptive" and service.template.new_thought is None:
+            options = replace(options, reasoning_effort="none")  # it leaves the choice to a model that cannot think
+        elif self.enable_thinking and self.output_config and self.output_config.effort:
+            options = replace(options, reasoning_effort=self.reasoning_effort or self.output_config.effort)
         messages = [message.to_json() for message in chat_messages(self.system, self.messages)]
-        job = service.chat(messages, self._params(self.max_tokens), context, options)
-        return job, MessagesWire(model, service.engine.tokenizer, self.stop_sequences or ())
+        try:
+            job = service.chat(messages, params, context, options)
+        except RequestError as error:
+            raise toolset.located(error) from None
+        return job, MessagesWire(model, service.engine.tokenizer, [stop for stop in self._stops if stop])

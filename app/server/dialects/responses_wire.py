@@ -1,5 +1,6 @@
 """The response objects and events of OpenAI's Responses API."""
 
+import re
 from collections.abc import Mapping, Sequence
 from json.encoder import encode_basestring_ascii as quote
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from rwkv7.chat.reply import Reply
 from rwkv7.server.dialects.blocks import Block, BlockWire, Kind, blocks_of
 from rwkv7.server.dialects.logprobs import entries
+from rwkv7.server.dialects.toolset import Toolset, custom_input
 from rwkv7.server.dialects.wire import compact
 from rwkv7.server.errors import describe
 
@@ -15,17 +17,26 @@ _NAMES = {
     "thought": ("rs", "response.reasoning_text", "text"),
     "text": ("msg", "response.output_text", "text"),
     "call": ("fc", "response.function_call_arguments", "arguments"),
+    "custom": ("ctc", "response.custom_tool_call_input", "input"),
 }
+
+
+def locate_item(item_id: str) -> tuple[str, int] | None:
+    """The id of the response that made an item, and the item's position in its output."""
+    found = re.fullmatch(r"[a-z]+_([0-9a-f]+)_([0-9]{1,6})", item_id)
+    return (f"resp_{found[1]}", int(found[2])) if found else None
 
 
 class ResponsesWire(BlockWire):
     """`head` has the response's id and the request's settings. With `pieces`, text comes with log-probabilities."""
 
-    def __init__(self, head: Mapping[str, Any], pieces: Sequence[bytes] | None = None) -> None:
+    def __init__(self, head: Mapping[str, Any], toolset: Toolset, pieces: Sequence[bytes] | None = None) -> None:
         super().__init__()
         self.slow = pieces is not None
         self._head = head
+        self._toolset = toolset
         self._pieces = pieces
+        self._in_custom_call = False
         self._sequence = -1
         self._delta_start = ""
 
@@ -57,7 +68,7 @@ class ResponsesWire(BlockWire):
 
     def failure(self, error: Exception) -> str:
         cause = describe(error)[1]["error"]
-        start = "" if self._sequence >= 0 else self._event("response.created", response=self._response("in_progress"))
+        start = "" if self._started else self._event("response.created", response=self._response("in_progress"))
         failed = self._response("failed", error={"code": "server_error", "message": cause["message"]})
         # The official client raises on an event that has `error`; others wait for the failed response.
         fields = {"code": cause["code"], "message": cause["message"], "param": cause["param"], "error": cause}
@@ -68,7 +79,8 @@ class ResponsesWire(BlockWire):
         return "".join(self._event(f"response.{name}", response=response) for name in ("created", "in_progress"))
 
     def _open(self, block: Block) -> str:
-        name, place = f"{_NAMES[block.kind][1]}.delta", self._place(block)
+        self._in_custom_call = self._is_custom(block)
+        name, place = f"{self._names(block)[1]}.delta", self._place(block)
         self._delta_start = f"event: {name}\ndata: {compact({'type': name, **place})[:-1]}"
         item = self._shell(block, self._position) | {"status": "in_progress"}
         events = self._event("response.output_item.added", output_index=self._position, item=item)
@@ -77,6 +89,8 @@ class ResponsesWire(BlockWire):
         return events
 
     def _fill(self, reply: Reply, kind: Kind, text: str) -> str:
+        if self._in_custom_call:
+            return ""  # its input comes in one piece, at the end, when the JSON around it can be taken off
         logprobs = ""
         if kind == "text":
             logprobs = ',"logprobs":' + (compact(entries(reply.take_scores(), self._pieces)) if self._pieces else "[]")
@@ -87,12 +101,16 @@ class ResponsesWire(BlockWire):
         return f'{self._delta_start},"sequence_number":{self._sequence},"delta":{quote(text)}{logprobs}}}\n\n'
 
     def _close(self, reply: Reply, block: Block, last: bool) -> str:
-        _, stem, field = _NAMES[block.kind]
+        _, stem, field = self._names(block)
         place, item = self._place(block), self._item(reply, block, self._position, last)
-        more = {"name": block.call.name} if block.kind == "call" else {}
-        if block.kind == "text":
-            more = {"logprobs": item["content"][0]["logprobs"]}
-        events = self._event(f"{stem}.done", **place, **{field: block.text}, **more)
+        events, done = "", {field: block.text}
+        if self._in_custom_call:
+            events, done = self._delta(item["input"], ""), {field: item["input"]}
+        elif block.kind == "call":
+            done["name"] = item["name"]
+        elif block.kind == "text":
+            done["logprobs"] = item["content"][0]["logprobs"]
+        events += self._event(f"{stem}.done", **place, **done)
         if block.kind != "call":
             events += self._event("response.content_part.done", **place, part=item["content"][0])
         return events + self._event("response.output_item.done", output_index=self._position, item=item)
@@ -108,8 +126,13 @@ class ResponsesWire(BlockWire):
     def _shell(self, block: Block, position: int) -> dict[str, Any]:
         shell = {"id": self._item_id(block, position)}
         if block.kind == "call":
-            call = block.call
-            return {**shell, "type": "function_call", "call_id": call.id, "name": call.name, "arguments": block.text}
+            tool = self._toolset.client_tool(block.call.name)
+            shell |= {"call_id": block.call.id, "name": tool.name}
+            if tool.namespace:
+                shell["namespace"] = tool.namespace
+            if tool.custom:
+                return {**shell, "type": "custom_tool_call", "input": custom_input(block.text)}
+            return {**shell, "type": "function_call", "arguments": block.text}
         if block.kind == "thought":
             return {**shell, "type": "reasoning", "summary": [], "content": []}
         return {**shell, "type": "message", "role": "assistant", "content": []}
@@ -124,7 +147,13 @@ class ResponsesWire(BlockWire):
         return place if block.kind == "call" else place | {"content_index": 0}
 
     def _item_id(self, block: Block, position: int) -> str:
-        return f"{_NAMES[block.kind][0]}_{self._head['id'].removeprefix('resp_')}_{position}"
+        return f"{self._names(block)[0]}_{self._head['id'].removeprefix('resp_')}_{position}"
+
+    def _names(self, block: Block) -> tuple[str, str, str]:
+        return _NAMES["custom" if self._is_custom(block) else block.kind]
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.kind == "call" and self._toolset.client_tool(block.call.name).custom
 
     def _response(self, status: str, **fields: object) -> dict[str, object]:
         empty: dict[str, object] = {"output": [], "usage": None, "error": None, "incomplete_details": None}

@@ -4,6 +4,7 @@ Events are pasted together from strings, because a busy server writes tens of th
 to ASCII: some clients split lines at U+2028 and U+0085.
 """
 
+import io
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,7 +16,9 @@ compact = json.JSONEncoder(separators=(",", ":")).encode
 
 def compact_in_steps(body: object) -> str:
     """`compact` for a worker thread. It is slower, but lets go of the interpreter's lock as it goes."""
-    return "".join(json.JSONEncoder(separators=(",", ":")).iterencode(body))
+    text = io.StringIO()  # joining would first list every small piece
+    text.writelines(json.JSONEncoder(separators=(",", ":")).iterencode(body))
+    return text.getvalue()
 
 
 class Wire(ABC):
@@ -23,6 +26,7 @@ class Wire(ABC):
 
     slow = False  # it has log-probabilities or prompts to write, which can take too long for the event loop
     n = 1  # replies for each prompt
+    echo_size = 0  # characters of the prompts that it repeats, in all its choices
 
     @abstractmethod
     def whole(self, replies: Sequence[Reply]) -> dict[str, object]: ...

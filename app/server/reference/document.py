@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from rwkv7.engine.params import SAMPLING_FIELDS
+from rwkv7.server.dialects.body import Body
 from rwkv7.server.reference.fields import DESCRIPTIONS, TYPES
 from rwkv7.server.reference.operations import OPERATIONS, Operation
 from rwkv7.server.schemas import Fields
@@ -11,7 +13,8 @@ Json = dict[str, Any]
 
 _ABOUT = (
     "OpenAI's and Anthropic's APIs for an RWKV-7 model, with sessions that continue from their recurrent state. "
-    "Unknown fields are ignored, and `null` is the same as leaving a field out."
+    "A field of another API that would change the answer is honoured, or refused by name. "
+    "Other unknown fields are ignored, and `null` is the same as leaving a field out."
 )
 _KEYS = {"bearer": {"type": "http", "scheme": "bearer"}, "key": {"type": "apiKey", "in": "header", "name": "x-api-key"}}
 _FILE: Json = {"application/octet-stream": {}}
@@ -60,6 +63,8 @@ def _operation(operation: Operation) -> Json:
 
 def _schema(body: type[Fields]) -> Json:
     schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
+    if issubclass(body, Body):
+        schema["properties"] |= {name: {} for name in SAMPLING_FIELDS}
     for name, field in schema["properties"].items():
         field.pop("default", None)
         if not field.keys() & {"type", "anyOf"}:

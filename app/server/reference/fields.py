@@ -2,7 +2,11 @@
 
 from typing import Any
 
+from rwkv7.engine.params import SAMPLING_FIELDS
+from rwkv7.server.dialects.aliases import ALIASES
+
 DESCRIPTIONS = {
+    **{name: field.description for name, field in SAMPLING_FIELDS.items()},
     "model": "The served model's name, or that of a tuned state. Optional.",
     "state": "The name of a tuned state to start from.",
     "session_id": "Continue this session, creating it if need be. The request then holds only what is new.",
@@ -10,31 +14,18 @@ DESCRIPTIONS = {
     "stream": "Send server-sent events.",
     "stream_options": "`include_usage` ends the stream with a chunk that has `usage` and no choices.",
     "add_special_tokens": "`false` leaves out the token 0 that comes first.",
-    "max_tokens": "The most tokens to generate, thoughts included: by default 4096, or 16 for a raw completion.",
+    "max_tokens": SAMPLING_FIELDS["max_tokens"].description + " The default is 4096, or 16 for a raw completion.",
     "max_completion_tokens": "Wins over `max_tokens`.",
     "max_output_tokens": "Wins over `max_tokens`.",
-    "temperature": "0 is greedy. It applies after `top_p` and `top_k`.",
-    "top_p": "Keep the likeliest tokens that together reach this probability; 0 is greedy.",
-    "top_k": "Keep this many of the likeliest tokens; 0 or -1 keeps all.",
-    "seed": "Makes the sample repeatable.",
-    "presence_penalty": "Taken from the logit of every token generated so far.",
-    "frequency_penalty": "Taken from that logit again, times the token's count.",
-    "penalty_decay": "Multiplies all counts after each token; 1 gives OpenAI's penalty.",
-    "alpha_presence": "Another name of `presence_penalty`.",
-    "alpha_frequency": "Another name of `frequency_penalty`.",
-    "alpha_decay": "Another name of `penalty_decay`.",
-    "logit_bias": "Token id to a number from -100 to 100 that is added to its logit.",
-    "stop": "Text that ends the reply and is left out of it.",
-    "stop_sequences": "Text that ends the reply and is left out of it.",
-    "stop_token_ids": "Tokens that end the reply, besides token 0.",
-    "stop_tokens": "Stop strings and stop token ids, mixed.",
-    "ignore_eos": "Go on past the model's own ending.",
+    "stop_sequences": SAMPLING_FIELDS["stop"].description,
     "n": "Choices for each prompt.",
     "return_token_ids": "Add `token_ids` to each choice.",
-    "response_format": "`json_object`, or `json_schema` with a schema, which is enforced.",
+    "response_format": "Holds the reply to a form: `json_object`, `json_schema`, `choice`, `regex` or `grammar`. "
+    "`structured_outputs`, `guided_json`, `guided_choice`, `guided_regex`, `guided_grammar`, `json_schema` and "
+    "`grammar` do the same.",
     "messages": "The conversation, in text. A final assistant message is continued.",
     "system": "The system text.",
-    "tools": "Functions that the model may call. Their arguments are held to their schemas.",
+    "tools": "Functions, custom tools and namespaces of them that the model may call. Hosted tools are left out.",
     "tool_choice": "Whether the model may call tools, must call one, or must call a certain one.",
     "parallel_tool_calls": "`false` allows at most one call.",
     "reasoning_effort": "`low`, `medium` or `high` makes the model think first; `none` is the default.",
@@ -42,14 +33,13 @@ DESCRIPTIONS = {
     "thinking": "Makes the model think first, for at most `budget_tokens`.",
     "thinking_budget": "Close the thought after this many tokens. By itself it turns thinking on.",
     "enable_thinking": "`true` is `reasoning_effort` `medium`.",
-    "enable_think": "Another name of `enable_thinking`.",
     "chat_template_kwargs": "May hold `enable_thinking`.",
     "logprobs": "Report log-probabilities. In a raw completion, the number of alternatives for each token.",
     "top_logprobs": "The number of alternatives to report for each token.",
     "prompt": "Text. A completion also takes token ids, or a list of prompts.",
     "suffix": "The text after the gap that the model is to fill.",
     "echo": "Put the prompt before the text, and its log-probabilities before the text's.",
-    "input": "A user's text, or a list of messages, function calls and their outputs.",
+    "input": "A user's text, or a list of messages, calls, their outputs, and references to stored items.",
     "instructions": "System text for this response alone.",
     "previous_response_id": "Continue from this stored response, and from its state.",
     "store": "`false` keeps nothing of this response.",
@@ -61,11 +51,26 @@ DESCRIPTIONS = {
     "id": "The new session's id.",
     "turn": "How many of the first turns to keep.",
 }
+DESCRIPTIONS |= {
+    name: f"{DESCRIPTIONS[name]} Other names: {', '.join(f'`{alias}`' for alias in aliases)}."
+    for name, aliases in ALIASES.items()
+    if aliases
+}
 
 # Of the fields whose values are checked by hand, so that the Python API checks them alike.
 _OBJECTS = {"type": "array", "items": {"type": "object"}}
-_STRING, _OBJECT = {"type": "string"}, {"type": "object"}
+_STRING, _OBJECT, _INTEGER = {"type": "string"}, {"type": "object"}, {"type": "integer"}
+_STRINGS = {"type": "array", "items": _STRING}
 TYPES: dict[str, dict[str, Any]] = {
+    **{name: {"type": "integer" if field.kind is int else "number"} for name, field in SAMPLING_FIELDS.items()},
+    "logit_bias": {"type": "object", "additionalProperties": {"type": "number"}},
+    "stop": {"anyOf": [_STRING, _STRINGS]},
+    "stop_token_ids": {"type": "array", "items": _INTEGER},
+    "ignore_eos": {"type": "boolean"},
+    "max_completion_tokens": _INTEGER,
+    "max_output_tokens": _INTEGER,
+    "stop_sequences": _STRINGS,
+    "instructions": _STRING,
     "messages": _OBJECTS,
     "tools": _OBJECTS,
     "tool_choice": {"anyOf": [_STRING, _OBJECT]},
