@@ -130,7 +130,7 @@ class JobResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         runner, exchange = JobRunner(self._job, self._shared, receive), Exchange.of(scope)
         try:
-            with self._shared.gate.holding(self._job, runner.interrupt, exchange):
+            with self._shared.gate.holding(self._job, runner.interrupt, exchange, self._wire.echo_size):
                 exchange.replies, exchange.n = self._job.replies, self._wire.n
                 if self._stream:
                     async with runner.started(streaming=True):
