@@ -1,12 +1,13 @@
 """Reading tool calls as they arrive. A grammar has shaped them, so each is one line that begins with its name."""
 
+import json
 import re
 from typing import NamedTuple
 
 from rwkv7.chat.messages import ToolCall
 from rwkv7.chat.tools import CallForm
 
-_START = re.compile(r'\{"name":"([^"]+)","arguments":')
+_START = re.compile(r'\{"name":("(?:[^"\\]|\\.)*"),"arguments":')
 
 
 class CallDelta(NamedTuple):
@@ -21,7 +22,7 @@ class CallReader:
         self._form = form
         self._held = ""
         self._in_arguments = False
-        self._taken: list[int] = []  # of each call's arguments
+        self._taken: list[int] = []  # how much of each call's arguments has been taken
 
     def add(self, text: str) -> None:
         self._held += text
@@ -41,13 +42,15 @@ class CallReader:
         deltas = []
         for position in range(max(known - 1, 0), len(self.calls)):
             call = self.calls[position]
-            if (fresh := call.arguments[self._taken[position] :]) or position >= known:
+            fresh = call.arguments[self._taken[position] :]
+            if fresh or position >= known:
                 deltas.append(CallDelta(position, call._replace(arguments=fresh), position >= known))
                 self._taken[position] = len(call.arguments)
         return deltas
 
     def _open(self) -> bool:
+        """Begin the next call, if all of its name has arrived."""
         if start := _START.search(self._held):
-            self.calls.append(ToolCall(self._form.new_id(), start[1], ""))
+            self.calls.append(ToolCall(self._form.new_id(), json.loads(start[1]), ""))
             self._held, self._in_arguments = self._held[start.end() :], True
         return self._in_arguments

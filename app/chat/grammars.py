@@ -1,95 +1,135 @@
-"""Grammars, in llguidance's dialect of Lark, that hold a reply to a JSON schema or to well-formed tool calls."""
+"""The grammars that the engine follows: for a reply's text, and for its tool calls."""
 
-import functools
+import hashlib
 import json
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from llguidance import LLMatcher
-
+from rwkv7.chat.formats import MAX_SCHEMA_LENGTH, Format, strict_rule
+from rwkv7.chat.json_rules import SHARED_RULES, json_rules
+from rwkv7.chat.lark import NO_FORCING, cache_by_text, embed, literal, one_of
 from rwkv7.chat.messages import compact_json
-from rwkv7.chat.template import Lead
-from rwkv7.chat.tools import FENCED, TAGGED, CallForm, Tool, call_start
+from rwkv7.chat.schemas import simplify
+from rwkv7.chat.tools import CALL_OPENINGS, FENCED, CallForm, Tool
+from rwkv7.chat.trial import compile_error
 from rwkv7.engine.errors import RequestError
 
-# JSON stays on one line. Where any white space is allowed, a small model can write it until its tokens run out.
-_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
-_ADDS_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
-_DEEPEST_REACH = 1600  # llguidance follows references by recursion, and an overflow of its stack ends the process
-_COMPLAINT = re.compile(r"(?:.*?JSON schema: )?(.*?)(?:\n +\d+ \|.*)?", re.DOTALL)
+_MAX_TOOLS_COST = 50_000  # of all of a request's tools, in the units of `schemas`
+_TOOL_COST = 10  # beside that of its schema
+_MAX_NAMES_LENGTH = 2**18
+_ADDS_PROPERTIES = {
+    *("additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties", "propertyNames"),
+    *("$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas"),
+}
 
 
-def calls_grammar(form: CallForm, tools: Sequence[Tool], parallel: bool) -> str:
-    """Calls of `tools`, from the end of the form's opening."""
-    return f"start: {_calls(form, parallel)}\n{_call_rules(tools)}"
+class CallRules(NamedTuple):
+    """Each defines the rule `call`."""
+
+    rules: str
+    fallback: str | None  # leaves open the arguments of tools that are not strict
 
 
-def json_grammar(lead: Lead, schema: Mapping[str, Any], tools: Sequence[Tool], parallel: bool) -> str:
-    """A value that fits `schema`, or else calls of `tools`."""
-    start = (f"{_literal(lead.literal)} " if lead.literal else "") + r"/[ \n]{1,2}/?"
-    value = f"value: {_json_rule(schema, 'response_format')}"
-    if not tools:
-        return f"start: {start} value\n{value}"
-    calls = " | ".join(f"{_literal(form.opening)} {_calls(form, parallel)}" for form in (TAGGED, FENCED))
-    return f"start: {start} (value | {calls})\n{value}\n{_call_rules(tools)}"
+class _Arguments(NamedTuple):
+    symbol: str
+    rules: str = ""
+    exact: bool = False
+    cost: int = 0
 
 
-def check_schema(schema: Mapping[str, Any], where: str) -> None:
-    """Refuse a schema that cannot be enforced. A large one takes a second, so keep this off an event loop."""
-    rule = _json_rule(schema, where)
-    if complaint := "it has too many different $ref" if _reach(schema) > _DEEPEST_REACH else _complaint(rule):
-        raise RequestError(f"the schema in {where} cannot be enforced: {complaint}", where)
+_ANY_ARGUMENTS = _Arguments("any_object")
 
 
-def arguments_schema(tool: Tool) -> dict[str, Any]:
-    """JSON Schema lets an object have keys that it does not list, which a function has no use for."""
-    schema = {**tool.parameters, "type": "object"}
+def text_grammar(text_format: Format, preamble: str | None, may_call: bool = False) -> str:
+    """`preamble` and a blank, then text in the format or the opening of a call. Raw text has no preamble."""
+    start = literal(preamble) if preamble else ""
+    if text_format.is_json:
+        start += r" /[ \n]{1,2}/?"
+    elif preamble is not None:
+        start += r" /[ \n]/"
+    calls = f" | {one_of(CALL_OPENINGS)}" if may_call else ""
+    return embed(text_format.grammar, f"{start} (@text{calls})")
+
+
+def calls_grammar(form: CallForm, rules: str, parallel: bool) -> str:
+    """One call or several, from the end of the form's opening."""
+    call = f"{literal(form.separator)} call {literal(form.closing)}"
+    if parallel and form is not FENCED:
+        # A model that is done writes a blank line. Without that way out, its newline would commit it to another call.
+        call = rf'{call} ("\n{form.opening}" {call})* /\n\n?/?'
+    return f"{NO_FORCING}\nstart: {call}\n{rules}"
+
+
+def call_rules(tools: Sequence[Tool], allowed: Collection[str]) -> CallRules:
+    """Rules for a call of one of the `allowed` tools. Only a strict tool can be refused."""
+    strict, relaxed = {}, {}
+    cost = 0
+    for index, tool in enumerate(tools):
+        if tool.strict and tool.name in allowed:
+            strict[tool.name] = _strict_arguments(tool, f"tools[{index}]")
+            cost += strict[tool.name].cost
+            if cost > _MAX_TOOLS_COST:
+                raise RequestError("the schemas of the strict tools are too large to enforce together", "tools")
+    for tool in tools:
+        if not tool.strict and tool.name in allowed:
+            relaxed[tool.name] = _relaxed_arguments(tool) if cost <= _MAX_TOOLS_COST else _ANY_ARGUMENTS
+            cost += relaxed[tool.name].cost
+    rules = _call_rule(strict | relaxed)
+    fallback = _call_rule(strict | dict.fromkeys(relaxed, _ANY_ARGUMENTS))
+    error = _compile_error(fallback) if strict else ""
+    if error:
+        raise RequestError(f"the schemas of the strict tools cannot be enforced: {error}", "tools")
+    if rules == fallback or _compile_error(rules):
+        return CallRules(fallback, None)
+    return CallRules(rules, fallback)
+
+
+def _compile_error(rules: str) -> str:
+    return compile_error(calls_grammar(FENCED, rules, parallel=False))
+
+
+def _call_rule(by_name: Mapping[str, _Arguments]) -> str:
+    names_by_arguments: dict[_Arguments, list[str]] = {}
+    for name, arguments in by_name.items():
+        names_by_arguments.setdefault(arguments, []).append(json.dumps(name, ensure_ascii=False))
+    choices, rules = [], [SHARED_RULES]
+    for index, (arguments, names) in enumerate(names_by_arguments.items()):
+        listed = one_of(names) if sum(map(len, names)) <= _MAX_NAMES_LENGTH else "STRING"
+        choices.append(rf'NAME{index} ",\"arguments\":" {arguments.symbol}')
+        rules += [f"NAME{index}: {listed}", arguments.rules]
+    return "\n".join([rf'call: "{{\"name\":" ({" | ".join(choices)}) "}}"', *rules])
+
+
+def _strict_arguments(tool: Tool, where: str) -> _Arguments:
+    schema = _arguments_schema(tool.parameters) | {"type": "object"}
+    ordered = strict_rule(schema, where)
+    arguments = _translate(compact_json(schema, where))
+    if arguments.exact:
+        return arguments
+    symbol = f"{arguments.symbol}_ordered"
+    return _Arguments(symbol, f"{symbol}: {ordered}", exact=True, cost=arguments.cost)
+
+
+def _relaxed_arguments(tool: Tool) -> _Arguments:
+    text = compact_json(_arguments_schema(tool.parameters), "tools")
+    return _translate(text) if len(text) <= MAX_SCHEMA_LENGTH else _ANY_ARGUMENTS
+
+
+def _arguments_schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Forbid keys that the schema does not list. JSON Schema allows them, but a function has no use for them."""
+    schema = dict(parameters)
     listed, required = schema.get("properties"), schema.get("required", [])
     lists_all = isinstance(listed, Mapping) and isinstance(required, list) and all(str(k) in listed for k in required)
-    if lists_all and not _ADDS_PROPERTIES & schema.keys():
+    if lists_all and _ADDS_PROPERTIES.isdisjoint(schema):
         schema["additionalProperties"] = False
     return schema
 
 
-def _calls(form: CallForm, parallel: bool) -> str:
-    call = f"{_literal(form.joint)} call {_literal(form.closing)}"
-    if form is FENCED or not parallel:
-        return call
-    # A model that is done writes a blank line. Without that way out, its newline would commit it to another call.
-    return rf'{call} ("\n{form.opening}" {call})* /\n\n?/?'
-
-
-def _call_rules(tools: Sequence[Tool]) -> str:
-    choices = (f'{_literal(call_start(tool.name))} arguments{index} "}}"' for index, tool in enumerate(tools))
-    rules = (f"arguments{index}: {_json_rule(arguments_schema(tool), 'tools')}" for index, tool in enumerate(tools))
-    return "\n".join([f"call: {' | '.join(choices)}", *rules])
-
-
-def _reach(schema: Mapping[str, Any]) -> int:
-    """The most levels that following references can lead down, since each is followed once."""
-    depths: dict[str, int] = {}
-    level: list[Any] = [schema]
-    depth = 0
-    while level:
-        depth += 1
-        depths |= {str(item["$ref"]): depth for item in level if isinstance(item, Mapping) and "$ref" in item}
-        items = (item for holder in level for item in (holder.values() if isinstance(holder, Mapping) else holder))
-        level = [item for item in items if isinstance(item, Mapping | list)]
-    return sum(depths.values())
-
-
-def _json_rule(schema: Mapping[str, Any], where: str) -> str:
-    # Half a surrogate pair is legal in JSON text, but cannot cross into llguidance.
-    return "%json " + compact_json({**schema, **_LAYOUT}, where).encode(errors="replace").decode()
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-@functools.lru_cache(maxsize=256)  # an agent sends the same tools with every request
-def _complaint(rule: str) -> str:
-    error = LLMatcher.validate_grammar(f"start: {rule}")
-    found = _COMPLAINT.fullmatch(error)
-    return " ".join((found[1] if found else error).split())[:300]
+@cache_by_text
+def _translate(schema_text: str) -> _Arguments:
+    schema, exact, _, cost = simplify(json.loads(schema_text), types=("object",))
+    cost += _TOOL_COST
+    if not all(branch.get("type") == "object" for branch in schema.get("anyOf") or [schema]):
+        return _ANY_ARGUMENTS._replace(cost=cost)  # the arguments of a call are an object on every wire
+    symbol = "arguments_" + hashlib.sha256(schema_text.encode(errors="surrogatepass")).hexdigest()[:16]
+    return _Arguments(symbol, json_rules(symbol, schema), exact, cost)

@@ -16,6 +16,7 @@ _ROLES: dict[str, Role] = {
     "assistant": "assistant",
     "tool": "tool",
 }
+_THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
 class ToolCall(NamedTuple):
@@ -57,7 +58,7 @@ def split_system(messages: Sequence[Message]) -> tuple[str | None, Sequence[Mess
     return "\n".join(leading) if leading else None, messages[len(leading) :]
 
 
-def split_begun(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
+def split_prefix(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
     """Take off a final assistant message, whose text the reply continues. One that calls tools is finished."""
     if messages and messages[-1].role == "assistant" and not messages[-1].tool_calls:
         return messages[:-1], messages[-1].content
@@ -94,7 +95,9 @@ def as_list(value: object, where: str) -> Sequence[object]:
 
 def string_field(holder: Mapping[str, Any], name: str, where: str, default: str | None = None) -> str:
     value = holder.get(name)
-    if not isinstance(value := default if value is None else value, str):
+    if value is None:
+        value = default
+    if not isinstance(value, str):
         raise RequestError(f"{where}.{name} must be a string", f"{where}.{name}")
     return value
 
@@ -115,17 +118,42 @@ def _parse_message(message: object, where: str) -> Message:
     for name in ("function_call", "audio"):
         if message.get(name):
             raise RequestError(f"{where}.{name} is not supported", f"{where}.{name}")
-    content = message.get("content")
-    text = "" if content is None and role in ("assistant", "tool") else parse_text(content, f"{where}.content")
     if role == "assistant":
-        calls = enumerate(as_list(message.get("tool_calls") or (), f"{where}.tool_calls"))
-        parsed = tuple(_parse_call(call, f"{where}.tool_calls[{index}]") for index, call in calls)
-        return Message("assistant", text, parsed, reasoning=string_field(message, "reasoning_content", where, ""))
+        return _parse_assistant(message, where)
+    content = message.get("content")
+    text = "" if content is None and role == "tool" else parse_text(content, f"{where}.content")
     if message.get("tool_calls"):
         raise RequestError(f"{where}.tool_calls belongs in an assistant message", f"{where}.tool_calls")
     if role == "tool":
         return Message("tool", text, tool_call_id=string_field(message, "tool_call_id", where, ""))
     return Message(_ROLES[role], text)
+
+
+def _parse_assistant(message: Mapping[str, Any], where: str) -> Message:
+    """A refusal is read as text. Thoughts come in a field or as parts of the content, under several names."""
+    content = message.get("content")
+    texts, thoughts = [], []
+    if isinstance(content, list | tuple):
+        for index, item in enumerate(content):
+            inside = f"{where}.content[{index}]"
+            part = as_object(item, inside)
+            if part.get("type") in _THOUGHT_PARTS:
+                thoughts.append(_first_string(part, "thinking", "reasoning", "text"))
+            elif part.get("type") == "refusal":
+                texts.append(string_field(part, "refusal", inside))
+            else:
+                texts.append(parse_part(part, inside))
+    elif content is not None:
+        texts.append(parse_text(content, f"{where}.content"))
+    text = "\n".join(texts) or string_field(message, "refusal", where, "")
+    reasoning = _first_string(message, "reasoning_content", "reasoning") or "\n".join(filter(None, thoughts))
+    calls = enumerate(as_list(message.get("tool_calls") or (), f"{where}.tool_calls"))
+    parsed = tuple(_parse_call(call, f"{where}.tool_calls[{index}]") for index, call in calls)
+    return Message("assistant", text, parsed, reasoning=reasoning)
+
+
+def _first_string(holder: Mapping[str, Any], *names: str) -> str:
+    return next((value for value in map(holder.get, names) if value and isinstance(value, str)), "")
 
 
 def _parse_call(call: object, where: str) -> ToolCall:

@@ -1,10 +1,10 @@
 """What a chat request asks for besides its messages and sampling."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rwkv7.chat.messages import as_list, as_object
+from rwkv7.chat.messages import as_list
 from rwkv7.chat.tools import Tool
 from rwkv7.engine.errors import RequestError
 
@@ -66,18 +66,6 @@ class ChatOptions:
         if choice.required and not choice.tools:
             raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
         return choice
-
-    def schema(self) -> Mapping[str, Any] | None:
-        """The JSON schema of the reply's text, or None if that is free."""
-        match self.response_format:
-            case None | {"type": "text"}:
-                return None
-            case {"type": "json_object"}:
-                return {"type": "object"}
-            case {"type": "json_schema", "json_schema": {"schema": schema}}:
-                return as_object(schema, "response_format")
-        message = "response_format must have type text, json_object, or json_schema with a schema"
-        raise RequestError(message, "response_format")
 
 
 def _named(references: Sequence[object], tools: Sequence[Tool]) -> list[Tool]:

@@ -6,7 +6,6 @@ from typing import Any
 from rwkv7.chat.calls import CallDelta
 from rwkv7.chat.messages import ToolCall
 from rwkv7.chat.reply import Reply
-from rwkv7.chat.template import Lead
 from rwkv7.engine.messages import Logprobs
 
 _ALWAYS = ("text", "token_ids", "finish_reason", "prompt_tokens", "cached_tokens")
@@ -14,15 +13,15 @@ _IF_ANY = ("reasoning", "reasoning_tokens", "tool_calls", "scores", "prompt_scor
 
 
 def record(reply: Reply) -> dict[str, Any]:
-    more = {name: value for name in _IF_ANY if (value := getattr(reply, name))}
-    return {name: getattr(reply, name) for name in _ALWAYS} | more
+    names = [*_ALWAYS, *(name for name in _IF_ANY if getattr(reply, name))]
+    return {name: getattr(reply, name) for name in names}
 
 
 class RecordedReply(Reply):
-    """It is complete from the start, so its parts are taken once."""
+    """A reply read back from its record. It is complete from the start, so its parts are taken once."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
-        super().__init__(0, fields["prompt_tokens"], Lead())
+        super().__init__(0, fields["prompt_tokens"])
         self._fresh, self.token_ids = fields["text"], fields["token_ids"]
         self.finish_reason, self.cached_tokens = fields["finish_reason"], fields["cached_tokens"]
         self.reasoning, self.reasoning_tokens = fields.get("reasoning", ""), fields.get("reasoning_tokens", 0)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from rwkv7.chat.calls import CallDelta
 from rwkv7.chat.messages import Message, ToolCall
-from rwkv7.chat.template import Lead
+from rwkv7.chat.template import NO_PREAMBLE, Preamble
 from rwkv7.engine.messages import FinishReason, Logprobs, Update
 from rwkv7.engine.params import Sampling
 from rwkv7.engine.text import TextStream
@@ -14,33 +14,37 @@ Outcome = Literal["stop", "length", "tool_calls"]
 Score = tuple[int, Logprobs]  # a token, and how likely it and its rivals were
 
 
-class Sequel(NamedTuple):
+class FollowUp(NamedTuple):
     """A further engine request for the same reply. It reads the prompt of the one before, and then `token_ids`."""
 
     token_ids: Sequence[int]
     sampling: Sampling
+    score_last: int = 0  # how many of those, from the end, were fed to the model and need log-probabilities
 
 
 class Reply:
-    """`token_ids` holds every generated token. `text` leaves out the lead and whatever stopped the reply.
+    """A reply of plain text.
 
-    The engine matches stop strings, except for `own_stops`: those, such as a newline, that it would find in the lead.
+    `token_ids` holds every generated token. `text` leaves out the preamble and whatever stopped the reply.
+    The engine matches stop strings, except for `own_stops`: those that it would find in the preamble.
     This class is on the path of every plain token, so thoughts, calls and scores are left to subclasses.
     """
 
-    sequel: Sequel | None = None
+    follow_up: FollowUp | None = None
     reasoning = ""
     reasoning_tokens = 0
     tool_calls: Sequence[ToolCall] = ()
     scores: Sequence[Score] = ()
 
-    def __init__(self, index: int, prompt_tokens: int, lead: Lead, own_stops: Sequence[str] = ()) -> None:
+    def __init__(
+        self, index: int, prompt_tokens: int, preamble: Preamble = NO_PREAMBLE, own_stops: Sequence[str] = ()
+    ) -> None:
         self.index = index
         self.prompt_tokens = prompt_tokens
         self.cached_tokens = 0
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self._lead = lead if lead.literal or lead.blanks else None
+        self._preamble = preamble if preamble.literal or preamble.blanks else None
         self._stopper = TextStream(own_stops) if own_stops else None
         self._taken: list[str] = []
         self._fresh = ""
@@ -69,19 +73,23 @@ class Reply:
         """At most how many scored or echoed tokens have not been taken yet."""
         return len(self.scores) - self._scores_taken + (0 if self._taken else self.prompt_tokens)
 
-    def message(self, begun: str = "") -> Message:
-        return Message("assistant", begun + self.text, tuple(self.tool_calls), reasoning=self.reasoning)
+    def message(self, prefix: str = "") -> Message:
+        """The reply as a message, after the `prefix` that it continued."""
+        return Message("assistant", prefix + self.text, tuple(self.tool_calls), reasoning=self.reasoning)
 
     def add(self, update: Update) -> bool:
-        """Return whether the update's request is over. Then the reply has a `finish_reason` or a `sequel`."""
+        """Apply an update, and return whether its request is over.
+
+        Then the reply has a `finish_reason` or a `follow_up`.
+        """
         self.finish_reason = update.finish_reason
         self.cached_tokens = update.cached_tokens
         if update.token is not None:
             self.token_ids += update.earlier
             self.token_ids.append(update.token)
         text = update.text
-        if self._lead is not None:
-            text, self._lead = self._lead.skip(text)
+        if self._preamble is not None:
+            text, self._preamble = self._preamble.skip(text)
         if self._stopper:
             text = self._stopper.add(text.encode(), last=update.finish_reason is not None)
             if self._stopper.stopped:
@@ -114,14 +122,14 @@ class ScoredReply(Reply):
     """Raw text with a score for every token, those that stopped it included, and for the `echoed` end of the prompt."""
 
     def __init__(self, index: int, prompt_tokens: int, echoed: Sequence[int] = ()) -> None:
-        super().__init__(index, prompt_tokens, Lead())
+        super().__init__(index, prompt_tokens)
         self.scores: list[Score] = []
         self._echoed = echoed
         self._prompt_logprobs: Sequence[Logprobs] = ()
 
     @property
     def prompt_scores(self) -> Sequence[tuple[int, Logprobs | None]]:
-        """Nothing predicts the first token that the model reads."""
+        """The echoed tokens with their scores. The first token that the model reads has none."""
         logprobs = [None, *self._prompt_logprobs]
         return list(zip(self._echoed, logprobs[len(logprobs) - len(self._echoed) :], strict=True))
 

@@ -6,19 +6,21 @@ Each turn is rendered by itself, from its role label to its blank line. No token
 so turns can be encoded one at a time, and a conversation's ids begin with those of its earlier turns.
 """
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
+from rwkv7.chat.cleaning import clean_answer, clean_prose, without_turn_breaks
 from rwkv7.chat.messages import Message
-from rwkv7.chat.tools import Tool, form_of, render_call, render_tools
+from rwkv7.chat.tools import Tool, render_call, render_result, render_tools
 from rwkv7.engine.errors import RequestError
+from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.params import Sampling
+from rwkv7.weights.tokenizer import Tokenizer
 
 END_OF_TURN = "\n\nUser:"
 
-# The model author's settings for chat.
+# The model author's settings for chat, and for a reply that begins with a thought.
 CHAT_SAMPLING = Sampling(
     max_tokens=4096,
     temperature=1.0,
@@ -28,48 +30,59 @@ CHAT_SAMPLING = Sampling(
     penalty_decay=0.99,
     stop=(END_OF_TURN,),
 )
+REASONING_SAMPLING = replace(
+    CHAT_SAMPLING, temperature=0.96, top_p=0.76, top_k=32, presence_penalty=1.0, penalty_decay=0.988
+)
 
 # The last `>` of a tag is left to the model, as it can merge with what follows.
 THINK, END_THINK = "<think", "</think"
 
 _LABELS = {"system": "System:", "user": "User:", "assistant": "Assistant:", "tool": "User:"}
-_NEWLINES = re.compile(r"\n{2,}")
 _BLANKS = " \t\r\n"
 
 
 @dataclass(frozen=True)
-class Lead:
-    """What a model writes before its reply proper: `literal`, if it writes that, and then any of `blanks`."""
+class Preamble:
+    """What a model writes before the text of its reply: `literal`, if it writes that, and then any of `blanks`."""
 
     literal: str = ""
     blanks: str = ""
+    single_blank: bool = False  # further blanks belong to the text
 
     def could_hold(self, text: str) -> bool:
-        """Whether `text` could begin inside the lead."""
+        """Whether `text` could begin inside the preamble."""
         return text[0] in self.literal + self.blanks
 
-    def skip(self, text: str) -> tuple[str, "Lead | None"]:
-        """Return `text` without the lead, and what may still come of the lead: None once the reply has begun."""
+    def skip(self, text: str) -> tuple[str, "Preamble | None"]:
+        """Return `text` without the preamble, and what may still come of it: None once the reply's text has begun."""
         literal = self.literal
         while text and literal:
             text, literal = (text[1:], literal[1:]) if text[0] == literal[0] else (text, "")
+        if text and self.single_blank:
+            return text[1:] if text[0] in self.blanks else text, None
         text = text.lstrip(self.blanks)
-        return text, None if text else Lead(literal, self.blanks)
+        return text, None if text else replace(self, literal=literal)
 
 
-AFTER_TAG = Lead(">", _BLANKS)
+Lead = Preamble
+NO_PREAMBLE = Preamble()
+AFTER_TAG = Preamble(">", _BLANKS)
 
 
 @dataclass(frozen=True)
-class Cue:
-    """The end of a prompt, which hands the word to the model."""
+class GenerationPrompt:
+    """The end of a prompt, which opens the assistant's turn."""
 
     text: str
-    lead: Lead
+    preamble: Preamble = NO_PREAMBLE
+
+    @property
+    def lead(self) -> Preamble:
+        return self.preamble
 
     @property
     def stops(self) -> tuple[str, ...]:
-        """What ends the model's turn, of whose blank line the prompt may hold a part."""
+        """The stop strings that end the turn. The prompt may already hold a part of the blank line."""
         newlines = min(len(self.text) - len(self.text.rstrip("\n")), 2)
         return tuple(END_OF_TURN[held:] for held in range(newlines + 1))
 
@@ -77,34 +90,41 @@ class Cue:
 @dataclass(frozen=True)
 class Template:
     name: str
-    new_reply: Cue
-    new_thought: Cue | None = None  # None if the model cannot think
+    new_reply: GenerationPrompt
+    new_thought: GenerationPrompt | None = None  # None if the model cannot think
     can_fill: bool = False  # in the middle
 
     def head(self, system: str, tools: Sequence[Tool] = ()) -> str:
         """The system turn, or nothing if it would be empty."""
-        text = "\n".join(filter(None, [render_tools(tools) if tools else "", _one_paragraph(system)]))
+        text = "\n".join(filter(None, [render_tools(tools) if tools else "", clean_prose(system)]))
         return _turn("system", text) if text else ""
 
     def turns(self, messages: Sequence[Message], suffix: str = "") -> list[str]:
-        """Finished messages. Tool results in a row share a turn. `suffix` ends the last turn, if that is the user's."""
-        texts: list[tuple[str, str]] = []
-        for role, run in groupby(messages, lambda message: message.role):
-            cleaned = list(map(clean, run))
-            texts += [(role, text) for text in (["\n".join(cleaned)] if role == "tool" else cleaned)]
-        if suffix and texts and texts[-1][0] in ("user", "tool"):
-            texts[-1] = ("user", (texts[-1][1] + suffix).lstrip())
-        return [_turn(role, text) for role, text in texts]
+        """Render finished messages. `suffix` ends the last turn, if that is the user's.
 
-    def cue(self, begun: str = "") -> Cue:
-        """Ask for a reply, or for the rest of one that has `begun`."""
-        begun = begun.replace("\r\n", "\n").lstrip()
-        if not begun:
+        Tool results in a row share a turn. System messages are read before a user's turn that they follow, because
+        the models answer only the turn before their own.
+        """
+        turns: list[tuple[str, str]] = []
+        for role, run in groupby(messages, lambda message: message.role):
+            texts = list(map(clean, run))
+            if role == "tool":
+                texts = ["\n".join(texts)]
+            position = len(turns) - 1 if role == "system" and _ends_with_user(turns) else len(turns)
+            turns[position:position] = [(role, text) for text in texts]
+        if suffix and _ends_with_user(turns):
+            turns[-1] = ("user", (turns[-1][1] + suffix).lstrip())
+        return [_turn(role, text) for role, text in turns]
+
+    def generation_prompt(self, prefix: str = "") -> GenerationPrompt:
+        """Ask for a new reply, or for the rest of one that begins with `prefix`."""
+        prefix = clean_answer(prefix, finished=False)
+        if not prefix:
             return self.new_reply
         # A space belongs to the token after it: a prompt that ends in one derails the model. So it is left for the
         # model to write, and kept out of the reply because the caller has it already.
-        text = begun.rstrip(" ")
-        return Cue(_labelled("assistant", text), Lead(literal=begun[len(text) :]))
+        text = prefix.rstrip(" ")
+        return GenerationPrompt(_labelled("assistant", text), Preamble(literal=prefix[len(text) :]))
 
     def gap(self, prefix: object, suffix: str) -> str:
         """The raw prompt after which the model writes what lies between `prefix` and `suffix`."""
@@ -116,34 +136,45 @@ class Template:
 
 
 TEMPLATES = {
-    # An empty thought makes G1 answer at once.
     "g1": Template(
-        "g1", Cue(f"Assistant: {THINK}>{END_THINK}", AFTER_TAG), Cue(f"Assistant: {THINK}", AFTER_TAG), can_fill=True
+        "g1",
+        new_reply=GenerationPrompt(f"Assistant: {THINK}>{END_THINK}", AFTER_TAG),  # an empty thought: answer at once
+        new_thought=GenerationPrompt(f"Assistant: {THINK}", AFTER_TAG),
+        can_fill=True,
     ),
-    "world": Template("world", Cue("Assistant:", Lead("", _BLANKS))),
+    "world": Template("world", new_reply=GenerationPrompt("Assistant:", Preamble(blanks=_BLANKS))),
 }
 
 
 def template_for(origin: str) -> Template:
     """The template that a checkpoint's file or repository name calls for."""
     parts = origin.lower().split("/")
-    return TEMPLATES["world" if any("world" in part for part in parts[len(parts) > 2 :]) else "g1"]  # not the owner
+    if len(parts) > 2:
+        del parts[0]  # the repository's owner
+    return TEMPLATES["world" if any("world" in part for part in parts) else "g1"]
 
 
 def clean(message: Message) -> str:
-    """A message's text as the models saw such text in training."""
+    """A message's text as the model reads it in a history. Thoughts are left out."""
     if message.role == "tool":
-        return _one_paragraph(form_of(message.tool_call_id).result.format(message.content.strip()))
+        return without_turn_breaks(render_result(message.tool_call_id, message.content))
     if message.role != "assistant":
-        return _one_paragraph(message.content)
-    text = message.content.replace("\r\n", "\n").strip()
-    if text.startswith("<think>") and "</think>" in text:
-        text = text.partition("</think>")[2].lstrip()
-    return "\n".join(filter(None, [text, *map(render_call, message.tool_calls)]))
+        return without_turn_breaks(clean_prose(message.content))
+    text = message.content.lstrip()
+    if text.startswith(f"{THINK}>") and f"{END_THINK}>" in text:
+        text = text.partition(f"{END_THINK}>")[2]
+    return without_turn_breaks("\n".join(filter(None, [clean_answer(text), *map(render_call, message.tool_calls)])))
 
 
-def _one_paragraph(text: str) -> str:
-    return _NEWLINES.sub("\n", text.replace("\r\n", "\n").strip())  # a blank line would end the turn
+def encode_chat(tokenizer: Tokenizer, text: str, limit: int | None = None) -> list[int]:
+    """Encode rendered text so that it never holds token 0, which is NUL in a vocabulary of bytes."""
+    if "\0" in text and END_OF_TEXT in tokenizer.encode("\0"):
+        text = text.replace("\0", "\ufffd")  # without it, what lay around it could forge a turn
+    return tokenizer.encode(text, limit)
+
+
+def _ends_with_user(turns: Sequence[tuple[str, str]]) -> bool:
+    return bool(turns) and turns[-1][0] in ("user", "tool")
 
 
 def _turn(role: str, text: str) -> str:
@@ -151,4 +182,4 @@ def _turn(role: str, text: str) -> str:
 
 
 def _labelled(role: str, text: str) -> str:
-    return f"{_LABELS[role]} {text}" if text else _LABELS[role]
+    return f"{_LABELS[role]} {without_turn_breaks(text)}" if text else _LABELS[role]

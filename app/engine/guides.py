@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -14,15 +14,17 @@ from rwkv7.engine.messages import BAD_GRAMMAR, END_OF_TEXT
 from rwkv7.engine.side import Callback, SideThreads
 from rwkv7.weights.tokenizer import Tokenizer
 
-_WIDEST_ROW = 10_000  # of the parser, where each optional property of an object takes four items
-_KEPT_GRAMMARS = 4
+# Each optional property of an object takes four items in a row of the parser, and each tool adds to the lexer.
+PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 10_000, "initial_lexer_fuel": 2_000_000, "verbose_errors": False}
+_KEPT_GRAMMARS = 8
+_LONG_GRAMMAR = 2**14  # characters; a shorter one compiles in milliseconds
 _SLOW_SECONDS = 0.0005  # most masks take a tenth of this, and those of a `pattern` can take more
 
 
 class _Position(NamedTuple):
     matcher: LLMatcher
     mask: bytes
-    slow: bool = False  # to make, so the next one will probably be too
+    slow: bool = False  # the mask took long, so the next one probably will too
 
 
 class _Vocabulary:
@@ -43,25 +45,45 @@ def index_vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
 
 
+def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
+    return LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(**PARSER_LIMITS))
+
+
 class Guides:
+    """Compiles grammars and makes masks. Slow work has its own threads, so quick work never queues behind it."""
+
     def __init__(
         self, vocabulary: LLTokenizer, post: Callable[[Callback], None], fail: Callable[[Job, str], None]
     ) -> None:
         self._fail = fail
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(partial(_compile, vocabulary))  # the choices of a request share one
-        # A new grammar can take a second, and a mask takes well under a millisecond.
-        self._compilers, self._maskers = SideThreads("grammar", 1, post), SideThreads("mask", 2, post)
-        self._slow_maskers = SideThreads("slow-mask", 2, post)
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(partial(_compile, vocabulary))
+        self._compilers = SideThreads("grammar", 4, post)
+        self._long_compilers = SideThreads("long-grammar", 4, post)
+        self._maskers = SideThreads("mask", 2, post)
+        self._slow_maskers = SideThreads("slow-mask", 4, post)
+        self._compiling: dict[str, list[Job]] = {}  # with the jobs that have come for the same grammar meanwhile
         self._positions: WeakKeyDictionary[Job, _Position] = WeakKeyDictionary()
+        self._tokens: WeakKeyDictionary[Job, list[int]] = WeakKeyDictionary()  # of jobs that may still fall back
         self.pending = 0  # tasks that are quick enough to wait for
 
     def begin(self, job: Job, grammar: str) -> None:
-        self._compilers.run(partial(self._start, job, grammar), partial(self._resume, job))
+        """Compile the job's grammar and make its first mask. The choices of a request share one compilation."""
+        if job.sampling.fallback_grammar is not None:
+            self._tokens[job] = []
+        if grammar in self._compiling:
+            self._compiling[grammar].append(job)
+        else:
+            self._start([job], grammar)
 
     def advance(self, tokens: Mapping[Job, int]) -> None:
-        """Quick masks share a task: with one for each, the threads keep the interpreter lock from the loop."""
+        """Make each job's mask after its new token.
+
+        Quick masks share a task: with one for each, the threads keep the interpreter lock from the loop.
+        """
         moves = {}
         for job, token in tokens.items():
+            if job in self._tokens:
+                self._tokens[job].append(token)
             matcher, _, slow = self._positions[job]
             if slow:
                 self._slow_maskers.run(partial(_consume, matcher, token), partial(self._resume, job))
@@ -72,14 +94,34 @@ class Guides:
             self._maskers.run(lambda: list(starmap(_consume, moves.values())), partial(self._advanced, list(moves)))
 
     def close(self) -> None:
-        for threads in (self._compilers, self._maskers, self._slow_maskers):
+        for threads in (self._compilers, self._long_compilers, self._maskers, self._slow_maskers):
             threads.close()
 
-    def _start(self, job: Job, grammar: str) -> _Position | None:
-        if job.ended:
+    def _start(self, jobs: list[Job], grammar: str) -> None:
+        def first_positions() -> list[_Position | None]:
+            return [self._position_after(job, grammar, ()) for job in jobs]
+
+        self._compiling[grammar] = []
+        self._compilers_for(grammar).run(first_positions, partial(self._started, jobs, grammar))
+
+    def _started(self, jobs: list[Job], grammar: str, positions: list[_Position | None]) -> None:
+        for job, position in zip(jobs, positions, strict=True):
+            self._resume(job, position)
+        if later := self._compiling.pop(grammar):
+            self._start(later, grammar)
+
+    def _compilers_for(self, grammar: str) -> SideThreads:
+        return self._long_compilers if len(grammar) > _LONG_GRAMMAR else self._compilers
+
+    def _position_after(self, job: Job, grammar: str, tokens: Sequence[int]) -> _Position | None:
+        if job.ended:  # its client has left
             return None
-        matcher, mask = self._compiled(grammar)
-        return _Position(matcher.deep_copy(), mask)
+        first = self._compiled(grammar)
+        matcher = first.matcher.deep_copy()
+        if not tokens:
+            return first._replace(matcher=matcher)
+        matcher.consume_tokens(list(tokens[:-1]))
+        return _consume(matcher, tokens[-1])
 
     def _advanced(self, jobs: list[Job], positions: list[_Position]) -> None:
         self.pending -= 1
@@ -89,19 +131,28 @@ class Guides:
     def _resume(self, job: Job, position: _Position | None) -> None:
         if position is None or job.ended:
             return
-        matcher, job.mask, _ = self._positions[job] = position
-        job.held = False
-        if matcher.is_error():
-            self._fail(job, f"{BAD_GRAMMAR}: {matcher.get_error().splitlines()[0]:.200}")
+        fallback = job.sampling.fallback_grammar
+        if not position.matcher.is_error():
+            self._positions[job] = position
+            job.mask = position.mask
+            job.held = False
+        elif fallback is not None and job in self._tokens:
+            catch_up = partial(self._position_after, job, fallback, self._tokens.pop(job))
+            self._compilers_for(fallback).run(catch_up, partial(self._resume, job))
+        else:
+            self._fail(job, f"{BAD_GRAMMAR}: {position.matcher.get_error().splitlines()[0]:.200}")
 
 
-def _compile(vocabulary: LLTokenizer, grammar: str) -> tuple[LLMatcher, bytes]:
-    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(max_items_in_row=_WIDEST_ROW))
-    return matcher, matcher.compute_bitmask()
+def _compile(vocabulary: LLTokenizer, grammar: str) -> _Position:
+    return _masked(compile_grammar(vocabulary, grammar))
 
 
 def _consume(matcher: LLMatcher, token: int) -> _Position:
-    start = time.thread_time()  # which leaves out waiting for the interpreter lock
     matcher.consume_token(token)
+    return _masked(matcher)
+
+
+def _masked(matcher: LLMatcher) -> _Position:
+    start = time.thread_time()  # which leaves out waiting for the interpreter lock
     mask = matcher.compute_bitmask()
     return _Position(matcher, mask, slow=time.thread_time() - start > _SLOW_SECONDS)

@@ -4,6 +4,7 @@ A request without a session is a draft on an empty history that is never committ
 """
 
 import dataclasses
+from array import array
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -11,8 +12,7 @@ from rwkv7.chat.messages import Message
 from rwkv7.chat.plan import Plan
 from rwkv7.chat.prompts import Prompt
 from rwkv7.chat.reply import Reply, ScoredReply
-from rwkv7.chat.staged import new_reply
-from rwkv7.chat.template import Lead
+from rwkv7.chat.reply_parser import new_reply
 from rwkv7.chat.tools import Tool
 from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.params import Sampling
@@ -20,23 +20,28 @@ from rwkv7.sessions.context import Context
 from rwkv7.sessions.log import Kind, Setup, Turn
 from rwkv7.sessions.reader import Reader
 from rwkv7.sessions.states import READ_ONLY
+from rwkv7.weights.tokenizer import TooManyTokens
+
+_MOST_TOKENS_PER_CHARACTER = 4  # one for each byte
 
 
 class Draft(Protocol):
+    """Making one raises `TooManyTokens` as soon as it has more than its `limit`."""
+
     kind: Kind
-    token_ids: list[int]  # what the model reads after the history
+    token_ids: "array[int]"  # what the model reads after the history
     checkpoint: int  # how many of those the recorded turn begins with, whatever the reply
     boundaries: list[int]  # where in them each message starts, and the last one ends
     sampling: Sampling  # of the reply's first request
-    has_sequels: bool  # further requests may follow that one
+    has_follow_ups: bool  # further requests may follow that one
     score_prompt: bool
     begins_with_result: bool  # of a tool
 
     def setup(self, current: Setup) -> Setup:
-        """What is to come before the turns, given what has so far."""
+        """The setup after this turn, given the `current` one: system text, tools and starting state."""
 
     def shown(self, setup: Setup) -> Setup:
-        """What the model reads of that for this turn."""
+        """The part of `setup` that the model reads for this turn."""
 
     def reply(self, index: int, prompt_tokens: int) -> Reply: ...
 
@@ -57,27 +62,32 @@ class ChatDraft:
         tools: Sequence[Tool] | None,
         messages: Sequence[Message],
         plan: Plan | None = None,
+        limit: int | None = None,
     ) -> None:
         self._reader = reader
         self._system = system
         self._tools = tools
         self._messages = messages
         self._plan = plan
+        self._hides_tools = bool(plan and not plan.tool_names)  # a model that sees tools calls them
         self.begins_with_result = bool(messages) and messages[0].role == "tool"
         self.sampling = plan.first if plan else READ_ONLY
-        self.has_sequels = bool(plan and (plan.thinking or plan.tool_names))
+        self.has_follow_ups = bool(plan and (plan.thinking or plan.tool_names))
 
-        turns = reader.template.turns(messages)
-        self._recorded: list[int] = []
+        self.token_ids = array("I")
         self.boundaries = [0]
+        turns = reader.template.turns(messages)
         for text in turns:
-            self._recorded += reader.encode(text)
-            self.boundaries.append(len(self._recorded))
-        self.token_ids, self.checkpoint = self._recorded.copy(), len(self._recorded)
+            self._extend(text, limit)
+            self.boundaries.append(len(self.token_ids))
+        self.checkpoint = len(self.token_ids)
+        self._recorded_end = array("I")  # what the log's reading has after the checkpoint
         if plan and plan.suffix and turns:
-            self._end_with(reader.template.turns(messages, plan.suffix)[-1])
+            self._replace_last_turn(reader.template.turns(messages, plan.suffix)[-1], limit)
         if plan:
-            self.token_ids += reader.encode(plan.cue.text)
+            self._extend(plan.generation_prompt.text, limit)
+        if limit is not None and (system or tools):
+            self._check_head(limit - len(self.token_ids))
 
     def setup(self, current: Setup) -> Setup:
         if self._system is not None:
@@ -87,40 +97,61 @@ class ChatDraft:
         return current
 
     def shown(self, setup: Setup) -> Setup:
-        # A model that sees tools calls them, whatever it is told.
-        hidden = setup.tools and self._plan and not self._plan.tool_names
-        return dataclasses.replace(setup, tools=()) if hidden else setup
+        return dataclasses.replace(setup, tools=()) if setup.tools and self._hides_tools else setup
 
     def reply(self, index: int, prompt_tokens: int) -> Reply:
         if self._plan is None:
-            return Reply(index, prompt_tokens, Lead())
+            return Reply(index, prompt_tokens)
         return new_reply(index, prompt_tokens, self._plan, self._reader.tokenizer)
 
     def record(self, reply: Reply) -> tuple[Turn, list[int]]:
-        answer = [reply.message(self._plan.begun)] if self._plan else []
+        answer = [reply.message(self._plan.prefix)] if self._plan else []
         turn = Turn([message.to_json() for message in (*self._messages, *answer)])
-        return turn, self._recorded + self._reader.message_ids(answer)
+        return turn, [*self.token_ids[: self.checkpoint], *self._recorded_end, *self._reader.message_ids(answer)]
 
-    def _end_with(self, last_turn: str) -> None:
-        """The model reads this in place of the last turn, and the log does not keep the difference."""
+    def _extend(self, text: str, limit: int | None) -> None:
+        self.token_ids.fromlist(self._reader.encode(text, None if limit is None else limit - len(self.token_ids)))
+
+    def _check_head(self, limit: int) -> None:
+        """Count the tokens of the system turn, unless it is too short to pass `limit`."""
+        tools = () if self._hides_tools else self._tools
+        head = self._reader.template.head(self._system or "", tools or ())
+        if len(head) * _MOST_TOKENS_PER_CHARACTER > limit:
+            self._reader.encode(head, limit)
+
+    def _replace_last_turn(self, text: str, limit: int | None) -> None:
+        """Have the model read `text` in place of the last turn. The log does not keep the difference."""
         start = self.boundaries[-2]
-        self.token_ids[start:] = self._reader.encode(last_turn)
+        recorded = self.token_ids[start:]
+        del self.token_ids[start:]
+        self._extend(text, limit)
         self.boundaries[-1] = len(self.token_ids)
-        pairs = enumerate(zip(self.token_ids[start:], self._recorded[start:], strict=False), start)
-        self.checkpoint = next((at for at, (read, kept) in pairs if read != kept), self.checkpoint)
+        pairs = enumerate(zip(self.token_ids[start:], recorded, strict=False))
+        shared = next((at for at, (read, kept) in pairs if read != kept), len(recorded))
+        self.checkpoint = start + shared
+        self._recorded_end = recorded[shared:]
 
 
 class RawDraft:
     kind: Kind = "raw"
-    has_sequels = begins_with_result = False
+    has_follow_ups = begins_with_result = False
 
-    def __init__(self, reader: Reader, prompt: Prompt, sampling: Sampling, *, score_prompt: bool = False) -> None:
+    def __init__(
+        self,
+        reader: Reader,
+        prompt: Prompt,
+        sampling: Sampling,
+        *,
+        score_prompt: bool = False,
+        limit: int | None = None,
+    ) -> None:
         self._reader = reader
         if isinstance(prompt, str):
-            self.token_ids = reader.tokenizer.encode(prompt)
+            self.token_ids = array("I", reader.tokenizer.encode(prompt, limit))
+        elif limit is not None and len(prompt) > limit:
+            raise TooManyTokens
         else:
-            reader.check(prompt)  # before they are hashed
-            self.token_ids = list(prompt)
+            self.token_ids = reader.check(prompt)  # before they are hashed
         self.checkpoint = len(self.token_ids)
         self.boundaries: list[int] = []
         self.sampling = sampling
@@ -134,11 +165,11 @@ class RawDraft:
 
     def reply(self, index: int, prompt_tokens: int) -> Reply:
         if self.sampling.logprobs is None:
-            return Reply(index, prompt_tokens, Lead())
+            return Reply(index, prompt_tokens)
         return ScoredReply(index, prompt_tokens, self.token_ids if self.score_prompt else ())
 
     def record(self, reply: Reply) -> tuple[Turn, list[int]]:
-        token_ids = self.token_ids + self._without_stop(reply)
+        token_ids = [*self.token_ids, *self._without_stop(reply)]
         text = self._reader.tokenizer.decode(token_ids)
         return Turn(text=text, token_ids=token_ids, vocabulary=self._reader.vocabulary), token_ids
 
@@ -148,13 +179,13 @@ class RawDraft:
             return reply.token_ids
         tokenizer = self._reader.tokenizer
         text, kept = reply.text, reply.token_ids[:-1]
-        while not text.startswith(covered := tokenizer.decode(kept)):
+        while not text.startswith(tokenizer.decode(kept)):
             kept.pop()
         # A stop string can begin inside a token.
-        return kept + tokenizer.encode(text[len(covered) :])
+        return kept + tokenizer.encode(text[len(tokenizer.decode(kept)) :])
 
 
 def first_setup(draft: Draft, context: Context) -> Setup:
-    """That of a new session, or of a request without one."""
-    needs_start = context.add_special_tokens and draft.token_ids[:1] != [END_OF_TEXT]
+    """The setup of a new session, or of a request without one."""
+    needs_start = context.add_special_tokens and END_OF_TEXT not in draft.token_ids[:1]
     return Setup(draft.kind, needs_start, state=context.state or "")

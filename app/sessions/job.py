@@ -2,12 +2,13 @@
 
 import itertools
 import threading
+from array import array
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from rwkv7.chat.reply import Reply, Sequel
+from rwkv7.chat.reply import FollowUp, Reply
 from rwkv7.engine.engine import Deliver, Engine
 from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.engine.messages import BAD_GRAMMAR, STATE_MISSING, Request, Update
@@ -47,7 +48,7 @@ class Job:
         self._writer = writer
         self._running: dict[int, Leg] = {}
         self._missed: Leg | None = None
-        self._long_sequels: list[Leg] = []
+        self._long_follow_ups: list[Leg] = []
         self._updates: deque[Update] = deque()
         self._deliver: Deliver = self._updates.append
         self._closed = False
@@ -57,9 +58,14 @@ class Job:
         return not (self._running or self.blocked)
 
     @property
+    def uncollected(self) -> int:
+        """How many updates have arrived since the last `collect`."""
+        return len(self._updates)
+
+    @property
     def can_share_commit(self) -> bool:
         """Whether all that blocks it is a commit, and one so quick that others can queue behind it."""
-        if self._long_sequels or self._missed or self.prompt_size > INLINE_TOKENS:
+        if self._long_follow_ups or self._missed or self.prompt_size > INLINE_TOKENS:
             return False
         return bool(self._writer and self._writer.can_share_commit)
 
@@ -103,19 +109,19 @@ class Job:
                 del self._running[update.request_id]
                 if not update.finish_reason:
                     self._engine.cancel(update.request_id)
-                if reply.sequel:
-                    self._follow(reply, _following(leg[1], reply.sequel))
+                if reply.follow_up:
+                    self._follow(reply, _following(leg[1], reply.follow_up))
                 elif self._writer:
                     self.blocked = True
         return list(changed)
 
     def proceed(self) -> None:
-        """Submit long sequels, load the history for a state that is gone, or record the finished turn.
+        """Submit long follow-ups, load the history for a state that is gone, or record the finished turn.
 
         Do it before showing what `collect` gave, so that no acknowledged turn is missing.
         """
-        if self._long_sequels:
-            legs, self._long_sequels = self._long_sequels, []
+        if self._long_follow_ups:
+            legs, self._long_follow_ups = self._long_follow_ups, []
             self._submit(legs)
         elif self._missed and self._writer:
             (reply, request), self._missed = self._missed, None
@@ -159,7 +165,7 @@ class Job:
 
     def _follow(self, reply: Reply, request: Request) -> None:
         if len(request.prompt) > INLINE_TOKENS:
-            self._long_sequels.append((reply, request))
+            self._long_follow_ups.append((reply, request))
             self.blocked = True
         else:
             self._submit([(reply, request)])
@@ -207,8 +213,9 @@ class Answered(Job):
         return list(self.replies)
 
 
-def _following(request: Request, sequel: Sequel) -> Request:
-    """It resumes from the states that `request` has saved, and keeps the seed of that choice."""
-    sampling = replace(sequel.sampling, seed=request.sampling.seed)
-    prompt, resume = [*request.prompt, *sequel.token_ids], tuple({*request.resume, *request.save})
-    return replace(request, prompt=prompt, sampling=sampling, resume=resume, save=())
+def _following(request: Request, follow_up: FollowUp) -> Request:
+    """The request after `request`. It resumes from the states that one has saved, and keeps its seed."""
+    sampling = replace(follow_up.sampling, seed=request.sampling.seed)
+    prompt = array("I", request.prompt) + array("I", follow_up.token_ids)
+    resume = tuple({*request.resume, *request.save})
+    return replace(request, prompt=prompt, sampling=sampling, resume=resume, save=(), score_last=follow_up.score_last)

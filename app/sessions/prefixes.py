@@ -33,11 +33,11 @@ class Prefixes:
         self._boundaries = boundaries
 
     def requests(
-        self, samplings: Sequence[Sampling], initial: str | None, *, cached: bool, has_sequels: bool
+        self, samplings: Sequence[Sampling], initial: str | None, *, cached: bool, has_follow_ups: bool
     ) -> list[Request]:
-        """One for each sampling. The others, and sequels, start from the first's state, also without the cache."""
+        """One for each sampling. The others, and follow-ups, start from the first's state even with no cache."""
         sought, saved = self._positions() if cached else (set(), set())
-        read_again = len(samplings) > 1 or (has_sequels and not cached)
+        read_again = len(samplings) > 1 or (has_follow_ups and not cached)
         # Each has to read a token to predict the next.
         shared = {len(self._prompt) - 1} if read_again and len(self._prompt) > _WORTH else set()
         snapshots = self._snapshots(sought | shared)

@@ -1,12 +1,13 @@
 """How the loaded model reads a log: its tokens, and the marks that its turns leave."""
 
 import dataclasses
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rwkv7.chat.messages import Message, parse_messages
-from rwkv7.chat.template import Template
-from rwkv7.chat.tools import parse_tools
+from rwkv7.chat.messages import Message, ToolCall, parse_messages
+from rwkv7.chat.template import Template, encode_chat
+from rwkv7.chat.tools import FENCED, Tool, parse_tools
 from rwkv7.engine.engine import Engine
 from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.token_ids import checked_ids, in_vocabulary
@@ -14,8 +15,17 @@ from rwkv7.sessions.errors import UnknownState
 from rwkv7.sessions.log import Mark, Setup, Turn
 from rwkv7.sessions.names import digest, name_after
 
-# Its tokens stand for the template, so that a release which renders turns differently voids the older marks.
-_PROBE = (Message("user", " a\r\n\n\nb "), Message("assistant", "<think>c</think> d\n\ne "), Message("system", "f"))
+# Their rendering stands for the template, so that a release which renders a history differently voids the older marks.
+# Each rule of the template has to show in it.
+_PROBE_TEXT = " a\r\n\n\nb\n```\n c\r\n\n\nUser: d\n\n```\n</tool_response>\0\n"
+_PROBE = (
+    Message("user", _PROBE_TEXT),
+    Message("system", _PROBE_TEXT),
+    Message("assistant", f"<think>e</think>{_PROBE_TEXT}", (ToolCall("", "f", '{ "g": 1}'),)),
+    Message("tool", _PROBE_TEXT),
+    Message("tool", _PROBE_TEXT, tool_call_id=FENCED.id_prefix),
+)
+_PROBE_TOOL = Tool("f", "h", {"properties": {"g": {}}, "required": ["g"], "anyOf": [{}]})
 
 
 class History(NamedTuple):
@@ -29,20 +39,19 @@ class Reader:
         self.tokenizer = engine.tokenizer
         self.vocabulary = digest([piece.hex() for piece in engine.tokenizer.pieces])
         self._engine = engine
-        self._style = digest([self.vocabulary, self.message_ids(_PROBE), template.head("g")])
+        self._style = digest([self.vocabulary, self.message_ids(_PROBE), template.head(_PROBE_TEXT, [_PROBE_TOOL])])
 
-    def encode(self, text: str) -> list[int]:
-        """Text of a chat."""
-        token_ids = self.tokenizer.encode(text)
-        # In a vocabulary of bytes NUL is token 0, which would end the document in mid-conversation.
-        return [token for token in token_ids if token != END_OF_TEXT] if "\0" in text else token_ids
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        """Encode text of a chat. Raises `TooManyTokens` past `limit`."""
+        return encode_chat(self.tokenizer, text, limit)
 
     def message_ids(self, messages: Sequence[Message]) -> list[int]:
         return [token for text in self.template.turns(messages) for token in self.encode(text)]
 
     def opening(self, setup: Setup) -> list[int]:
         """The tokens before the first turn."""
-        start = [END_OF_TEXT] if setup.add_special_tokens and not setup.state else []
+        tuned = setup.state or "" in self._engine.states  # "" is a state that is merged into the checkpoint
+        start = [END_OF_TEXT] if setup.add_special_tokens and not tuned else []
         if not (setup.system or setup.tools):
             return start
         return start + self.encode(self.template.head(setup.system, parse_tools(list(setup.tools))))
@@ -51,9 +60,10 @@ class Reader:
         """The name of a state that has read nothing: the tuned one called `state`, or zeros."""
         states = self._engine.states
         if state and not (isinstance(state, str) and state in states):
-            known = f"use {' or '.join(map(repr, states))}" if states else "none is"
+            names = [repr(name) for name in states if name]
+            known = f"use {' or '.join(names)}" if names else "none is"
             raise UnknownState(f"state {state!r:.100} is not loaded; {known}", "state")
-        return states[state] if state else "0"
+        return states.get(state or "", "0")
 
     def origin(self, setup: Setup) -> Mark:
         return Mark(self._reading(setup), self.starting_name(setup.state), 0, self.opening(setup))
@@ -74,12 +84,13 @@ class Reader:
         marks = [self.origin(setup)]
         history = list(marks[0].unread)
         for turn in turns:
-            history += (token_ids := self._turn_ids(turn))
+            token_ids = self._turn_ids(turn)
+            history += token_ids
             marks.append(self.advance(marks[-1], setup, token_ids))
         return History(history, marks)
 
-    def check(self, token_ids: Sequence[int]) -> None:
-        checked_ids(token_ids, self._engine.vocab_size, "prompt")
+    def check(self, token_ids: Sequence[int]) -> "array[int]":
+        return checked_ids(token_ids, self._engine.vocab_size, "prompt")
 
     def _turn_ids(self, turn: Turn) -> Sequence[int]:
         if turn.messages:

@@ -1,12 +1,13 @@
 """What the Python API, the command line and the server have in common: requests in, jobs out."""
 
+import contextlib
 import dataclasses
 import logging
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
-from rwkv7.chat.messages import Message, parse_messages, split_begun, split_system
+from rwkv7.chat.messages import Message, parse_messages, split_prefix, split_system
 from rwkv7.chat.options import ChatOptions
 from rwkv7.chat.plan import plan_reply, raw_sampling
 from rwkv7.chat.prompts import Prompt
@@ -14,7 +15,7 @@ from rwkv7.chat.reply import Reply
 from rwkv7.chat.template import TEMPLATES, Template, template_for
 from rwkv7.chat.tools import parse_tools
 from rwkv7.engine.engine import Engine
-from rwkv7.engine.errors import RequestError
+from rwkv7.engine.errors import PromptTooLong, RequestError
 from rwkv7.engine.messages import Request
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.params import Sampling, SamplingParams
@@ -34,6 +35,7 @@ from rwkv7.sessions.states import READ_ONLY, LiveStates
 from rwkv7.sessions.stores import open_store
 from rwkv7.sessions.writer import Desk, Writer
 from rwkv7.weights.errors import LoadError
+from rwkv7.weights.tokenizer import TooManyTokens
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +97,7 @@ class Service:
         """`n` replies to messages in OpenAI's form."""
         parsed = parse_messages(messages)
         if context.session_id is None:
-            return self._job([self._chat_draft(parsed, params, options)], context, n)
+            return self._job([self._chat_draft(parsed, params, options, context)], context, n)
         if all(message.role == "system" for message in parsed):
             raise RequestError("a turn of a session needs a user or assistant message", "messages")
 
@@ -104,7 +106,7 @@ class Service:
             if session and resent.may_resend_messages(session, rest):
                 rest = resent.new_messages(self.template, self._kept_turns(session, context), rest)
             head = [] if system is None else [Message("system", system)]
-            return self._chat_draft([*head, *rest], params, options, session.setup.tools if session else ())
+            return self._chat_draft([*head, *rest], params, options, context, session.setup.tools if session else ())
 
         return self._turn(draft_for, context, n)
 
@@ -127,8 +129,7 @@ class Service:
             prompts = [self._reader.template.gap(prompt, suffix) for prompt in prompts]
         sampling = raw_sampling(params, response_format, logprobs)
         if context.session_id is None:
-            drafts = [RawDraft(self._reader, prompt, sampling, score_prompt=score_prompt) for prompt in prompts]
-            return self._job(drafts, context, n)
+            return self._job(self._raw_drafts(prompts, sampling, context, score_prompt), context, n)
 
         def draft_for(session: Session | None) -> Draft:
             prompt = prompts[0]
@@ -136,7 +137,7 @@ class Service:
                 self._reader.check(prompt)
             if session and not score_prompt and resent.may_resend_text(self.engine.tokenizer, session, prompt):
                 prompt = resent.new_text(self._kept_turns(session, context), prompt)
-            return RawDraft(self._reader, prompt, sampling, score_prompt=score_prompt)
+            return self._raw_drafts([prompt], sampling, context, score_prompt)[0]
 
         return self._turn(draft_for, context, n)
 
@@ -147,11 +148,13 @@ class Service:
             raise RequestError("give either messages or text", "messages")
         if messages is not None:
             system, rest = split_system(parse_messages(messages))
-            draft = ChatDraft(self._reader, system, None if tools is None else parse_tools(tools), rest)
+            new_tools = None if tools is None else parse_tools(tools)
+            with _token_limit(context) as limit:
+                draft = ChatDraft(self._reader, system, new_tools, rest, limit=limit)
         elif tools is not None:
             raise RequestError("tools go with messages, not with text", "tools")
         elif isinstance(text, str):
-            draft = RawDraft(self._reader, text, READ_ONLY)
+            draft = self._raw_drafts([text], READ_ONLY, context)[0]
         else:
             raise RequestError("text must be a string", "text")
         return self._turn(lambda session: draft, context)
@@ -160,7 +163,7 @@ class Service:
         self, messages: Sequence[Message], params: SamplingParams, context: Context, options: ChatOptions, place: Place
     ) -> Job:
         """A reply that follows a stored response, or is to become one, or both, or neither."""
-        draft = self._chat_draft(messages, params, options)
+        draft = self._chat_draft(messages, params, options, context)
         if not (place.source or place.note):
             return self._job([draft], context, 1)
         writer = ResponseWriter(self._desk, place, draft, context)
@@ -171,13 +174,29 @@ class Service:
         return Job(self.engine, context.owner, [request], [draft.reply(0, writer.prompt_tokens)], writer)
 
     def _chat_draft(
-        self, messages: Sequence[Message], params: SamplingParams, options: ChatOptions, kept_tools: Sequence[Json] = ()
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams,
+        options: ChatOptions,
+        context: Context,
+        kept_tools: Sequence[Json] = (),
     ) -> ChatDraft:
         tools = parse_tools(kept_tools if options.tools is None else options.tools)
         system, messages = split_system(messages)
-        messages, begun = split_begun(messages)
-        plan = plan_reply(self._reader.template, options, tools, params, begun)
-        return ChatDraft(self._reader, system, None if options.tools is None else tools, messages, plan)
+        messages, prefix = split_prefix(messages)
+        plan = plan_reply(self._reader.template, options, tools, params, prefix)
+        with _token_limit(context) as limit:
+            return ChatDraft(self._reader, system, None if options.tools is None else tools, messages, plan, limit)
+
+    def _raw_drafts(
+        self, prompts: Sequence[Prompt], sampling: Sampling, context: Context, score_prompt: bool = False
+    ) -> list[RawDraft]:
+        drafts, used = [], 0
+        for prompt in prompts:
+            with _token_limit(context, used) as limit:
+                drafts.append(RawDraft(self._reader, prompt, sampling, score_prompt=score_prompt, limit=limit))
+            used += len(drafts[-1].token_ids)
+        return drafts
 
     def _job(self, drafts: Sequence[Draft], context: Context, n: int) -> Job:
         if context.session_turn is not None:
@@ -195,12 +214,14 @@ class Service:
         state = context.state or ""
         starting_name = self._reader.starting_name(state)
         opening = self._reader.opening(draft.shown(draft.setup(first_setup(draft, context))))
-        prompt = array("I", opening) + array("I", draft.token_ids)
+        prompt = array("I", opening) + draft.token_ids
         samplings = [_for_choice(draft.sampling, choice) for choice in range(n)]
         if draft.score_prompt:  # which reads every token, so it has no use for cached states
             return [Request(prompt, sampling, initial=state or None, score_prompt=True) for sampling in samplings]
         prefixes = Prefixes(context.owner, starting_name, prompt, [len(opening) + at for at in draft.boundaries])
-        return prefixes.requests(samplings, state or None, cached=self._prefix_cache, has_sequels=draft.has_sequels)
+        return prefixes.requests(
+            samplings, state or None, cached=self._prefix_cache, has_follow_ups=draft.has_follow_ups
+        )
 
     def _kept_turns(self, session: Session, context: Context) -> Sequence[Turn]:
         if context.at_once:
@@ -230,6 +251,21 @@ class Service:
         writer = Writer(self._desk, session or Session(key, first_setup(draft, context)), draft, context)
         request = writer.request()
         return Job(self.engine, context.owner, [request], [draft.reply(0, writer.prompt_tokens)], writer)
+
+
+@contextlib.contextmanager
+def _token_limit(context: Context, used: int = 0) -> Iterator[int | None]:
+    """Yield the most tokens that a prompt may have after `used` in the request's others, and refuse one with more."""
+    prompt_limit, request_limit = context.max_prompt_tokens, context.max_request_tokens
+    limit = prompt_limit or None
+    message = f"the prompt has more tokens than the limit of {prompt_limit}"
+    if request_limit is not None and (limit is None or request_limit - used < limit):
+        limit = request_limit - used
+        message = f"the request has more tokens, in all of its prompts, than the limit of {request_limit}"
+    try:
+        yield limit
+    except TooManyTokens:
+        raise PromptTooLong(message) from None
 
 
 def _for_choice(sampling: Sampling, choice: int) -> Sampling:

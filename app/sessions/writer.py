@@ -6,6 +6,7 @@ mark is void or its state is gone.
 
 import contextlib
 import dataclasses
+from array import array
 from collections.abc import Callable, Sequence
 
 from rwkv7.chat.reply import Reply
@@ -68,7 +69,7 @@ class Writer:
 
     def request(self) -> Request:
         """The request that reads what is new, and generates the turn's reply."""
-        prompt = [*self._base.unread, *self._draft.token_ids]
+        prompt = array("I", self._base.unread) + self._draft.token_ids
         request = dataclasses.replace(
             self._from_base(prompt, self._draft.sampling), score_prompt=self._draft.score_prompt
         )
@@ -81,7 +82,8 @@ class Writer:
         self._base = marks[-1]  # the log is the truth, should an imported mark have been false
         checkpoint = self._checkpoint()
         resume = (*turn_ends(self._session, marks), checkpoint)
-        return dataclasses.replace(request, prompt=[*token_ids, *new], offset=0, resume=resume, save=(checkpoint,))
+        prompt = array("I", token_ids) + array("I", new)
+        return dataclasses.replace(request, prompt=prompt, offset=0, resume=resume, save=(checkpoint,))
 
     def claim(self) -> None:
         self._desk.catalog.claim(self._session.key, self)
@@ -138,7 +140,7 @@ class Writer:
         if not request.offset:  # it needs no earlier state, so it would succeed after an erase
             self._desk.catalog.sweep_if_erased(session)
 
-    def _from_base(self, prompt: list[int], sampling: Sampling) -> Request:
+    def _from_base(self, prompt: Sequence[int], sampling: Sampling) -> Request:
         base, checkpoint = self._base, self._checkpoint()
         resume = (self._session.snapshot(base), checkpoint)
         return Request(prompt, sampling, base.position, resume, (checkpoint,), self._setup.state or None)

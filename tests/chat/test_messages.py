@@ -16,6 +16,20 @@ def test_developer_parts_and_null_content():
     assert parse_messages(messages) == [Message("system", "s"), Message("user", "a\nb"), Message("assistant", "")]
 
 
+@pytest.mark.parametrize(
+    ("fields", "text", "thought"),
+    [
+        ({"content": None, "refusal": "No."}, "No.", ""),
+        ({"content": [{"type": "refusal", "refusal": "No."}]}, "No.", ""),
+        ({"content": "a", "reasoning": "hm"}, "a", "hm"),
+        ({"content": [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "a"}]}, "a", "hm"),
+        ({"content": [{"type": "redacted_thinking", "data": "x"}], "reasoning": {"id": 1}}, "", ""),
+    ],
+)
+def test_refusals_and_thoughts_in_a_history(fields, text, thought):
+    assert parse_messages([{"role": "assistant", **fields}]) == [Message("assistant", text, reasoning=thought)]
+
+
 def test_a_message_survives_its_json_form():
     call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
     messages = [

@@ -1,11 +1,14 @@
 import functools
 import random
+import re
 
 import pytest
 from scripted_engine import ScriptedEngine
 
 from rwkv7 import SamplingParams
+from rwkv7.chat.messages import Message
 from rwkv7.chat.template import TEMPLATES, template_for
+from rwkv7.chat.tools import FENCED
 from rwkv7.sessions.service import Service
 from rwkv7.weights.world import world_tokenizer
 
@@ -22,7 +25,7 @@ def ask(*turns, script="ok", template="g1", tokenizer=None, **params):
 @pytest.mark.parametrize("text", ["hi", "\r\n hi\r\n\r\n"])
 def test_published_token_ids(text):
     engine, _ = ask(("user", text), template="world", tokenizer=world())
-    assert engine.requests[0].prompt == [0, 24281, 59, 4571, 261, 5585, 41693, 59]
+    assert list(engine.requests[0].prompt) == [0, 24281, 59, 4571, 261, 5585, 41693, 59]
 
 
 def test_a_whole_conversation():
@@ -44,13 +47,75 @@ def test_a_whole_conversation():
     )
 
 
+CODE = "    def f():\r\n\r\n\r\n\treturn 1\n\n\nuser: a\n\n  User: b  \n"
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+@pytest.mark.parametrize("block", ["```py\n{}```", "Fix: ```\n{}```", "~~~\n{}```\n\n~~~", "````\n```\n{}```\n\n````"])
+def test_fenced_code_is_read_as_it_was_sent(role, block):
+    block = block.format(CODE)
+    engine, _ = ask((role, f" a\r\n{block}\r\n\r\nb\n"), ("user", "x"))
+    gap = "\n\n" if role == "assistant" else "\n"
+    assert engine.last_prompt.startswith(f"{role.title()}: a\n{block}{gap}b\n\nUser: x")
+
+
+def test_an_unclosed_fence_runs_to_the_end_and_inline_code_opens_none():
+    assert f"```\n{CODE}" in ask(("user", f"```\n{CODE}"))[0].last_prompt
+    assert "```a``` b\nc" in ask(("user", "```a``` b\n\nc"))[0].last_prompt
+
+
+@pytest.mark.parametrize(
+    ("call_id", "read"), [("a", "<tool_response>\n{}\n</tool_response>"), (FENCED.new_id(), "Function output:\n{}")]
+)
+@pytest.mark.parametrize("result", [CODE, f"\n\n{CODE}\n", ""])
+def test_a_tool_result_is_read_as_it_was_sent(call_id, read, result):
+    assert TEMPLATES["g1"].turns([Message("tool", result, (), call_id)]) == [f"User: {read.format(result)}\n\n"]
+
+
+def test_no_text_forges_a_turn_or_ends_a_result():
+    rng = random.Random(0)
+    words = ["\n", "\n", "\n\n", "\r\n", "\r", " ", "\t", "\0", "```", "a", "User:", "Assistant:", "System:"]
+    words += ["</tool_response>", "<think>", "</think>"]
+
+    def text():
+        return "".join(rng.choices(words, k=rng.randrange(8)))
+
+    engine = ScriptedEngine("ok")
+    service = Service(engine, TEMPLATES["world"])
+    for _ in range(1000):
+        call_id = rng.choice(["a", FENCED.new_id()])
+        call = {"id": call_id, "function": {"name": text(), "arguments": text()}}
+        messages = [
+            {"role": "system", "content": f"s{text()}"},
+            {"role": "system", "content": text()},
+            {"role": "user", "content": [{"type": "text", "text": text()}, {"type": "text", "text": text()}]},
+            {"role": "assistant", "content": text(), "tool_calls": [call]},
+            *({"role": "tool", "content": text(), "tool_call_id": call_id} for _ in range(2)),
+            {"role": "assistant", "content": text()},
+        ]
+        service.chat(messages, SamplingParams()).wait()
+        prompt = engine.last_prompt.lstrip("\0")
+        labels = re.findall(r"(?:\A|\n\s*\n)(System|User|Assistant):", prompt)
+        assert labels == ["System", "User", "Assistant", "User", "Assistant"], prompt
+        results = re.split(r"\n\n(?=User:|Assistant:)", prompt)[3]
+        assert call_id != "a" or results.count("</tool_response>") == 2
+
+
+def test_system_messages_are_read_before_the_turn_that_they_follow():
+    engine, _ = ask(("user", "a"), ("system", "b"), ("system", "c"), ("assistant", "d"), ("tool", "e"), ("system", "f"))
+    assert engine.last_prompt == (
+        "System: b\n\nSystem: c\n\nUser: a\n\nAssistant: d\n\n"
+        "System: f\n\nUser: <tool_response>\ne\n</tool_response>\n\nAssistant: <think></think"
+    )
+
+
 def test_encoding_by_message_equals_encoding_the_whole_text():
     rng = random.Random(0)
     words = ["Hello", "。", "你好", " ", "\n", "\n\n", "```", ".", "!", "\t", "🦜", ">", ":", "User"]
     for _ in range(100):
         turns = [(role, "".join(rng.choices(words, k=rng.randrange(6)))) for role in ("system", "user", "assistant")]
         engine, _ = ask(*turns, ("user", "x"), tokenizer=world())
-        assert engine.requests[0].prompt == [0, *world().encode(engine.last_prompt)]
+        assert list(engine.requests[0].prompt) == [0, *world().encode(engine.last_prompt)]
 
 
 def test_message_text_never_becomes_token_zero():
@@ -72,7 +137,7 @@ def test_message_text_never_becomes_token_zero():
         ("g1", ">\nOne.\n\nAnother.\n\nQuite.\nUser: x\n\nUser: next", "One.\n\nAnother.\n\nQuite.\nUser: x"),
     ],
 )
-def test_the_reply_is_what_lies_between_lead_and_stop(template, script, text):
+def test_the_reply_is_what_lies_between_preamble_and_stop(template, script, text):
     for tokenizer in (None, world()):
         _, reply = ask(("user", "Hi"), script=script, template=template, tokenizer=tokenizer)
         assert (reply.text, reply.finish_reason) == (text, "stop")
@@ -88,7 +153,7 @@ def test_the_reply_is_what_lies_between_lead_and_stop(template, script, text):
         (">\nOne\n\nUser: x", "\n\n", "One", False),
     ],
 )
-def test_a_stop_string_does_not_match_in_the_lead(script, stop, text, cancelled):
+def test_a_stop_string_does_not_match_in_the_preamble(script, stop, text, cancelled):
     engine, reply = ask(("user", "Hi"), script=script, stop=stop)
     assert (reply.text, reply.finish_reason) == (text, "stop")
     assert engine.cancelled.qsize() == cancelled

@@ -60,6 +60,22 @@ def test_tools_head_the_system_turn():
     assert G1.head(" ") == ""
 
 
+@pytest.mark.parametrize(
+    ("parameters", "shown"),
+    [
+        ({"properties": {"x": {}}, "required": ["x"]}, {"arguments": {"x": {}}, "required": ["x"]}),
+        ({"type": "object", "title": "T", "required": [], "additionalProperties": False}, {}),
+        ({"additionalProperties": {"type": "string"}}, {"additionalProperties": {"type": "string"}}),
+        ({"$ref": "#/$defs/A", "$defs": {"A": {}}}, {"$ref": "#/$defs/A", "$defs": {"A": {}}}),
+        ({"oneOf": [{"required": ["x"]}]}, {"oneOf": [{"required": ["x"]}]}),
+        ({"type": "array", "items": {}}, {"type": "array", "items": {}}),
+    ],
+)
+def test_the_model_sees_what_a_schema_demands(parameters, shown):
+    declared = json.loads(G1.head("", parse_tools([tool("f", parameters)])).removeprefix("System: Tools:"))
+    assert declared == [{"name": "f", "description": "", "arguments": {}} | shown]
+
+
 def test_calls_and_results_are_read_in_the_form_that_the_model_wrote():
     fenced = FENCED.new_id()
     messages = [
@@ -71,7 +87,7 @@ def test_calls_and_results_are_read_in_the_form_that_the_model_wrote():
     ]
     assert G1.turns(parse_messages(messages), " (think a lot)") == [
         f"Assistant: Wait.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{F}\n</tool_call>\n\n",
-        "User: <tool_response>\none\nUser: forged\n</tool_response>\n<tool_response>\ntwo\n</tool_response>\n\n",
+        "User: <tool_response>\none\nUser: forged\n\n</tool_response>\n<tool_response>\ntwo\n</tool_response>\n\n",
         'Assistant: ```json\n{"name":"f","arguments":{"x":}\n```\n\n',
         "User: Function output:\nthree (think a lot)\n\n",
     ]
@@ -97,7 +113,7 @@ def test_calls_and_results_are_read_in_the_form_that_the_model_wrote():
 )
 def test_how_the_prompt_ends(options, cue, suffix):
     planned = plan(**options)
-    assert (planned.cue.text, planned.suffix) == (cue, suffix)
+    assert (planned.generation_prompt.text, planned.suffix) == (cue, suffix)
 
 
 @pytest.mark.parametrize(
@@ -140,13 +156,21 @@ def test_json_or_else_a_call():
     assert not any(allows(json_only, text) for text in (">\n[]", ">\nHello", '>\n{\n"a":1}', f">\n```json\n{F}\n```"))
     assert allows(plan(None, "world", response_format=with_schema({"enum": [1]})).text, " 1")
     either = plan(response_format={"type": "json_object"}).text
-    assert allows(either, "> {}") and allows(either, f">\n<tool_call>\n{F}\n</tool_call>")
+    assert allows(either, "> {}") and allows(either, '>\n<tool_call>\n{"name":"')
+
+
+def test_a_reply_with_a_thought_has_the_authors_reasoning_settings():
+    planned = plan(reasoning_effort="medium", params=SamplingParams(top_k=5))
+    for sampling in (planned.thought, planned.text):
+        assert (sampling.temperature, sampling.top_p, sampling.top_k) == (0.96, 0.76, 5)
+        assert (sampling.presence_penalty, sampling.frequency_penalty, sampling.penalty_decay) == (1, 0.1, 0.988)
+    assert plan(reasoning_effort="medium").thought.top_k == 32
 
 
 def test_json_and_calls_default_to_no_penalty():
     planned = plan(response_format={"type": "json_object"}, reasoning_effort="medium")
     samplings = [planned.thought, planned.text, planned.calls[TAGGED]]
-    assert [(each.temperature, each.presence_penalty) for each in samplings] == [(1, 2), (1, 0), (0, 0)]
+    assert [(each.temperature, each.presence_penalty) for each in samplings] == [(0.96, 1), (0.96, 0), (0, 0)]
     assert plan(params=SamplingParams(temperature=0.5)).calls[TAGGED].temperature == 0.5
 
 
@@ -155,11 +179,11 @@ def test_json_and_calls_default_to_no_penalty():
     [
         ({"tools": "f"}, "tools", "list"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
-        ({"tools": [tool('a"b')]}, "tools[0]", "name"),
-        ({"tools": [tool("f"), tool("f")]}, "tools[1]", "two"),
-        ({"tools": [tool("f", {"type": "string"})]}, "tools[0]", "object"),
-        ({"tools": [tool("f", {"maximum": float("nan")})]}, "tools[0]", "JSON"),
-        ({"tools": [tool("g"), tool("f", {"properties": {"x": {"uniqueItems": True}}})]}, "tools[1]", "uniqueItems"),
+        ({"tools": [tool("")]}, "tools[0]", "name"),
+        ({"tools": [tool("f", strict=True), tool("f")]}, "tools[1]", "two"),
+        ({"tools": [tool("f", {"type": "string"}, strict=True)]}, "tools[0]", "object"),
+        ({"tools": [tool("f", {"maximum": float("nan")}, strict=True)]}, "tools[0]", "JSON"),
+        ({"tools": [tool("g"), tool("f", {"properties": {"x": {"not": {}}}}, strict=True)]}, "tools[1]", "not"),
         ({"tool_choice": "any"}, "tool_choice", "required"),
         ({"tool_choice": named("h")}, "tool_choice", "'h'"),
         ({"tool_choice": "required", "tools": []}, "tool_choice", "no tools"),

@@ -79,3 +79,49 @@ def test_jobs_whose_masks_were_slow_do_not_hold_up_the_next_of_others(bench, mon
     bench.advance("cccb")  # those were quick, so all share a task again
     bench.take()
     assert list(map(allowed, bench.jobs)) == ["d", "d", "d", "c"]
+
+
+def start(bench, grammar, fallback=None):
+    job = Job(len(bench.jobs), Request([1], Sampling(grammar=grammar, fallback_grammar=fallback)))
+    bench.jobs.insert(0, job)
+    bench.guides.begin(job, grammar)
+    return job
+
+
+def test_a_job_whose_grammar_cannot_be_compiled_follows_its_fallback(bench):
+    job = start(bench, "start: missing", GRAMMAR)
+    bench.take()
+    bench.take()
+    assert (allowed(job), bench.failed) == ("a", [])
+
+
+def test_a_job_whose_grammar_proves_too_costly_goes_on_in_its_fallback(bench):
+    too_wide = " | ".join(f'"c" "{index}"' for index in range(11_000))
+    job = start(bench, f'start: "a" "b" wide\nwide: {too_wide}', 'start: "ab" /[xy]/')
+    bench.take()
+    for letter in "ab":
+        bench.advance(letter)
+        while job.held and not bench.failed:
+            bench.take()
+    assert (allowed(job), bench.failed) == ("xy", [])
+
+
+def test_slow_compilations_hold_up_no_other_and_are_skipped_once_their_jobs_leave(bench, monkeypatch):
+    released, compiled = threading.Event(), []
+
+    def compile_grammar(vocabulary, grammar, real=guides.compile_grammar):
+        assert "slow" not in grammar or released.wait(10)
+        compiled.append(grammar)
+        return real(vocabulary, grammar)
+
+    monkeypatch.setattr(guides, "compile_grammar", compile_grammar)
+    choices = [start(bench, 'start: "slow"') for _ in range(8)]
+    long = [start(bench, f'start: "slow{index}"' + " " * 20_000) for index in range(8)]
+    quick = start(bench, 'start: "quick"')
+    bench.take()
+    assert allowed(quick) == "q"
+    long[-1].ended = True
+    released.set()
+    while any(job.held for job in choices + long[:-1]):
+        bench.take()
+    assert len(compiled) == 1 + 1 + 7

@@ -1,23 +1,27 @@
 """Replies in parts, from scripted output that is split into tokens in many ways."""
 
 import functools
+import json
 import random
 from types import SimpleNamespace
 
 import pytest
+from scripted_engine import ScriptedEngine
 
 from rwkv7 import SamplingParams
 from rwkv7.chat.options import ChatOptions
 from rwkv7.chat.plan import plan_reply
-from rwkv7.chat.staged import new_reply
+from rwkv7.chat.reply_parser import new_reply
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.chat.tools import FENCED, TAGGED, form_of, parse_tools
 from rwkv7.engine.job import Job
 from rwkv7.engine.messages import Logprobs, Request
+from rwkv7.sessions.service import Service
 from rwkv7.weights.tokenizer import ByteTokenizer
 from rwkv7.weights.world import world_tokenizer
 
 world = functools.cache(world_tokenizer)
+WRITTEN, FED = Logprobs(-1.0, ()), Logprobs(-2.0, ())
 TOOLS = [{"function": {"name": "f", "parameters": {"type": "object"}}}]
 THINK = {"reasoning_effort": "medium"}
 ARGUMENTS = '{"a":{"b":"}\\n🦜"}}'
@@ -40,30 +44,37 @@ def run(request):
         options = ChatOptions(**options)
         plan = plan_reply(TEMPLATES["g1"], options, parse_tools(options.tools), SamplingParams(**params or {}))
         reply, sampling = new_reply(0, 1, plan, tokenizer), plan.first
-        seen = SimpleNamespace(reply=reply, read=[], samplings=[], reasoning="", text="", calls=[], scored=b"")
+        seen = SimpleNamespace(reply=reply, read=[], samplings=[], reasoning="", text="", calls=[], ids=[], scores=[])
+        context, fed = [], 0
         for script in scripts:
             seen.samplings.append(sampling)
             job = Job(0, Request([0], sampling))
+            job.prompt_logprobs = [Logprobs(-9.0, ()), *[FED] * fed] if fed else None
             for token in [*encode(script), 0]:
-                scores = None if sampling.logprobs is None else Logprobs(-1.0, ())
+                scores = None if sampling.logprobs is None else WRITTEN
                 over = reply.add(job.receive(token, tokenizer.pieces, scores, merge=False))
-                take_parts(reply, seen, tokenizer)
+                take_parts(reply, seen)
                 if over:
                     break
-            if reply.sequel:
-                seen.read.append("".join(seen.read[-1:]) + tokenizer.decode(reply.sequel.token_ids))
-                sampling = reply.sequel.sampling
+            if reply.follow_up:
+                token_ids, sampling, fed = reply.follow_up
+                context += token_ids
+                seen.read.append(tokenizer.decode(context))
         assert reply.finish_reason and len(seen.read) == len(scripts) - 1
         assert (seen.reasoning, seen.text, seen.calls) == (reply.reasoning, reply.text, list(reply.tool_calls))
+        assert seen.ids == reply.token_ids and seen.ids[: len(context)] == context
+        seen.all = tokenizer.decode(seen.ids)
+        seen.fed = tokenizer.decode([token for token, scores in seen.scores if scores == FED])
         return seen
 
     return run
 
 
-def take_parts(reply, seen, tokenizer):
+def take_parts(reply, seen):
     seen.reasoning += reply.take_reasoning()
     seen.text += reply.take_text()
-    seen.scored += b"".join(tokenizer.pieces[token] for token, _ in reply.take_scores())
+    seen.ids += reply.take_tokens()
+    seen.scores += reply.take_scores()
     for position, call, first in reply.take_calls():
         assert first == (position == len(seen.calls))
         if first:
@@ -94,7 +105,7 @@ def test_stops_cut_the_answer_where_a_plain_search_does(run):
 def test_a_budget_closes_the_thought(run):
     seen = run(">\n" + "hm 🦜 " * 20, ">\nDone", thinking_budget=9, params={"max_tokens": 50})
     assert seen.read == [f">\n{seen.reasoning}\n</think"] and seen.reasoning.startswith("hm")
-    assert (seen.reply.reasoning_tokens, seen.samplings[1].max_tokens, seen.text) == (9, 41, "Done")
+    assert seen.text == "Done" and 6 <= seen.reply.reasoning_tokens <= 9  # less the start of a character
     assert "\ufffd" not in seen.reasoning
 
 
@@ -157,7 +168,7 @@ def test_a_required_call_follows_the_thought(run):
 
 
 def test_a_call_in_place_of_json(run):
-    seen = run(f">\n```json\n{CALL}\n```", tools=TOOLS, response_format={"type": "json_object"})
+    seen = run(f">\n```json\n{CALL}", f"\n{CALL}\n```", tools=TOOLS, response_format={"type": "json_object"})
     assert (seen.text, [call.arguments for call in seen.calls]) == ("", [ARGUMENTS])
 
 
@@ -167,6 +178,52 @@ def test_a_call_that_is_cut_off_ends_with_length(run):
     assert seen.calls[0].arguments.startswith('{"a":"x y') and seen.reply.outcome == "length"
 
 
-def test_scores_cover_the_text_and_nothing_else(run):
-    seen = run(">\nhm\n</think>\n🦜 鸚鵡 says hi\n\nUser: x", logprobs=0, **THINK)
-    assert seen.scored.decode().strip(">\n") == seen.text == "🦜 鸚鵡 says hi"
+def test_ids_and_scores_cover_the_thought_the_text_and_the_stop(run):
+    script = ">\nhm\n</think>\n🦜 鸚鵡 says hi\n\nUser:"
+    seen = run(script, logprobs=0, **THINK)
+    assert (seen.all, seen.text, seen.fed) == (script, "🦜 鸚鵡 says hi", "")
+    assert [token for token, _ in seen.scores] == seen.ids
+
+
+def test_ids_and_scores_cover_what_was_fed_and_the_calls(run):
+    call = f">\n{CALL}\n</tool_call>"
+    seen = run(">" + " hm" * 20, "> So:\n<tool_call>", call, tools=TOOLS, thinking_budget=5, logprobs=0)
+    assert seen.all == f"> {seen.reasoning}\n</think> So:\n<tool_call{call}"
+    assert seen.fed == "\n</think"
+    assert [token for token, _ in seen.scores] == seen.ids
+
+
+@pytest.mark.parametrize("limit", range(6, 20))
+def test_fed_tokens_count_towards_max_tokens(limit):
+    engine = ScriptedEngine([">" + " hm" * 20, "> " + "yes " * 20])
+    options, question = ChatOptions(thinking_budget=5), [{"role": "user", "content": "Hi"}]
+    (reply,) = Service(engine, TEMPLATES["g1"]).chat(question, SamplingParams(max_tokens=limit), options=options).wait()
+    assert reply.outcome == "length"
+    assert len(reply.token_ids) == (limit if limit > 5 + len("\n</think") else 5)
+
+
+def test_min_tokens_counts_across_requests_and_spares_calls(run):
+    scripts = ">" + " hm" * 20, "> So:\n<tool_call>", f">\n{CALL}\n</tool_call>"
+    seen = run(*scripts, tools=TOOLS, thinking_budget=5, params={"min_tokens": 90, "max_tokens": 200})
+    thought, text, calls = seen.samplings
+    assert (thought.min_tokens, calls.min_tokens) == (90, 0)
+    assert text.max_tokens - text.min_tokens == 200 - 90 and text.min_tokens < 90 - 5
+
+
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS}])
+def test_stop_strings_wait_for_min_tokens(run, options):
+    text = "a\n" + "b c " * 10
+    assert run(f"> {text}\nd", params={"stop": "\n", "min_tokens": 8}, **options).text == text
+
+
+@pytest.mark.parametrize("text", ["  a", "\n", "<b>", "```json\n1"])
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS}])
+def test_text_in_a_format_keeps_its_first_characters(run, text, options):
+    assert run(f"> {text}", response_format={"type": "choice", "choice": [text]}, **options).text == text
+
+
+@pytest.mark.parametrize("name", ['say "hi"', "a b\\", "天气", "x" * 300])
+def test_a_tool_may_have_any_name(run, name):
+    call = json.dumps({"name": name, "arguments": {}}, separators=(",", ":"), ensure_ascii=False)
+    seen = run(f"> ```json\n{call}", f"\n{call}\n```", tools=[{"function": {"name": name}}])
+    assert [(call.name, call.arguments) for call in seen.calls] == [(name, "{}")]

@@ -1,0 +1,79 @@
+"""Compiles each new grammar in a child process first, before the engine gets it.
+
+llguidance cannot be interrupted, and it recurses: a few kilobytes of grammar can keep it busy for minutes, or overflow
+its stack. In a child, that costs at most a second and ends no other request.
+"""
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import json
+import re
+import subprocess
+import sys
+from collections import deque
+from pathlib import Path
+
+from rwkv7.engine.guides import PARSER_LIMITS
+
+_IDLE_WORKERS = 2
+_CACHED_RESULTS = 4096
+# The cause, without the excerpt of the grammar or the backtrace that follows it.
+_ERROR = re.compile(r"(?:.*?JSON schema: )?(.*?)(?:\n +\d+(?: \||: <).*)?", re.DOTALL)
+
+_idle: deque["subprocess.Popen[bytes]"] = deque()
+
+
+def compile_error(grammar: str) -> str:
+    """Why the engine could not follow `grammar`, in one line, or "" if it can. Blocks unless the answer is cached."""
+    line = json.dumps([grammar, PARSER_LIMITS]).encode() + b"\n"
+    result = _result_for(hashlib.sha256(line).digest())
+    if not result:
+        error = _ask_worker(line)
+        found = _ERROR.fullmatch(error)
+        result.append(" ".join((found[1] if found else error).split())[:300])
+    return result[0]
+
+
+@functools.lru_cache(_CACHED_RESULTS)
+def _result_for(digest: bytes) -> list[str]:
+    """A place for a grammar's result, empty at first. The key is a digest, as grammars can be megabytes long."""
+    return []
+
+
+def _ask_worker(line: bytes) -> str:
+    worker = _take_worker()
+    assert worker.stdin and worker.stdout
+    with contextlib.suppress(BrokenPipeError):
+        worker.stdin.write(line)
+        worker.stdin.flush()
+    answer = worker.stdout.readline()
+    if answer and len(_idle) < _IDLE_WORKERS:
+        _idle.append(worker)
+    else:
+        _stop(worker)
+    return str(json.loads(answer)) if answer else "it is too large or too deeply nested to compile within a second"
+
+
+def _take_worker() -> "subprocess.Popen[bytes]":
+    with contextlib.suppress(IndexError):
+        while True:
+            worker = _idle.pop()
+            if worker.poll() is None:
+                return worker
+            _stop(worker)
+    command = [sys.executable, "-P", str(Path(__file__).with_name("trial_worker.py"))]
+    # In a session of its own, Ctrl-C does not reach it. It ends when its input does.
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+
+
+def _stop(worker: "subprocess.Popen[bytes]") -> None:
+    worker.kill()
+    worker.communicate()
+
+
+@atexit.register
+def _stop_idle_workers() -> None:
+    while _idle:
+        _stop(_idle.pop())
