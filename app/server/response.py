@@ -48,7 +48,8 @@ class JobRunner:
     """Takes a job's steps in the event loop. If the client leaves, it cancels the job and raises `ClientDisconnect`."""
 
     def __init__(self, job: Job, shared: Shared, receive: Receive) -> None:
-        self.silent_sweeps = 0  # for a stream: since its last event
+        self.silent_sweeps = 0  # since a stream's last event
+        self.cancelled = False  # the job was closed before its end
         self._job = job
         self._clerk = shared.clerk
         self._sweep = shared.sweep
@@ -66,6 +67,7 @@ class JobRunner:
         async with self.started(streaming=False):
             while not self._job.done:
                 await self.advance()
+                self.silent_sweeps = 0
 
     @asynccontextmanager
     async def started(self, *, streaming: bool) -> AsyncIterator[None]:
@@ -75,11 +77,10 @@ class JobRunner:
                 await asyncio.to_thread(self._job.start, self._wake, streaming=streaming)
             else:
                 self._job.start(self._wake, streaming=streaming)
-            if streaming:
-                self._sweep.add(self._count_silence)
+            self._sweep.add(self._on_sweep)
             yield
         finally:
-            self._sweep.discard(self._count_silence)
+            self._sweep.discard(self._on_sweep)
             self._job.close()
             watcher.cancel()
 
@@ -97,10 +98,17 @@ class JobRunner:
             await (self._clerk.commit(job) if job.can_share_commit else asyncio.to_thread(job.proceed))
         return changed
 
-    def _count_silence(self) -> None:
+    def _on_sweep(self) -> None:
+        """Wake a silent request: a stream to send a keep-alive, and any other to collect its updates."""
         self.silent_sweeps += 1
-        if self.silent_sweeps >= _SWEEPS_PER_KEEP_ALIVE:
-            self._wake()
+        if self.silent_sweeps < _SWEEPS_PER_KEEP_ALIVE:
+            return
+        self._wake()
+        if self._interruption and self._job.uncollected and not self._job.blocked:
+            # Its stream waits for a client that does not read, and so has not come to `advance`.
+            self.cancelled = True
+            self._job.close()
+            self._job.collect()  # which drops the updates of a closed job
 
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -168,7 +176,7 @@ class JobResponse(Response):
                     events = await asyncio.to_thread("".join, map(chunk, changed))
                 else:
                     events = "".join(map(chunk, changed))
-                if job.done:
+                if job.done and not runner.cancelled:
                     break
             if slow and _is_much(job.replies):
                 events += await asyncio.to_thread(wire.ending, job.replies)

@@ -3,8 +3,9 @@
 from rwkv7.engine.messages import Request
 from rwkv7.sessions.job import Job
 
-# Bytes, as tracemalloc shows them.
+# Bytes. Those of scores were measured with tracemalloc.
 _TOKEN = 100
+_UPDATE = 200
 _SCORE, _ALTERNATIVE = 780, 640  # of a generated token
 _PROMPT_SCORE, _PROMPT_ALTERNATIVE = 730, 300
 _ECHOED_CHARACTER = 8
@@ -28,6 +29,8 @@ def present_bytes(job: Job, echo_size: int) -> int:
     size = echo_size * _ECHOED_CHARACTER
     for reply, request in zip(job.replies, job.requests, strict=False):  # a repeated turn has a reply and no request
         size += _prompt_bytes(request) + len(reply.token_ids) * _token_bytes(request)
+    if job.uncollected:
+        size += job.uncollected * (_UPDATE + _token_bytes(job.requests[0]))
     return size
 
 

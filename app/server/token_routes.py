@@ -1,7 +1,7 @@
 """The tokenizer's routes, as lm-eval expects them. `/tokenize` also shows what the model reads for a chat."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import FailFast
 from starlette.applications import Starlette
@@ -25,8 +25,6 @@ from rwkv7.weights.tokenizer import TooManyTokens
 
 
 class TokenizeBody(Fields):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"add_generation_prompt": (True,), "session_id": ()}
-
     prompt: str | None = None
     messages: Any = None
     tools: Any = None
@@ -80,6 +78,8 @@ class _Routes:
 
     def _chat_ids(self, body: ChatBody, owner: str) -> Sequence[int]:
         """The prompt of the job that a chat request would start, so the two cannot differ."""
+        if body.session_id is not None:
+            raise RequestError("session_id is not supported here: send the whole conversation", "session_id")
         context = Context(
             owner=owner,
             state=self._models.state_for(body.model, body.state),

@@ -176,3 +176,23 @@ def test_the_largest_result_ends_when_all_no_longer_fit(stack, http, engine, tok
     engine.send(small, 0, "", "stop")
     last_events = [json.loads(stream.read().split(b"data: ")[-2]) for stream in streams]
     assert last_events[0]["choices"][0]["finish_reason"] == "stop" and last_events[1]["error"]["code"] == code
+
+
+def test_a_result_that_is_not_streamed_counts_while_it_grows(stack, http, engine):
+    engine.script = None
+    connection, (request_id,) = hold(stack, http, engine, 1, max_tokens=10**9)
+    engine.send(request_id, 1, "a", earlier=[1] * 2500)
+    assert engine.cancelled.get(timeout=20) == request_id and b" 413 " in connection.recv(100)
+
+
+def test_what_piles_up_behind_a_stalled_reader_counts(stack, http, engine):
+    engine.script = None
+    stream = stack.enter_context(http.stream("POST", TEXT, json={"prompt": "a", "max_tokens": 10**9, "stream": True}))
+    request_id = engine.held.get(timeout=20)
+    for text in ("a" * 2**24, "b"):  # The first fills the sockets' buffers, and the second waits for room.
+        engine.send(request_id, 1, text)
+        http.get("/health")
+    for _ in range(1000):
+        engine.send(request_id, 1, "c")
+    assert engine.cancelled.get(timeout=20) == request_id
+    assert b"request_too_large" in stream.read()
