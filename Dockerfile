@@ -19,6 +19,7 @@ ENV HOME=/data \
     USER=rwkv7 \
     HF_HOME=/data/huggingface \
     TRITON_CACHE_DIR=/data/triton \
+    NUMBA_CACHE_DIR=/data/numba \
     RWKV7_DATA_DIR=/data/sessions \
     RWKV7_HOST=0.0.0.0 \
     RWKV7_PORT=8000

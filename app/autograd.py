@@ -5,8 +5,8 @@ from contextlib import nullcontext
 
 import torch
 
-from rwkv7.kernels.wkv_autograd import kernels_work, recur
-from rwkv7.kernels.wkv_tiles import Tokens
+from rwkv7.kernels.wkv.training.autograd import kernels_work, recurrence
+from rwkv7.kernels.wkv.training.tiles import RecurrenceInputs
 
 __all__ = ["wkv7"]
 
@@ -36,7 +36,7 @@ def wkv7(
     Returns:
         y, like `v`, and each sequence's last S, like `state`.
     """
-    tokens, lengths = Tokens(r, w, k, v, a, b), [int(length) for length in lengths]
+    tokens, lengths = RecurrenceInputs(r, w, k, v, a, b), [int(length) for length in lengths]
     if r.ndim != 3 or any(x.shape != r.shape for x in tokens):
         raise ValueError(f"r, w, k, v, a and b must all be (tokens, heads, size): {[tuple(x.shape) for x in tokens]}")
     count, heads, size = r.shape
@@ -49,4 +49,4 @@ def wkv7(
     if any(x.dtype != r.dtype for x in (k, v, a, b)) or w.dtype not in (r.dtype, torch.float32):
         raise ValueError(f"k, v, a and b must be {r.dtype} as r is, and w that or float32")
     with torch.cuda.device(r.device) if r.is_cuda else nullcontext():
-        return recur(tokens, state, lengths, fused=r.dtype == torch.float16 and kernels_work(tokens, state))
+        return recurrence(tokens, state, lengths, fused=r.dtype == torch.float16 and kernels_work(tokens, state))

@@ -18,11 +18,14 @@ def _copy_slots(pool, pairs, slots, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 
 def copy_slots(pool: torch.Tensor, pairs: torch.Tensor) -> None:
-    """pool: contiguous (layers, slots, size); pairs: int64 (copies, 2). No target may occur again among them."""
+    """Copy each pair's first slot to its second, which may not occur again among the pairs.
+
+    pool: contiguous (layers, slots, size); pairs: int64 (copies, 2).
+    """
     layers, slots, size = pool.shape
     _copy_slots[(triton.cdiv(size, _BLOCK), layers, len(pairs))](pool, pairs, slots, size, _BLOCK)
 
 
-def copy_slots_plain(pool: torch.Tensor, pairs: torch.Tensor) -> None:
+def copy_slots_reference(pool: torch.Tensor, pairs: torch.Tensor) -> None:
     for source, target in pairs.tolist():
         pool[:, target] = pool[:, source]

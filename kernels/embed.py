@@ -8,9 +8,9 @@ from __future__ import annotations
 import torch
 
 from rwkv7.kernels.batch import Batch
-from rwkv7.kernels.card import Card, start_next_kernel
+from rwkv7.kernels.gpu import Gpu, start_next_kernel
 from rwkv7.kernels.language import kernel, tl, triton
-from rwkv7.kernels.quantized import Quantized, stored
+from rwkv7.kernels.quant.eight_bit import Weight, values_and_scales
 
 
 @kernel()
@@ -32,17 +32,15 @@ def _embed(
     tl.store(x + row * WIDTH + columns, values, inside)
 
 
-def embed(card: Card, table: torch.Tensor | Quantized, sampled: torch.Tensor, batch: Batch, x: torch.Tensor) -> None:
-    (rows, width), (values, scales) = x.shape, stored(table)
+def embed(gpu: Gpu, table: Weight, sampled: torch.Tensor, batch: Batch, x: torch.Tensor) -> None:
+    """Write the embedding of each row's token into x: (rows, width)."""
+    rows, width = x.shape
+    values, scales = values_and_scales(table)
     group, block = values.shape[-1], triton.next_power_of_2(width)
     # Never launched early, so that nothing in this pass can overtake the pass before it.
-    _embed[(rows,)](values, scales, sampled, batch.tokens, batch.slots, x, width, group, block, card.overlaps)
+    _embed[(rows,)](values, scales, sampled, batch.tokens, batch.slots, x, width, group, block, gpu.has_hopper_features)
 
 
-def embed_plain(table: torch.Tensor | Quantized, sampled: torch.Tensor, batch: Batch, x: torch.Tensor) -> None:
-    x.copy_(look_up(table, torch.where(batch.tokens < 0, sampled[batch.slots], batch.tokens)))
-
-
-def look_up(table: torch.Tensor | Quantized, tokens: torch.Tensor) -> torch.Tensor:
-    """The tokens' rows, in fp32."""
-    return table.at(tokens).float().flatten(-2) if isinstance(table, Quantized) else table[tokens].float()
+def resolve_tokens(batch: Batch, sampled: torch.Tensor) -> torch.Tensor:
+    """Return each row's token, as the kernel finds it."""
+    return torch.where(batch.tokens < 0, sampled[batch.slots], batch.tokens)

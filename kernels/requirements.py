@@ -14,7 +14,7 @@ from rwkv7.kernels.language import HAS_TRITON, triton
 
 @cache
 def missing_requirement(device: torch.device) -> str | None:
-    """Why the kernels cannot run on a CUDA device, to follow "The Triton kernels need". None if they can."""
+    """Return what the kernels lack on a CUDA device, in words that follow "The Triton kernels need", or None."""
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "an NVIDIA GPU of compute capability 8.0 or later"
     if not HAS_TRITON:

@@ -160,7 +160,9 @@ def sample(logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: Sampler
     _sample[(len(logits),)](logits, logits.stride(0), slots, state, out, vocab, block, num_warps=warps)
 
 
-def sample_plain(logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: SamplerState, out: torch.Tensor) -> None:
+def sample_reference(
+    logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: SamplerState, out: torch.Tensor
+) -> None:
     for row, slot in enumerate(slots.tolist()):
         if slot < 0:
             continue
@@ -176,8 +178,10 @@ def sample_plain(logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: S
         if counted:
             scores = scores - torch.where(counts > 0, settings.presence + settings.frequency * counts, 0)
         if settings.temperature > 0 and finite:
-            tokens = _kept_plain(scores, settings)
-            choice = tokens[(scores[tokens] + settings.temperature * _noise_plain(tokens, state.seeds[slot])).argmax()]
+            tokens = _kept_reference(scores, settings)
+            choice = tokens[
+                (scores[tokens] + settings.temperature * _noise_reference(tokens, state.seeds[slot])).argmax()
+            ]
         else:
             choice = scores.argmax()
         if counted:
@@ -188,7 +192,7 @@ def sample_plain(logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: S
         out[row] = choice if finite else FAILED
 
 
-def _kept_plain(scores: torch.Tensor, settings: Settings) -> torch.Tensor:
+def _kept_reference(scores: torch.Tensor, settings: Settings) -> torch.Tensor:
     top_p, top_k = settings.top_p, min(int(settings.top_k), len(scores))
     if top_p >= 1 and top_k == len(scores) and not settings.min_p:
         return torch.arange(len(scores), device=scores.device)
@@ -207,15 +211,15 @@ def _kept_plain(scores: torch.Tensor, settings: Settings) -> torch.Tensor:
     return kept.nonzero()[:, 0]
 
 
-def _noise_plain(tokens: torch.Tensor, seed: torch.Tensor) -> torch.Tensor:
+def _noise_reference(tokens: torch.Tensor, seed: torch.Tensor) -> torch.Tensor:
     low, high, drawn, _ = seed.long() & 0xFFFFFFFF
-    key = _hash_plain(low + drawn * STRIDE)
-    bits = _hash_plain(_hash_plain(tokens ^ key) + _hash_plain(key + high))
+    key = _hash_reference(low + drawn * STRIDE)
+    bits = _hash_reference(_hash_reference(tokens ^ key) + _hash_reference(key + high))
     uniform = ((bits >> 1).float() + 0.5) * (0.99999988 / 2**31)
     return -(-torch.log1p(-uniform)).log()
 
 
-def _hash_plain(x: torch.Tensor) -> torch.Tensor:
+def _hash_reference(x: torch.Tensor) -> torch.Tensor:
     x = x & 0xFFFFFFFF
     x = (x ^ (x >> 16)) * MIX_1 & 0xFFFFFFFF
     x = (x ^ (x >> 15)) * MIX_2 & 0xFFFFFFFF

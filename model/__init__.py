@@ -1,1 +1,1 @@
-"""The RWKV-7 network, its state pool and the runner that replays it from CUDA graphs."""
+"""The network, its states, and the runner that takes batches through it. Start reading at `network.py`."""

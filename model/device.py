@@ -17,7 +17,7 @@ _QUERY = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The device that `--device` names: by default the first GPU if torch can use it, and otherwise the CPU.
+    """Return the device that `--device` names: by default the first GPU if torch can use it, and otherwise the CPU.
 
     Whatever keeps a GPU from running at full speed is reported here, before any model is downloaded.
     """
@@ -48,7 +48,7 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def _torch_is_built_for(index: int) -> bool:
-    """Machine code runs on later GPUs of its major version, and PTX (compute_N) on every later GPU."""
+    """Return whether torch has code for a GPU. sm_N also runs on later minor versions, compute_N on any later GPU."""
     if torch.version.hip:
         return True
     major, minor = torch.cuda.get_device_capability(index)
@@ -60,7 +60,7 @@ def _torch_is_built_for(index: int) -> bool:
 
 
 def _diagnose(index: int, count: int) -> str | None:
-    """Why torch cannot use a GPU, and the remedy. None if there is no such GPU, or the user has hidden it."""
+    """Return why torch cannot use a GPU, and the remedy. None if there is no such GPU, or the user has hidden it."""
     if index < count:
         name, capability = torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
         remedy = _install_command("cu126" if capability < (10, 0) else "cu130")
@@ -79,7 +79,7 @@ def _diagnose(index: int, count: int) -> str | None:
 
 
 def _explain(name: str, driver: int, capability: tuple[int, int]) -> str:
-    """For a GPU that the driver lists and torch does not."""
+    """Return why torch does not see a GPU that the driver lists, and the remedy."""
     if driver < _OLDEST_DRIVERS[12]:
         return f"The {name} has driver {driver}, which is too old for torch: install {_OLDEST_DRIVERS[13]} or later."
     if driver >= _OLDEST_DRIVERS[13] and capability >= (7, 5):

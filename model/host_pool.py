@@ -1,5 +1,6 @@
 """States parked in host memory. On a GPU it is pinned, and copies to it run beside the model."""
 
+from collections.abc import Iterable
 from itertools import cycle
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rwkv7.kernels.rounding import LARGEST
+from rwkv7.kernels.wkv.rounding import LARGEST
 from rwkv7.model.state import StatePool
 
 _SLAB = 2**28
@@ -17,20 +18,17 @@ _STAGES = 4  # copies to the host that can be under way before the model waits f
 class HostPool:
     """`park` and `fetch` only queue work. `read` and `write` wait for it, and may be called from any thread."""
 
-    def __init__(self, pool: StatePool, budget: int) -> None:
-        self._pool, device = pool, pool.wkv.device
+    def __init__(self, pool: StatePool, slots: int) -> None:
+        self._pool, device = pool, pool.device
         self._on_gpu = device.type == "cuda"
-        self.state_bytes = size = pool.state_bytes
+        self.state_bytes = size = pool.layout.nbytes
         self._slots: list[torch.Tensor] = []
-        while not self._slots or budget >= size:
-            # torch rounds pinned memory up to a power of two, so that is what is asked for.
-            slab = min(1 << max(budget, 1).bit_length() - 1, _SLAB) if self._on_gpu else budget
-            if slab < size and self._slots:
-                break
-            memory = torch.empty(max(slab // size, 1), size, dtype=torch.uint8, pin_memory=self._on_gpu)
-            self._slots += memory.unbind()
-            budget -= max(slab, size)
-        self.slots = len(self._slots)
+        while len(self._slots) < slots:
+            count = slots - len(self._slots)
+            if self._on_gpu:  # torch rounds pinned memory up to a power of two, so ask for just under one
+                slab = min(2 ** ((count * size).bit_length() - 1), _SLAB)
+                count = max(slab // size, 1)
+            self._slots += torch.empty(count, size, dtype=torch.uint8, pin_memory=self._on_gpu).unbind()
         self._settled: dict[int, torch.cuda.Event] = {}  # after each slot's last copy
         if self._on_gpu:
             self._stream = torch.cuda.Stream()
@@ -40,11 +38,11 @@ class HostPool:
     def park(self, source: int, slot: int) -> None:
         """Copy from a slot of the device, which is free again at once."""
         if not self._on_gpu:
-            _copy(self._pool.parts(source), self._parts(self._slots[slot]))
+            _copy(self._pool.views(source).values(), self._views(self._slots[slot]))
             return
         stage, emptied = next(self._stages)
         emptied.wait()
-        _copy(self._pool.parts(source), self._parts(stage))
+        _copy(self._pool.views(source).values(), self._views(stage))
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             self._slots[slot].copy_(stage, non_blocking=True)
@@ -52,30 +50,31 @@ class HostPool:
             self._settled[slot] = self._stream.record_event()
 
     def fetch(self, slot: int, target: int) -> None:
+        """Copy to a slot of the device."""
         memory = self._slots[slot]
         if self._on_gpu:
             if settled := self._settled.get(slot):
                 settled.wait()
             memory = self._arrival.copy_(memory, non_blocking=True)
             self._settled[slot] = torch.cuda.current_stream().record_event()
-        _copy(self._parts(memory), self._pool.parts(target))
+        _copy(self._views(memory), self._pool.views(target).values())
 
     def read(self, slot: int) -> list[NDArray[Any]]:
-        """Views of the shifts and the WKV state."""
+        """Return views of a state's tensors, in the layout's order."""
         if settled := self._settled.get(slot):
             settled.synchronize()
-        return [part.numpy() for part in self._parts(self._slots[slot])]
+        return [part.numpy() for part in self._views(self._slots[slot])]
 
     def write(self, slot: int, *arrays: NDArray[Any]) -> None:
         for target, array in zip(self.read(slot), arrays, strict=True):
             target[...] = np.clip(array, -LARGEST, LARGEST) if array.itemsize > target.itemsize else array
 
-    def _parts(self, memory: torch.Tensor) -> list[torch.Tensor]:
-        likes = self._pool.parts(0)
-        pieces = memory.split([like.nbytes for like in likes])
-        return [piece.view(like.dtype).view(like.shape) for piece, like in zip(pieces, likes, strict=True)]
+    def _views(self, memory: torch.Tensor) -> list[torch.Tensor]:
+        tensors = self._pool.layout.tensors
+        pieces = memory.split([tensor.nbytes for tensor in tensors])
+        return [piece.view(tensor.dtype).view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
 
 
-def _copy(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
+def _copy(sources: Iterable[torch.Tensor], targets: Iterable[torch.Tensor]) -> None:
     for source, target in zip(sources, targets, strict=True):
         target.copy_(source)

@@ -3,23 +3,18 @@
 import ctypes
 import gc
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 
-from rwkv7.model.buckets import capacity_with_prompts
-from rwkv7.model.placement import Placement
+from rwkv7.model.backends.base import Backend
+from rwkv7.model.formats.base import Format
 from rwkv7.model.state import StatePool
-from rwkv7.model.workspace import Workspace
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.shape import ModelShape
 
-# Past these sizes a batch gains no more speed.
-_GPU_SEQUENCES, _GPU_ROWS = 1024, 8192
-_CPU_SEQUENCES, _CPU_ROWS = 32, 512
-_SAVING_ROWS = 4096  # int8 is chosen to save memory
 _FEWEST_ROWS = 256
 _MOST_SEQUENCES = 8192
 # A GPU that is ours to fill caches a state for each sequence. Otherwise little will do: the host is 0.2 ms away.
@@ -37,56 +32,59 @@ class MemoryPlan:
 
 def plan_memory(
     shape: ModelShape,
-    placement: Placement,
+    backend: Backend,
     free: int,
     sequences: int | None = None,
     cache_bytes: int | None = None,
     named_states: int = 0,
 ) -> MemoryPlan:
-    """Unless `sequences` is given, they get up to half of what the weights leave, and the cache up to half the rest."""
+    """Divide `free` bytes. By default sequences get up to half of what the weights leave, the cache half the rest."""
     if sequences is not None and not (isinstance(sequences, int) and 1 <= sequences <= _MOST_SEQUENCES):
         raise LoadError(f"The largest batch must be a whole number from 1 to {_MOST_SEQUENCES}, not {sequences!r}.")
-    weights = placement.weight_bytes(shape)
-    spare = free - weights - (_GPU_RESERVE if placement.on_gpu else _CPU_RESERVE)
-    state = StatePool.slot_bytes(shape, placement)
+    weights = backend.format.weight_bytes(shape)
+    spare = free - weights - (_GPU_RESERVE if backend.on_gpu else _CPU_RESERVE)
+    state = backend.state_layout(shape).nbytes
     spare -= (named_states + 1) * state  # the cache always has one slot
     running = state + 3 * 4 * shape.vocab  # with its logits, penalty counts and biases
-    most_sequences, rows = (_GPU_SEQUENCES, _GPU_ROWS) if placement.card else (_CPU_SEQUENCES, _CPU_ROWS)
-    if placement.quantization and not placement.quantization.narrows_inputs:
-        rows = min(rows, _SAVING_ROWS)
+    most_sequences, rows = backend.largest_batch()
 
-    while rows > _FEWEST_ROWS and _workspace_bytes(shape, placement, rows) > spare // 4:
+    while rows > _FEWEST_ROWS and backend.workspace_bytes(shape, rows) > spare // 4:
         rows //= 2
     count = sequences or max(min(spare // 2 // running, most_sequences, rows // 2), 1)
     rows = max(rows, 2 * count)  # prompts are still read while every slot decodes
-    spare -= _workspace_bytes(shape, placement, rows) + count * running
+    spare -= backend.workspace_bytes(shape, rows) + count * running
     if spare < 0:
-        if count > 1 and spare + (count - 1) * running > 0:
-            remedy = "Lower --max-batch"
-        else:
-            narrower = {4: ", use float16", 2: ", use --quantize int8", 1: ""}[placement.large_dtype.itemsize]
-            remedy = "Choose a smaller model" + narrower
+        one_would_fit = count > 1 and spare + (count - 1) * running > 0
+        remedy = "Lower --max-batch" if one_would_fit else _smaller_weights(backend.format)
         raise LoadError(
-            f"Not enough memory on {placement.device}: {weights / 1e9:.1f} GB of weights and a batch of {count} need "
+            f"Not enough memory on {backend.device}: {weights / 1e9:.1f} GB of weights and a batch of {count} need "
             f"{(free - spare) / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {remedy}, or free some memory."
         )
     if cache_bytes is None:
-        lean = count * _CACHE_PER_SEQUENCE // state
-        wanted = min(max(count if placement.on_gpu and not sequences else lean, _FEWEST_CACHED), _MOST_CACHED)
+        fills_gpu = backend.on_gpu and not sequences
+        wanted = count if fills_gpu else count * _CACHE_PER_SEQUENCE // state
+        wanted = min(max(wanted, _FEWEST_CACHED), _MOST_CACHED)
         cache_bytes = min(wanted * state, spare // 2)
     elif cache_bytes > spare + state:
         raise LoadError(
-            f"Not enough memory on {placement.device} for {cache_bytes / 1e9:.1f} GB of cached states: "
+            f"Not enough memory on {backend.device} for {cache_bytes / 1e9:.1f} GB of cached states: "
             f"{spare / 1e9:.1f} GB is left. Lower that budget, or --max-batch."
         )
     return MemoryPlan(count, max(cache_bytes // state, 1), rows)
 
 
+def _smaller_weights(format: Format) -> str:
+    if format.is_quantized:
+        return "Choose a smaller model"
+    option = "float16" if format.dense_dtype == torch.float32 else "--quantize int8"
+    return f"Choose a smaller model, use {option}"
+
+
 def host_budget(pool: StatePool, plan: MemoryPlan, asked: int | None) -> int:
-    """Bytes for the states that are parked in host memory."""
+    """Return the bytes for the states that are parked in host memory."""
     free = free_memory(torch.device("cpu"))
     if asked is None:
-        return min(free // 8, _MOST_HOST_BYTES, _HOST_STATES_PER_SEQUENCE * plan.sequences * pool.state_bytes)
+        return min(free // 8, _MOST_HOST_BYTES, _HOST_STATES_PER_SEQUENCE * plan.sequences * pool.layout.nbytes)
     if asked > free:
         raise LoadError(f"{asked / 1e9:.1f} GB of cached states exceed the host's free {free / 1e9:.1f} GB: lower it.")
     return asked
@@ -111,10 +109,7 @@ def release_memory(device: torch.device) -> None:
 
 
 def trim_heap() -> None:
-    """glibc keeps freed memory that lies between blocks in use. After loading, that is as much again as the weights."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    """Have glibc give back freed memory between blocks in use. After loading, that is as large as the weights."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    if trim:
         trim(0)
-
-
-def _workspace_bytes(shape: ModelShape, placement: Placement, rows: int) -> int:
-    return Workspace(shape, replace(placement, device=torch.device("meta")), capacity_with_prompts(rows, 0)).bytes

@@ -1,31 +1,41 @@
-"""A whole model's weights, arranged for the kernels."""
+"""The network: an embedding, a stack of layers, and a head."""
 
-import hashlib
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rwkv7.kernels.norm import Norm
-from rwkv7.kernels.projection import Projection
-from rwkv7.kernels.quantized import Quantized
-from rwkv7.model.block import Block
-from rwkv7.model.placement import Placement
+from rwkv7.kernels.norm.layer_norm import Norm, layer_norm_reference
+from rwkv7.model.formats.base import Linear, Matrix
+from rwkv7.model.layers.base import Layer, Stream
+from rwkv7.model.operations import Operations
 from rwkv7.weights.shape import ModelShape
+
+if TYPE_CHECKING:
+    from rwkv7.model.backends.base import Backend
 
 
 @dataclass(frozen=True)
 class Network:
     shape: ModelShape
-    placement: Placement
-    embedding: torch.Tensor | Quantized  # with the first layer norm applied
-    blocks: list[Block]
+    backend: Backend
+    embedding: Matrix  # with the first layer norm applied
+    layers: Sequence[Layer]
     final_norm: Norm
-    head: Projection
-    checksums: torch.Tensor  # of the checkpoint's tensors, so the same on every device and in every arrangement
+    head: Linear
+    fingerprint: str  # of the weights and their format: what a stored state has to match
 
-    def fingerprint(self) -> str:
-        """What a stored state has to match."""
-        digest = hashlib.sha256(self.checksums.cpu().numpy().data)
-        if quantization := self.placement.quantization:
-            digest.update(quantization.name.encode())
-        return digest.hexdigest()[:32]
+    def forward(self, ops: Operations, states: Sequence[Any]) -> torch.Tensor:
+        """Read the batch that `ops` was made for, and advance each layer's state. Returns x: (tokens, width)."""
+        stream = Stream(ops.embed(self.embedding))
+        for layer, state in zip(self.layers, states, strict=True):
+            stream = layer.forward(ops, stream, state)
+        return stream.x
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the fp32 logits that follow any rows of x."""
+        normed = layer_norm_reference(x, self.final_norm)
+        return self.head.multiply(normed.to(x.dtype))

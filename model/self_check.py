@@ -1,4 +1,4 @@
-"""Comparing the Triton kernels with their reference implementations at start-up, on the GPU that will run them.
+"""Comparing a backend's kernels with their reference implementations at start-up, on the device that runs them.
 
 Two layers of random weights in the model's own sizes go through both. So the kernels that are compared are the ones
 that serve, nothing is compiled twice, and the verdict does not depend on a checkpoint's sensitivity to rounding.
@@ -13,9 +13,11 @@ from random import Random
 import torch
 
 from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sample import SamplerState, Settings
+from rwkv7.model.backends.base import Backend
 from rwkv7.model.loader import load_network
 from rwkv7.model.memory import release_memory
-from rwkv7.model.placement import Placement
+from rwkv7.model.reader import round_up
 from rwkv7.model.runner import Runner
 from rwkv7.model.state import StatePool
 from rwkv7.weights.errors import brief
@@ -29,47 +31,73 @@ BATCHES = ([1, 1, 70, 120], [1], [1] * 4, [1] * 16, [1] * 64, [1, 1023])
 _LIMIT, _EIGHT_BIT_INPUT_LIMIT = 0.02, 0.06  # of a result's norm: several times what rounding does
 
 
-def checked(placement: Placement, shape: ModelShape) -> Placement:
-    """Return `placement` if its kernels agree with their references. Otherwise warn, and return one without them."""
-    if not placement.card:
-        return placement
-    reference, started = replace(placement, card=None), time.monotonic()
-    quantizes_inputs = placement.quantization and placement.quantization.narrows_inputs
+def checked(backend: Backend, shape: ModelShape, vocab: int) -> Backend:
+    """Return `backend` if it agrees with its fallback. Otherwise warn, and return the fallback.
+
+    `vocab` is the number of tokens that the sampler chooses among.
+    """
+    fallback = backend.fallback()
+    if fallback is None:
+        return backend
+    limit = _EIGHT_BIT_INPUT_LIMIT if backend.format.input_dtype else _LIMIT
+    started = time.monotonic()
     try:
-        with placement.current(), torch.inference_mode():
-            error = _largest_error(placement, reference, replace(shape, layers=min(shape.layers, 2)))
-        if error < (_EIGHT_BIT_INPUT_LIMIT if quantizes_inputs else _LIMIT):
+        with backend.current(), torch.inference_mode():
+            error = _largest_error(backend, fallback, replace(shape, layers=min(shape.layers, 2)), vocab)
+        if error < limit:
             log.info("The kernels are within %.2g of their references (%.1f s)", error, time.monotonic() - started)
-            return placement
+            return backend
         fault = f"differ from their references by {error:.2g}"
     except torch.OutOfMemoryError:
-        log.warning("There is too little free memory on %s to check the Triton kernels.", placement.device)
-        return placement
+        log.warning("There is too little free memory on %s to check the %s kernels.", backend.device, backend.name)
+        return backend
     except Exception as failure:  # noqa: BLE001  (compilers, the assembler and the driver each raise their own)
         fault = f"fail ({brief(failure)})"
     finally:
-        release_memory(placement.device)
-    log.warning("The slow PyTorch kernels will run, because the Triton kernels %s on this GPU.", fault)
-    return reference
+        release_memory(backend.device)
+    log.warning("The slow %s kernels will run, because the %s kernels %s here.", fallback.name, backend.name, fault)
+    return fallback
 
 
-def _largest_error(placement: Placement, reference: Placement, shape: ModelShape) -> float:
-    """NaN if any result has one."""
-    found, expected = list(_results(placement, shape)), list(_results(reference, shape))
+def _largest_error(backend: Backend, reference: Backend, shape: ModelShape, vocab: int) -> float:
+    """Return the largest relative error of any row, or NaN if a result has one."""
+    if backend.on_gpu:
+        torch.cuda.current_blas_handle()  # its workspace stays, and must not hold on to a temporary's large block
+    found = [*_results(backend, shape), _choices(backend, vocab)]
+    expected = [*_results(reference, shape), _choices(reference, vocab)]
     errors = [(ours - theirs).norm(dim=1) / theirs.norm(dim=1) for ours, theirs in zip(found, expected, strict=True)]
     return float(torch.cat(errors).max())
 
 
-def _results(placement: Placement, shape: ModelShape) -> Iterator[torch.Tensor]:
-    """Each batch's logits, and then a copy of the first sequence's state. Each row is judged by itself."""
+def _results(backend: Backend, shape: ModelShape) -> Iterator[torch.Tensor]:
+    """Yield each batch's logits, and then a copy of the first sequence's state."""
     sequences, random = max(map(len, BATCHES)), Random(0)
-    network = load_network(random_checkpoint(shape, str(placement.device)), placement)
-    pool = StatePool(shape, placement, sequences + 1)
+    network = load_network(random_checkpoint(shape, str(backend.device)), backend)
+    pool = StatePool(shape, backend, sequences + 1)
     pool.clear(range(pool.slots))
     runner = Runner(network, pool, sequences, rows=max(map(sum, BATCHES)), capture=False)
     for lengths in BATCHES:
         runner.forward([Feed(slot, 0, random.choices(range(shape.vocab), k=n)) for slot, n in enumerate(lengths)])
         yield runner.logits[: len(lengths)].clone()
     pool.copy({sequences: 0})
-    for part in pool.parts(sequences):
-        yield part.float().flatten(1)
+    for tensor in pool.views(sequences).values():
+        yield tensor.float().flatten(1)
+
+
+def _choices(backend: Backend, vocab: int) -> torch.Tensor:
+    """Return the tokens that the sampler chooses from fixed logits, greedily and at random, as one-hot rows."""
+    plain = Settings(1, top_p=1, top_k=vocab, min_p=0, presence=0, frequency=0, decay=1, repetition=1, biased=0)
+    settings = [plain, plain._replace(temperature=0), plain._replace(top_p=0.5), plain._replace(top_k=3)]
+    rows = len(settings)
+    logits = torch.randn(rows, round_up(vocab, 32), generator=torch.Generator().manual_seed(0)).to(backend.device)
+    slots = torch.arange(rows, dtype=torch.int32, device=backend.device)
+    state = SamplerState(
+        settings=logits.new_tensor(settings),
+        seeds=slots.new_ones(rows, 4),
+        counts=torch.zeros_like(logits),
+        biases=torch.zeros_like(logits),
+        sampled=torch.zeros_like(slots),
+    )
+    tokens = torch.zeros_like(slots)
+    backend.sample(3 * logits, vocab, slots, state, tokens)
+    return (tokens[:, None] == torch.arange(vocab, device=backend.device)).float()

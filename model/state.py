@@ -1,56 +1,79 @@
 """The recurrent states of all sequences, one slot each."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from rwkv7.kernels.copy_slots import copy_slots, copy_slots_plain
-from rwkv7.kernels.rounding import LARGEST
-from rwkv7.model.placement import Placement
+from rwkv7.kernels.wkv.rounding import LARGEST
 from rwkv7.model.transfer import to_device
 from rwkv7.weights.shape import ModelShape
 
+if TYPE_CHECKING:
+    from rwkv7.model.backends.base import Backend
 
-class LayerState(NamedTuple):
-    time_shift: torch.Tensor  # (slots, width)
-    wkv: torch.Tensor  # (slots, heads, values, keys)
-    channel_shift: torch.Tensor  # (slots, width)
+
+class StateTensor(NamedTuple):
+    """One named part of a state. A pool holds it as (*outer, slots, *inner), so a layer's slots lie together."""
+
+    name: str
+    outer: tuple[int, ...]
+    inner: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.outer + self.inner
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class StateLayout(NamedTuple):
+    """The tensors that make up one sequence's state."""
+
+    tensors: tuple[StateTensor, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
 
 
 class StatePool:
-    """A slot holds nothing meaningful until it is cleared or copied to."""
+    """The states on the device. A slot holds nothing meaningful until it is cleared or copied to."""
 
-    def __init__(self, shape: ModelShape, placement: Placement, slots: int) -> None:
-        device, size = placement.device, shape.head_size
-        self.slots = slots
-        self.state_bytes = self.slot_bytes(shape, placement)
-        self.shifts = torch.empty(shape.layers, 2, slots, shape.width, dtype=placement.activation_dtype, device=device)
-        self.wkv = torch.empty(shape.layers, slots, shape.heads, size, size, dtype=placement.state_dtype, device=device)
-        self.sampled = torch.zeros(slots, dtype=torch.int32, device=device)  # chosen, but not read yet
-        self._copy_slots = copy_slots if placement.card else copy_slots_plain
-        self.layers = [LayerState(shifts[0], wkv, shifts[1]) for shifts, wkv in zip(self.shifts, self.wkv, strict=True)]
-
-    @staticmethod
-    def slot_bytes(shape: ModelShape, placement: Placement) -> int:
-        per_channel = 2 * placement.activation_dtype.itemsize + shape.head_size * placement.state_dtype.itemsize
-        return shape.layers * shape.width * per_channel
+    def __init__(self, shape: ModelShape, backend: Backend, slots: int) -> None:
+        self.layout, self.device, self.slots = backend.state_layout(shape), backend.device, slots
+        self.tensors = {
+            name: torch.empty(*outer, slots, *inner, dtype=dtype, device=self.device)
+            for name, outer, inner, dtype in self.layout.tensors
+        }
+        self.sampled = torch.zeros(slots, dtype=torch.int32, device=self.device)  # each slot's token, not read yet
+        self._backend = backend
+        self._flat = [self.tensors[each.name].view(math.prod(each.outer), slots, -1) for each in self.layout.tensors]
 
     def clear(self, slots: Sequence[int]) -> None:
-        index = to_device(slots, torch.int64, self.wkv.device)
-        self.shifts.index_fill_(2, index, 0)
-        self.wkv.index_fill_(1, index, 0)
+        index = to_device(slots, torch.int64, self.device)
+        for tensor in self._flat:
+            tensor.index_fill_(1, index, 0)
 
-    def parts(self, slot: int) -> list[torch.Tensor]:
-        """Views of a slot's shifts, (layers, 2, width), and its WKV state, (layers, heads, values, keys)."""
-        return [self.shifts[:, :, slot], self.wkv[:, slot]]
+    def views(self, slot: int) -> dict[str, torch.Tensor]:
+        """Return one slot's tensors by name, in the layout's order."""
+        return {each.name: self.tensors[each.name].select(len(each.outer), slot) for each in self.layout.tensors}
 
-    def start_from(self, slot: int, wkv: torch.Tensor) -> None:
-        self.shifts[:, :, slot] = 0
-        self.wkv[:, slot] = wkv.clamp(-LARGEST, LARGEST)
+    def start_from(self, slot: int, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Give a slot these tensors, and zeros for the others."""
+        self.clear([slot])
+        views = self.views(slot)
+        for name, tensor in tensors.items():
+            views[name].copy_(tensor.clamp(-LARGEST, LARGEST))
 
     def copy(self, sources: Mapping[int, int]) -> None:
         """Give each slot the state of its source, which is not among them."""
-        pairs = to_device([(source, target) for target, source in sources.items()], torch.int64, self.wkv.device)
-        for pool in (self.shifts.flatten(0, 1), self.wkv.flatten(2)):
-            self._copy_slots(pool, pairs)
+        pairs = to_device([(source, target) for target, source in sources.items()], torch.int64, self.device)
+        for tensor in self._flat:
+            self._backend.copy_slots(tensor, pairs)

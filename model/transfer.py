@@ -28,7 +28,7 @@ class HostBuffer:
         self._copied = torch.Event(device) if on_gpu else None
 
     def wait(self) -> NDArray[np.int32]:
-        """The contents, once the last copy is over."""
+        """Return the contents, once the last copy is over."""
         if self._copied:
             self._copied.synchronize()
         return self._array
@@ -46,5 +46,5 @@ class HostBuffer:
 
 
 def double_buffer(size: int, device: torch.device) -> "cycle[HostBuffer]":
-    """One buffer for the step that runs, one for the step that is being prepared."""
+    """Alternate between a buffer for the step that runs, and one for the step that is being prepared."""
     return cycle([HostBuffer(size, device), HostBuffer(size, device)])

@@ -13,10 +13,11 @@ import torch.nn.functional as F
 
 from rwkv7.autograd import wkv7
 from rwkv7.bench.clock import median_seconds
-from rwkv7.kernels.wkv import FASTEST_LOG_DECAY
+from rwkv7.kernels.wkv.common import FASTEST_LOG_DECAY
+from rwkv7.model.backends.choice import choose_backend
+from rwkv7.model.formats.dense import FLOAT16
 from rwkv7.model.loader import load_network
-from rwkv7.model.objective import Objective, Sample
-from rwkv7.model.placement import place
+from rwkv7.model.training.objective import Objective, Sample
 from rwkv7.tuning.trainer import Trainer
 from rwkv7.weights.synthetic import synthetic_checkpoint
 
@@ -79,7 +80,7 @@ def time_kernels(tokens: int, heads: int) -> None:
 def time_steps(tokens: int, size: str) -> None:
     """The command's own trainer, with a loss on every token."""
     checkpoint = synthetic_checkpoint(size, str(DEVICE))
-    objective = Objective(load_network(checkpoint, place(checkpoint.shape, DEVICE)))
+    objective = Objective(load_network(checkpoint, choose_backend(checkpoint.shape, DEVICE, FLOAT16)))
     del checkpoint
     print(f"Steps of {tokens} tokens at {size}: tokens a second, peak GB allocated, peak GB reserved")
     for length in (tokens, 512, 32):

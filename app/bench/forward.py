@@ -22,14 +22,14 @@ _DRAWS = 8  # of random tokens: equal ones would share their zero activations, a
 
 def time_forward(options: EngineOptions, cases: Sequence[Case], peers: bool) -> list[Result]:
     executor = Executor(replace(options, max_batch=max(case.sequences for case in cases)))
-    shape, placement = executor.info.shape, executor.placement
+    shape, backend = executor.info.shape, executor.backend
     with executor.active():
         results = [Result(case, _time(executor.runner, case)) for case in cases]
     del executor
-    release_memory(placement.device)  # the limit and the peer need it
-    add_shares(results, placement, lambda ceilings, result: ceilings.forward_seconds(result.case, shape, placement))
+    release_memory(backend.device)  # the limit and the peer need it
+    add_shares(results, backend, lambda ceilings, result: ceilings.forward_seconds(result.case, shape, backend))
     if peers:
-        for result, rates in zip(results, official_rates(options, placement.device, cases), strict=False):
+        for result, rates in zip(results, official_rates(options, backend.device, cases), strict=False):
             result.peers = rates
     return results
 
@@ -37,7 +37,7 @@ def time_forward(options: EngineOptions, cases: Sequence[Case], peers: bool) -> 
 def _time(runner: Runner, case: Case) -> float:
     runner.pool.clear(range(case.sequences))
     draws = [list(_passes(runner, case, seed)) for seed in range(_DRAWS)]
-    return median_seconds(partial(_run_next, runner, cycle(draws)), runner.network.placement.device)
+    return median_seconds(partial(_run_next, runner, cycle(draws)), runner.network.backend.device)
 
 
 def _run_next(runner: Runner, draws: Iterator[list[list[Feed]]]) -> None:
@@ -49,7 +49,7 @@ def _passes(runner: Runner, case: Case, seed: int) -> Iterator[list[Feed]]:
     """A case that is too large for one pass is sliced, as the scheduler would slice it."""
     tokens = np.random.default_rng(seed).integers(runner.network.shape.vocab, size=case).tolist()
     room = runner.capacity
-    group = case.sequences if case.tokens == 1 else min(max(room.rows // case.tokens, 1), room.prompts)
+    group = case.sequences if case.tokens == 1 else min(max(room.rows // case.tokens, 1), room.prefills)
     for first in range(0, case.sequences, group):
         for start in range(0, case.tokens, room.rows):
             end = start + room.rows

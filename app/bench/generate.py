@@ -39,7 +39,7 @@ def time_generation(options: EngineOptions, cases: Sequence[Case], prompt_tokens
     chosen = {name: getattr(options, name) for name in ("tokenizer", "device", "dtype", "state_dtype", "quantize")}
     with _Timed(options.model, max_batch=max(case.sequences for case in cases), **chosen) as llm:
         results = [Result(case, median(_time(llm, case, prompt_tokens) for _ in range(ROUNDS))) for case in cases]
-    limits.add_generation_shares(results, prompt_tokens, *limits.shape_and_placement(options, llm.shape))
+    limits.add_generation_shares(results, prompt_tokens, *limits.shape_and_backend(options, llm.shape))
     return results
 
 

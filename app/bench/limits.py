@@ -11,10 +11,11 @@ import torch
 from rwkv7.bench.cases import Case, LongPrompt, Result
 from rwkv7.bench.clock import median_seconds
 from rwkv7.engine.options import EngineOptions
-from rwkv7.kernels.multiply import multiply
-from rwkv7.model.placement import Placement, choose_device, choose_dtype, place
-from rwkv7.model.quantization import choose_quantization
-from rwkv7.model.state import StatePool
+from rwkv7.kernels.matmul.reference import multiply
+from rwkv7.model.backends.base import Backend
+from rwkv7.model.backends.choice import choose_backend
+from rwkv7.model.device import choose_device
+from rwkv7.model.formats.choice import choose_dtype, choose_format
 from rwkv7.weights.errors import brief
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.source import open_model
@@ -30,63 +31,63 @@ class Ceilings:
     operations_per_second: float
 
     @classmethod
-    def measure(cls, placement: Placement) -> Self:
-        device, dtype = placement.device, placement.activation_dtype
-        side, repeats = (8192, 20) if placement.on_gpu else (2048, 1)  # long enough for a GPU to meet its power limit
+    def measure(cls, backend: Backend) -> Self:
+        device, dtype = backend.device, backend.activation_dtype
+        side, repeats = (8192, 20) if backend.on_gpu else (2048, 1)  # long enough for a GPU to meet its power limit
         a, b, out = torch.randn(3, side, side, dtype=dtype, device=device)
-        product = partial(torch.mm, out=out) if placement.on_gpu else multiply
+        product = partial(torch.mm, out=out) if backend.on_gpu else multiply
         seconds = median_seconds(lambda: [product(a, b) for _ in range(repeats)], device)
         rate = 2 * side**3 * repeats / seconds
         # Second, because copies are slower for a moment after a GPU has freed a model's memory.
-        data = torch.rand(2**28 if placement.on_gpu else 2**27, device=device)
-        if placement.on_gpu:
+        data = torch.rand(2**28 if backend.on_gpu else 2**27, device=device)
+        if backend.on_gpu:
             bandwidth = data.nbytes / median_seconds(lambda: data[: 2**27].copy_(data[2**27 :]), device)
         else:
             bandwidth = data.nbytes / median_seconds(data.sum, device)
         log.info("This device moves %.3g TB/s and multiplies at %.3g TFLOP/s", bandwidth / 1e12, rate / 1e12)
         return cls(bandwidth, rate)
 
-    def forward_seconds(self, case: Case, shape: ModelShape, placement: Placement) -> float:
-        return self._seconds(*_work(case, shape, placement))
+    def forward_seconds(self, case: Case, shape: ModelShape, backend: Backend) -> float:
+        return self._seconds(*_work(case, shape, backend))
 
     def generation_seconds(
-        self, case: Case, prompt_tokens: int, shape: ModelShape, placement: Placement, beside: LongPrompt | None = None
+        self, case: Case, prompt_tokens: int, shape: ModelShape, backend: Backend, beside: LongPrompt | None = None
     ) -> float:
         """A pass over the prompts, and one for each later token. The one's operations may hide in the others' bytes."""
-        reading = _work(Case(case.sequences, prompt_tokens), shape, placement)
-        step = _work(Case(case.sequences, 1), shape, placement)
+        reading = _work(Case(case.sequences, prompt_tokens), shape, backend)
+        step = _work(Case(case.sequences, 1), shape, backend)
         moved, operations = (once + (case.tokens - 1) * each for once, each in zip(reading, step, strict=True))
         if not beside:
             return self._seconds(moved, operations)
-        _, more = _work(Case(1, beside.tokens), shape, placement)  # it shares the streams' reading of the weights
+        _, more = _work(Case(1, beside.tokens), shape, backend)  # it shares the streams' reading of the weights
         return self._seconds(beside.rounds * moved, beside.rounds * operations + more)
 
     def _seconds(self, moved: float, operations: float) -> float:
         return max(moved / self.bytes_per_second, operations / self.operations_per_second)
 
 
-def shape_and_placement(options: EngineOptions, shape: ModelShape | None = None) -> tuple[ModelShape, Placement]:
-    """Without loading the model."""
+def shape_and_backend(options: EngineOptions, shape: ModelShape | None = None) -> tuple[ModelShape, Backend]:
+    """Return what the options would run, without loading the model."""
     device = choose_device(options.device)
     shape = shape or open_model(options.model, options.tokenizer, str(device)).checkpoint.shape
-    dtypes = choose_dtype(options.dtype), choose_dtype(options.state_dtype)
-    return shape, place(shape, device, *dtypes, choose_quantization(options.quantize, device))
+    format = choose_format(options.dtype, options.quantize, device)
+    return shape, choose_backend(shape, device, format, choose_dtype(options.state_dtype))
 
 
-def add_generation_shares(results: list[Result], prompt_tokens: int, shape: ModelShape, placement: Placement) -> None:
+def add_generation_shares(results: list[Result], prompt_tokens: int, shape: ModelShape, backend: Backend) -> None:
     def least(ceilings: Ceilings, result: Result) -> float:
-        return ceilings.generation_seconds(result.case, prompt_tokens, shape, placement, result.long_prompt)
+        return ceilings.generation_seconds(result.case, prompt_tokens, shape, backend, result.long_prompt)
 
-    add_shares(results, placement, least)
+    add_shares(results, backend, least)
 
 
-def add_shares(results: list[Result], placement: Placement, least: Callable[[Ceilings, Result], float]) -> None:
+def add_shares(results: list[Result], backend: Backend, least: Callable[[Ceilings, Result], float]) -> None:
     """`least` gives a limit in seconds. If the device cannot be measured, the results stand without shares."""
     try:
-        with placement.current():
-            ceilings = Ceilings.measure(placement)
+        with backend.current():
+            ceilings = Ceilings.measure(backend)
     except RuntimeError as error:  # A server may hold all the memory, and only some of torch's errors say so by type.
-        log.warning("Cannot measure the limit of %s: %s", placement.device, brief(error))
+        log.warning("Cannot measure the limit of %s: %s", backend.device, brief(error))
         return
     for result in results:
         result.share_of_limit = least(ceilings, result) / (result.long_prompt or result).seconds
@@ -94,15 +95,15 @@ def add_shares(results: list[Result], placement: Placement, least: Callable[[Cei
             log.warning("%s beats the limit: its data fits in a cache, or another model ran", result.case)
 
 
-def _work(case: Case, shape: ModelShape, placement: Placement) -> tuple[float, float]:
+def _work(case: Case, shape: ModelShape, backend: Backend) -> tuple[float, float]:
     """The bytes and the operations of one pass."""
     head = shape.vocab * shape.width
     body = shape.parameters - 2 * head
     skipped = shape.layers * shape.width * shape.hidden * _ZEROS**case.total
-    moved: float = placement.weight_bytes(shape) - placement.embedding_bytes(shape)
-    moved -= skipped * placement.large_dtype.itemsize
-    moved += 2 * case.sequences * StatePool.slot_bytes(shape, placement)
+    moved: float = backend.format.weight_bytes(shape) - backend.format.embedding_bytes(shape)
+    moved -= skipped * backend.format.bytes_per_weight
+    moved += 2 * case.sequences * backend.state_layout(shape).nbytes
     operations = 2 * (body * case.total + head * case.sequences)
-    if placement.on_gpu and placement.quantization and placement.quantization.narrows_inputs:
+    if backend.on_gpu and backend.format.input_dtype:
         operations //= 2  # eight-bit tensor cores run at twice the rate
     return moved, operations

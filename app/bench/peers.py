@@ -16,7 +16,7 @@ from rwkv7.bench.cases import Case
 from rwkv7.bench.clock import median_seconds
 from rwkv7.bench.official import official_model
 from rwkv7.engine.options import EngineOptions
-from rwkv7.kernels.wkv import FASTEST_LOG_DECAY
+from rwkv7.kernels.wkv.common import FASTEST_LOG_DECAY
 from rwkv7.weights.schema import tensor_shapes
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.source import open_model

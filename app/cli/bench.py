@@ -84,7 +84,7 @@ def bench(
     if same_machine:
         from rwkv7.bench import limits
 
-        hardware = limits.shape_and_placement(engine)  # now, so that a wrong model wastes no run
+        hardware = limits.shape_and_backend(engine)  # now, so that a wrong model wastes no run
     if url:
         from rwkv7.bench.http import time_server
 

@@ -18,12 +18,14 @@ from rwkv7.engine.sampler import Sampler
 from rwkv7.engine.state_cache import Move, Route, StateCache
 from rwkv7.engine.state_file import StoredState
 from rwkv7.engine.step import Limits, Outcome, Scoring, Step
+from rwkv7.model.backends.choice import choose_backend
+from rwkv7.model.device import choose_device
+from rwkv7.model.formats.choice import choose_dtype, choose_format
 from rwkv7.model.host_pool import HostPool
 from rwkv7.model.loader import load_network
 from rwkv7.model.memory import free_memory, host_budget, plan_memory, release_memory
-from rwkv7.model.placement import choose_device, choose_dtype, place
-from rwkv7.model.quantization import choose_quantization
 from rwkv7.model.runner import Runner
+from rwkv7.model.self_check import checked
 from rwkv7.model.state import StatePool
 from rwkv7.model.transfer import double_buffer, to_device
 from rwkv7.weights.errors import LoadError
@@ -36,48 +38,47 @@ log = logging.getLogger(__name__)
 class Executor:
     def __init__(self, options: EngineOptions) -> None:
         device = choose_device(options.device)
-        dtypes = choose_dtype(options.dtype), choose_dtype(options.state_dtype)
-        quantization = choose_quantization(options.quantize, device)
+        format = choose_format(options.dtype, options.quantize, device)
+        state_dtype = choose_dtype(options.state_dtype)
         source = open_model(options.model, options.tokenizer, str(device))
         shape = source.checkpoint.shape
         tuned = load_tuned_states(options.states, source.checkpoint, options.allow_state_mismatch)
         log.info("Loading %s: %d layers of width %d", source.name, shape.layers, shape.width)
-        self.placement = placement = place(shape, device, *dtypes, quantization)
-        self.runs_ahead = placement.card is not None
-        plan = plan_memory(shape, placement, free_memory(device), options.max_batch, options.device_cache, len(tuned))
-        named = {name: slot for slot, name in enumerate(tuned, plan.sequences + plan.cached)}
         self._vocab = min(len(source.tokenizer.pieces), shape.vocab)
+        self.backend = backend = checked(choose_backend(shape, device, format, state_dtype), shape, self._vocab)
+        self.runs_ahead = backend.is_asynchronous
+        plan = plan_memory(shape, backend, free_memory(device), options.max_batch, options.device_cache, len(tuned))
+        named = {name: slot for slot, name in enumerate(tuned, plan.sequences + plan.cached)}
         try:
-            with placement.current():
-                network = load_network(source.checkpoint, placement)
-                if placement.on_gpu:
+            with backend.current():
+                network = load_network(source.checkpoint, backend)
+                if backend.on_gpu:
                     release_memory(device)
                 loaded = time.monotonic()
-                pool = StatePool(shape, placement, plan.sequences + plan.cached + len(named))
+                pool = StatePool(shape, backend, plan.sequences + plan.cached + len(named))
                 for name, slot in named.items():
-                    pool.start_from(slot, tuned[name].wkv)
+                    pool.start_from(slot, {"wkv": tuned[name].wkv})
                 pool.copy({0: 1})  # so that it is compiled
                 self.runner = Runner(network, pool, plan.sequences, plan.rows)
                 self._sampler = Sampler(self.runner, self._vocab)
-                host_slots = max(host_budget(pool, plan, options.host_cache) // pool.state_bytes, 1)
-                self.host = HostPool(pool, (host_slots + 2 * RESERVED_SLOTS) * pool.state_bytes)
+                host_slots = max(host_budget(pool, plan, options.host_cache) // pool.layout.nbytes, 1)
+                self.host = HostPool(pool, host_slots + RESERVED_SLOTS)
                 self._warm_up()
         except torch.OutOfMemoryError:
             raise LoadError(f"{device} ran out of memory: lower --max-batch, or choose a smaller model.") from None
         digests = {name: state.digest for name, state in tuned.items()}
-        self.info = ModelInfo(source.name, source.origin, source.tokenizer, shape, network.fingerprint(), digests)
+        self.info = ModelInfo(source.name, source.origin, source.tokenizer, shape, network.fingerprint, digests)
         self.vocabulary = index_vocabulary(source.tokenizer)  # now, as it holds the interpreter lock
         # A quarter of a full step keeps the matrix products efficient, and the streams' pauses short.
-        rows, prompts, sizes = plan.rows, self.runner.capacity.prompts, self.runner.row_sizes
-        host = min(host_slots, self.host.slots - RESERVED_SLOTS)
-        self.limits = Limits(plan.sequences, plan.cached, host, rows, prompts, rows // 4, named, sizes)
+        rows, prefills, sizes = plan.rows, self.runner.capacity.prefills, self.runner.row_sizes
+        self.limits = Limits(plan.sequences, plan.cached, host_slots, rows, prefills, rows // 4, named, sizes)
         self._results = double_buffer(plan.sequences, device)
         log.info("Ready %.1f s after loading, with batches of up to %d", time.monotonic() - loaded, plan.sequences)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """What a thread needs in order to launch."""
-        with self.placement.current(), torch.inference_mode():
+        """Set up the calling thread to launch steps."""
+        with self.backend.serving(), torch.inference_mode():
             yield
 
     def launch(self, step: Step) -> Callable[[], Outcome]:
@@ -111,13 +112,14 @@ class Executor:
         if (slot := cache.host.slots.get(snapshot.key)) is not None:
             arrays = [array.copy() for array in self.host.read(slot)]
         elif (slot := cache.device.slots.get(snapshot.key)) is not None:
-            arrays = [part.to("cpu", copy=True).contiguous().numpy() for part in self.runner.pool.parts(slot)]
+            tensors = self.runner.pool.views(slot).values()
+            arrays = [tensor.to("cpu", copy=True).contiguous().numpy() for tensor in tensors]
         else:
             return None
         return StoredState(self.info.fingerprint, snapshot.position, *arrays)
 
     def _warm_up(self) -> None:
-        """CUDA loads a kernel at its first use, and every stream would wait for that: masks and scores take several."""
+        """Run a mask and a score once. CUDA loads a kernel at its first use, and every stream would wait for that."""
         self._sampler.restrict({0: bytes(self._vocab)})
         Scores([self.runner.logits[:1].log_softmax(1)], self._sampler.tokens[:1], self._vocab).result([1])
 
@@ -131,7 +133,7 @@ class Executor:
 
     def _sample(self, step: Step, rows: int) -> Scores | None:
         if step.logged:  # before the sampler changes the logits
-            logged = to_device(step.logged, torch.int64, self.placement.device)
+            logged = to_device(step.logged, torch.int64, self.backend.device)
             tables = [self.runner.logits[part].log_softmax(1) for part in logged.split(ROWS)]
         if step.masks:
             self._sampler.restrict(step.masks)
@@ -144,4 +146,4 @@ class Executor:
         tables = (
             self.runner.logits_at(slice(at, min(at + ROWS, end))).log_softmax(1) for at in range(first, end, ROWS)
         )
-        return Scores(tables, to_device(list(scoring.targets), torch.int64, self.placement.device), self._vocab)
+        return Scores(tables, to_device(list(scoring.targets), torch.int64, self.backend.device), self._vocab)

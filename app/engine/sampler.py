@@ -7,8 +7,7 @@ import torch
 
 from rwkv7.engine.job import Job
 from rwkv7.engine.messages import END_OF_TEXT
-from rwkv7.kernels.sample import FAINTEST, IN_PROMPT, SamplerState, Settings, sample, sample_plain
-from rwkv7.model.graphs import Graphs
+from rwkv7.kernels.sample import FAINTEST, IN_PROMPT, SamplerState, Settings
 from rwkv7.model.runner import Runner
 from rwkv7.model.transfer import to_device
 
@@ -22,8 +21,9 @@ class Sampler:
     """Chooses among the first `vocab` tokens: a model's further rows have no text."""
 
     def __init__(self, runner: Runner, vocab: int) -> None:
-        placement, slots, columns = runner.network.placement, len(runner.logits), runner.logits.stride(0)
-        self._runner, self._vocab, self._card, self._device = runner, vocab, placement.card, placement.device
+        self._runner, self._vocab = runner, vocab
+        self._backend, self._device = runner.network.backend, runner.network.backend.device
+        slots, columns = len(runner.logits), runner.logits.stride(0)
         self._state = SamplerState(
             settings=torch.zeros(slots, len(Settings._fields), device=self._device),
             seeds=torch.zeros(slots, 4, dtype=torch.int32, device=self._device),
@@ -33,9 +33,8 @@ class Sampler:
         )
         self._bits = 1 << torch.arange(8, dtype=torch.uint8, device=self._device)
         self.tokens = torch.zeros(slots, dtype=torch.int32, device=self._device)
-        self.sample = Graphs(self._sample)  # takes the runner's number of logit rows, and fills `tokens`
-        if self._card and placement.on_gpu:
-            self.sample.capture(runner.logit_sizes)
+        # Takes the runner's number of logit rows, and fills `tokens`.
+        self.sample = self._backend.capture(self._sample, runner.logit_sizes)
 
     def start(self, jobs: Sequence[Job]) -> None:
         """Set up the slots of sequences that are new, or that come back from being parked."""
@@ -86,8 +85,8 @@ class Sampler:
         )
 
     def _sample(self, rows: int) -> None:
-        run = sample if self._card else sample_plain
-        run(self._runner.logits[:rows], self._vocab, self._runner.logit_slots[:rows], self._state, self.tokens)
+        logits, slots = self._runner.logits[:rows], self._runner.logit_slots[:rows]
+        self._backend.sample(logits, self._vocab, slots, self._state, self.tokens)
 
 
 def _is_biased(job: Job) -> bool:
@@ -95,13 +94,13 @@ def _is_biased(job: Job) -> bool:
 
 
 def _seed(job: Job) -> list[int]:
-    """A row of `SamplerState.seeds`."""
+    """Return a row of `SamplerState.seeds`."""
     halves = [((job.seed >> shift) + 2**31) % 2**32 - 2**31 for shift in (0, 32)]
     return [*halves, len(job.generated), 0]
 
 
 def _counts(job: Job) -> dict[int, float]:
-    """The counts that the kernel would hold after the sequence's tokens so far."""
+    """Return the counts that the kernel would hold after the sequence's tokens so far."""
     counts = {}
     if job.sampling.repetition_penalty != 1:
         counts = dict.fromkeys(np.bincount(job.prompt).nonzero()[0].tolist(), IN_PROMPT)

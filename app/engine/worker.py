@@ -61,13 +61,13 @@ class ThreadWorker:
         self._report = report
         self._inbox = inbox or SimpleQueue()
         self.info = self._executor.info
-        self.on_cpu = self._executor.placement.device.type == "cpu"
+        self.on_cpu = self._executor.backend.device.type == "cpu"
 
     def run(self) -> None:
         from rwkv7.engine.loop import Loop
         from rwkv7.model.memory import release_memory
 
-        device = self._executor.placement.device
+        device = self._executor.backend.device
         try:
             Loop(self._executor, self._folder, self._inbox, self._report).run()
         except Exception:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from random import Random
 
 from rwkv7.engine.errors import RequestError
-from rwkv7.model.objective import Sample
+from rwkv7.model.training.objective import Sample
 
 _MOST_HELD_OUT = 100  # by default; they are read again at every check
 _LEAST_ROOM = 32  # a sample's own state and its padding take as much memory as about this many tokens

@@ -12,10 +12,15 @@ import torch
 
 from rwkv7.chat.template import TEMPLATES, template_for
 from rwkv7.engine.options import EngineOptions
+from rwkv7.model.backends.base import Backend
+from rwkv7.model.backends.choice import choose_backend
+from rwkv7.model.device import choose_device
+from rwkv7.model.formats.base import Format
+from rwkv7.model.formats.choice import choose_format
+from rwkv7.model.formats.dense import FLOAT32
 from rwkv7.model.loader import load_network
 from rwkv7.model.memory import free_memory
-from rwkv7.model.objective import Objective
-from rwkv7.model.placement import Placement, choose_device, choose_dtype, place
+from rwkv7.model.training.objective import Objective
 from rwkv7.tuning.batches import endless, hold_out, pack
 from rwkv7.tuning.examples import Example
 from rwkv7.tuning.samples import to_samples
@@ -53,7 +58,8 @@ def open_trainer(
     if options.template is not None and options.template not in TEMPLATES:
         raise LoadError(f"Unknown template {options.template!r}: use {' or '.join(TEMPLATES)}.")
     check_replaceable(output)
-    device, dtype = choose_device(model.device), choose_dtype(model.dtype)
+    device = choose_device(model.device)
+    format = choose_format(model.dtype, None, device)
     source = open_model(model.model, model.tokenizer, str(device))
     template = TEMPLATES[options.template] if options.template else template_for(source.origin)
 
@@ -69,28 +75,28 @@ def open_trainer(
 
     shape = source.checkpoint.shape
     log.info("Loading %s: %d layers of width %d", source.name, shape.layers, shape.width)
-    placement = _place(shape, device, dtype)
+    backend = _choose_backend(shape, device, format)
     log.info("Chat template: %s", template.name)
     log.info("Samples: %d to learn from, %d held out. Steps to a pass: %d", len(training), len(held_out), len(one_pass))
     if source.checkpoint.state is not None:
         log.warning("Tuning starts from zeros: the new state is used in place of the one merged into %s.", source.name)
     keep = partial(write_tuned_state, output, base=BaseModel.of(source.name, source.checkpoint))
     try:
-        with placement.current():
-            objective = Objective(load_network(source.checkpoint, placement))
+        with backend.current():
+            objective = Objective(load_network(source.checkpoint, backend))
             batches = endless(training, tokens, random)
             yield Trainer(objective, batches, checked, steps, options.learning_rate, keep), bool(held_out)
     except torch.OutOfMemoryError:
         raise LoadError(f"{device} ran out of memory: lower --batch-tokens, or choose a smaller model.") from None
 
 
-def _place(shape: ModelShape, device: torch.device, dtype: torch.dtype | None) -> Placement:
+def _choose_backend(shape: ModelShape, device: torch.device, format: Format) -> Backend:
     # A CPU has no quick way to multiply by fp16 weights from the other side, as a backward pass does.
-    placement = place(shape, device, torch.float32 if device.type == "cpu" else dtype, torch.float32)
-    weights, free = shape.parameters * placement.weight_dtype.itemsize, free_memory(device)
+    backend = choose_backend(shape, device, FLOAT32 if device.type == "cpu" else format, torch.float32)
+    weights, free = backend.format.weight_bytes(shape), free_memory(device)
     if weights > free:
         raise LoadError(
             f"Not enough memory on {device}: the weights take {weights / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. "
             "Choose a smaller model, or free some memory."
         )
-    return placement
+    return backend

@@ -12,7 +12,7 @@ from rwkv7.chat.template import END_OF_TURN, END_THINK, THINK, Template, clean
 from rwkv7.chat.tools import TAGGED
 from rwkv7.engine.errors import RequestError
 from rwkv7.engine.messages import END_OF_TEXT
-from rwkv7.model.objective import Sample
+from rwkv7.model.training.objective import Sample
 from rwkv7.tuning.examples import Example
 from rwkv7.weights.tokenizer import Tokenizer
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from rwkv7.engine.errors import EngineError
-from rwkv7.model.objective import Objective, Sample
+from rwkv7.model.training.objective import Objective, Sample
 
 _MEAN_DECAY, _SQUARE_DECAY, _EPSILON = 0.9, 0.99, 1e-8
 _WARM_UP = 0.1  # of the steps

@@ -5,11 +5,12 @@ import json
 import os
 import subprocess
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
-from models import EXACT, make_runner
+from models import CPU_HALF, EXACT, make_runner
 from random_model import write_random_model
 from server import RWKV7, environment, serve
 
@@ -21,7 +22,6 @@ from rwkv7.bench.limits import Ceilings, add_generation_shares
 from rwkv7.bench.official import official_model
 from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
-from rwkv7.model.placement import Placement
 from rwkv7.weights.checkpoint import open_checkpoint
 from rwkv7.weights.synthetic import synthetic_checkpoint
 
@@ -38,6 +38,7 @@ def bench(*arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_json_lists_each_case_and_the_official_package(model):
     results = json.loads(bench("--model", model, "--device", "cpu", "--cases", "1x1,3x5", "--json", "--peers"))
     assert [result["case"] for result in results] == ["1x1", "3x5"]
@@ -63,6 +64,7 @@ def test_generation_prints_a_table(model):
     assert lines[-1].split()[0] == "2x4"
 
 
+@pytest.mark.slow
 def test_a_running_server(model):
     with serve(model, "--device", "cpu", "--api-key", "k") as server:
         options = ["--cases", "3x4", "--api-key", "k", "--json"]
@@ -121,7 +123,7 @@ def test_sliced_cases_read_every_token_and_predict_once_a_sequence(model, case):
 
 @pytest.mark.parametrize(("case", "limit"), [(Case(1, 1), 1460), (Case(256, 1), 129_000), (Case(1, 8192), 257_000)])
 def test_limits_agree_with_those_worked_out_separately_for_an_h100(case, limit):
-    half = Placement(torch.device("cpu"), torch.float16, torch.float16)
+    half = replace(CPU_HALF, state_dtype=torch.float16)
     seconds = Ceilings(3.09e12, 656e12).forward_seconds(case, synthetic_checkpoint("1.5B").shape, half)
     assert case.total / seconds == pytest.approx(limit, rel=0.03)
 
@@ -135,25 +137,25 @@ def test_limits_agree_with_those_worked_out_separately_for_an_h100(case, limit):
     ],
 )
 def test_the_limit_of_generation_counts_a_pass_for_each_token(case, prompt_tokens, seconds):
-    half = Placement(torch.device("cpu"), torch.float16, torch.float16)
+    half = replace(CPU_HALF, state_dtype=torch.float16)
     found = Ceilings(3.09e12, 656e12).generation_seconds(case, prompt_tokens, synthetic_checkpoint("1.5B").shape, half)
     assert found == pytest.approx(seconds, rel=0.03)
 
 
 def share_on_a_cpu(seconds, beside=None):
-    result, cpu = Result(Case(1, 1), seconds, beside), Placement(torch.device("cpu"), torch.float16, torch.float16)
+    result, cpu = Result(Case(1, 1), seconds, beside), replace(CPU_HALF, state_dtype=torch.float16)
     add_generation_shares([result], 1, synthetic_checkpoint("1.5B").shape, cpu)
     return result.share_of_limit
 
 
 @pytest.mark.parametrize(("tokens", "least"), [(100_000, 100_000 / 257_000), (10, 3 / 1460)])
 def test_a_long_prompt_counts_once_against_the_time_of_the_whole_run(monkeypatch, tokens, least):
-    monkeypatch.setattr(Ceilings, "measure", lambda placement: Ceilings(3.09e12, 656e12))
+    monkeypatch.setattr(Ceilings, "measure", lambda backend: Ceilings(3.09e12, 656e12))
     assert share_on_a_cpu(0.1, LongPrompt(tokens, rounds=3, seconds=2)) == pytest.approx(least / 2, rel=0.03)
 
 
 def test_results_outlive_a_limit_that_cannot_be_measured(model, monkeypatch, caplog):
-    monkeypatch.setattr(Ceilings, "measure", lambda placement: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(Ceilings, "measure", lambda backend: torch.empty(2**60, dtype=torch.uint8))
     assert share_on_a_cpu(1) is None
     (result,) = time_forward(EngineOptions(model=str(model), device="cpu"), [Case(1, 1)], peers=False)
     assert result.seconds > 0 and result.share_of_limit is None
@@ -163,14 +165,14 @@ def test_results_outlive_a_limit_that_cannot_be_measured(model, monkeypatch, cap
 def test_the_model_is_gone_before_the_limit_is_measured(model, monkeypatch):
     alive, at_measuring = weakref.WeakSet(), []
     monkeypatch.setattr("rwkv7.bench.forward._time", lambda runner, case: alive.add(runner) or len(alive))
-    monkeypatch.setattr(Ceilings, "measure", lambda placement: at_measuring.append(len(alive)) or Ceilings(1e12, 1e12))
+    monkeypatch.setattr(Ceilings, "measure", lambda backend: at_measuring.append(len(alive)) or Ceilings(1e12, 1e12))
     (result,) = time_forward(EngineOptions(model=str(model), device="cpu"), [Case(1, 1)], peers=False)
     assert (result.seconds, at_measuring) == (1, [0])
 
 
 @pytest.mark.parametrize("seconds", [1e-4, 1])
 def test_only_a_share_above_the_limit_is_doubted(monkeypatch, caplog, seconds):
-    monkeypatch.setattr(Ceilings, "measure", lambda placement: Ceilings(3.09e12, 656e12))
+    monkeypatch.setattr(Ceilings, "measure", lambda backend: Ceilings(3.09e12, 656e12))
     assert share_on_a_cpu(seconds) == pytest.approx(1 / 1460 / seconds, rel=0.03)
     assert ("beats the limit" in caplog.text) == (seconds < 1)
 

@@ -14,7 +14,7 @@ from random_model import write_random_model
 from safetensors.torch import load_file
 
 from rwkv7 import LLM, SamplingParams
-from rwkv7.model.objective import Objective
+from rwkv7.model.training.objective import Objective
 from rwkv7.weights.checkpoint import open_checkpoint
 from rwkv7.weights.source import open_model
 from rwkv7.weights.tuned import load_tuned_states

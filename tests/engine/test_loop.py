@@ -26,7 +26,7 @@ def test_the_pace_hears_of_a_long_step_at_the_end_of_the_one_before(monkeypatch)
     executor = SimpleNamespace(
         limits=Limits(4, 0, 0, 1024, 4, 256),
         info=SimpleNamespace(tokenizer=ByteTokenizer()),
-        placement=SimpleNamespace(card=True),
+        runs_ahead=True,
         vocabulary=None,
         active=nullcontext,
         launch=launch,

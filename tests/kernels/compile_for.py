@@ -15,13 +15,15 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from rwkv7.engine.sampler import Sampler
-from rwkv7.kernels.batch import Capacity
-from rwkv7.kernels.card import Card
-from rwkv7.kernels.wkv_autograd import recur
-from rwkv7.kernels.wkv_tiles import Tokens
+from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.gpu import Gpu
+from rwkv7.kernels.wkv.training.autograd import recurrence
+from rwkv7.kernels.wkv.training.tiles import RecurrenceInputs
+from rwkv7.model.backends.triton.backend import TritonBackend
+from rwkv7.model.formats.choice import QUANTIZED_FORMATS
+from rwkv7.model.formats.dense import FLOAT16
 from rwkv7.model.loader import load_network
-from rwkv7.model.placement import Placement
-from rwkv7.model.quantization import QUANTIZATIONS
+from rwkv7.model.reader import WeightReader
 from rwkv7.model.runner import Runner
 from rwkv7.model.state import StatePool
 from rwkv7.weights.checkpoint import Checkpoint
@@ -58,32 +60,36 @@ def compile_instead_of_launching(capability):
     return built
 
 
-def one_layer(card, size, mode=None, rows=1024):
+def one_layer(gpu, size, mode=None, rows=1024):
     shape = replace(synthetic_checkpoint(size).shape, layers=1)
     sizes = tensor_shapes(shape)
-    placement = Placement(torch.device("meta"), torch.float16, torch.float16, card)
-    checkpoint = Checkpoint(shape, lambda name: torch.empty(sizes[name], device="meta"))
-    network = load_network(checkpoint, replace(placement, quantization=QUANTIZATIONS.get(mode)))
-    return Runner(network, StatePool(shape, placement, 1024), sequences=1024, rows=rows)
+    backend = TritonBackend(torch.device("meta"), QUANTIZED_FORMATS.get(mode, FLOAT16), torch.float16, gpu)
+    network = load_network(Checkpoint(shape, lambda name: torch.empty(sizes[name], device="meta")), backend)
+    return Runner(network, StatePool(shape, backend, 1024), sequences=1024, rows=rows)
 
 
-def launch_everything(card, size, modes):
-    runner = one_layer(card, size, rows=8192)
+def decode(runner, sequences):
+    runner.forward([Feed(slot, 0, [0], predict=slot == 0) for slot in range(sequences)])
+
+
+def launch_everything(gpu, size, modes):
+    runner = one_layer(gpu, size, rows=8192)
     shape = runner.network.shape
-    sampler = Sampler(runner, shape.vocab - 6)
     # Between them, these launch every kernel, and each kernel's largest tiles.
-    for capacity in [*(Capacity(rows, rows, 0, 0) for rows in (1, 16, 64, 256)), runner.capacity]:
-        runner._run_body(capacity)
-    runner._run_head(1)
-    sampler.sample(1)
+    for sequences in (1, 16, 64, 256):
+        decode(runner, sequences)
+    runner.forward([Feed(0, 0, [0]), Feed(1, 0, [0] * 8191, predict=False)])
+    Sampler(runner, shape.vocab - 6).sample(1)
     runner.pool.copy({0: 1})
     for mode, sizes_of_batches in modes.items():
-        runner = one_layer(card, size, mode)
-        for rows in sizes_of_batches:
-            runner._run_body(Capacity(rows, rows, 0, 0))
-    one_layer(card, "7.2B", "int8")._run_body(Capacity(1, 1, 0, 0))  # wide enough to prefetch
+        runner = one_layer(gpu, size, mode)
+        for sequences in sizes_of_batches:
+            decode(runner, sequences)
+    decode(one_layer(gpu, "7.2B", "int8"), 1)  # wide enough to prefetch
     rows = torch.empty(6, 64, shape.heads, 64, device="meta", requires_grad=True)
-    recur(Tokens(*rows), torch.empty(1, shape.heads, 64, 64, device="meta"), [64], fused=True)[0].sum().backward()
+    recurrence(RecurrenceInputs(*rows), torch.empty(1, shape.heads, 64, 64, device="meta"), [64], fused=True)[
+        0
+    ].sum().backward()
 
 
 def describe(kernel):
@@ -97,9 +103,10 @@ def describe(kernel):
 
 if __name__ == "__main__":
     capability, shared_memory = int(sys.argv[1]), int(sys.argv[2])
+    WeightReader.fingerprint = lambda self: ""  # there are no values to hash
     kernels = compile_instead_of_launching(capability)
     modes = {"int8": (1, 32, 1024), "fp8" if capability >= 89 else "w8a8": (1024,)}
     if capability == 100:  # whose int8 tensor cores are programmed in a new way
         modes["w8a8"] = (1024,)
-    launch_everything(Card(132, shared_memory, overlaps=capability >= 90), sys.argv[3], modes)
+    launch_everything(Gpu(132, shared_memory, has_hopper_features=capability >= 90), sys.argv[3], modes)
     print(json.dumps([describe(kernel) for kernel in kernels]))

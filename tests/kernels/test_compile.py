@@ -1,8 +1,7 @@
-"""Every kernel compiles for the cards that users own, and fits their shared memory."""
+"""Every kernel compiles for the GPUs that users own, and fits their shared memory."""
 
 import json
 import os
-import pkgutil
 import re
 import subprocess
 import sys
@@ -27,19 +26,18 @@ def compile_for(capability):
 
 def launched_in_the_source():
     folder = Path(rwkv7.kernels.__file__).parent
-    sources = [(folder / f"{module.name}.py").read_text() for module in pkgutil.iter_modules([folder])]
-    return {name for source in sources for name in re.findall(r"^ +(_[a-z_]+)\[", source, re.MULTILINE)}
+    sources = [file.read_text() for file in folder.rglob("*.py")]
+    return {name for source in sources for name in re.findall(r"^@kernel\(.*\ndef (\w+)", source, re.MULTILINE)}
 
 
 @needs_triton
-@pytest.mark.parametrize(
-    "capability", [pytest.param(each, marks=() if each == 90 else pytest.mark.slow) for each in SHARED_MEMORY]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_all_kernels_compile_and_fit(capability):
     done = compile_for(capability)
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
-    too_large = set() if capability in (90, 100) else {"_project_wide"}
+    too_large = set() if capability in (90, 100) else {"_project_tma"}
     assert {kernel["name"] for kernel in kernels} == launched_in_the_source() - too_large
     assert [kernel["name"] for kernel in kernels if not kernel["fuses"]] == []
     assert [kernel for kernel in kernels if kernel["shared_memory"] > SHARED_MEMORY[capability]] == []

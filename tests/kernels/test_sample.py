@@ -4,12 +4,12 @@ import pytest
 import torch
 from rig import DEVICE, ON_GPU, identical, needs_triton, normal
 
-from rwkv7.kernels.sample import FAILED, IN_PROMPT, SamplerState, Settings, sample, sample_plain
+from rwkv7.kernels.sample import FAILED, IN_PROMPT, SamplerState, Settings, sample, sample_reference
 
 pytestmark = needs_triton
 
 
-both = pytest.mark.parametrize("run", [sample, sample_plain])
+both = pytest.mark.parametrize("run", [sample, sample_reference])
 
 
 def settings(**given):
@@ -42,14 +42,14 @@ def test_kernel_chooses_what_sorting_chooses():
         Settings(*row, [0, 0, 0.05, 0.9][i % 4], i % 3, i % 2 / 4, 0.9, 1.3 if i % 7 < 2 else 1, biased=i % 5 == 0)
         for i, row in enumerate(grid)
     ]
-    ours, twins = make_state(rows, columns), make_state(rows, columns)
+    ours, references = make_state(rows, columns), make_state(rows, columns)
     logits = normal(len(rows), columns, std=3, dtype=torch.float32)
     logits[:, vocab:] = 1e4
     for _ in range(2):
         tokens = choose(sample, logits, ours, vocab)
-        assert tokens == choose(sample_plain, logits, twins, vocab) == ours.sampled.tolist()
+        assert tokens == choose(sample_reference, logits, references, vocab) == ours.sampled.tolist()
         assert all(0 <= token < vocab for token in tokens)
-    torch.testing.assert_close(ours.counts, twins.counts)
+    torch.testing.assert_close(ours.counts, references.counts)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_kernel_chooses_what_sorting_chooses():
     ],
 )
 def test_samples_follow_the_distribution(options, weights):
-    run, rows, rounds = (sample, 500, 200) if ON_GPU else (sample_plain, 50, 40)
+    run, rows, rounds = (sample, 500, 200) if ON_GPU else (sample_reference, 50, 40)
     logits = torch.full((rows, 16), -50.0, device=DEVICE)
     logits[:, :4] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
     state = make_state([settings(**options)] * rows, 16)

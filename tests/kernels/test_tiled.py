@@ -4,9 +4,9 @@ import pytest
 import torch
 from rig import error
 
-from rwkv7.kernels import tiled
-from rwkv7.kernels.tiled import Tiled
-from rwkv7.model.quantization import QUANTIZATIONS
+from rwkv7.model.backends.tiled import matrix as tiled
+from rwkv7.model.backends.tiled.matrix import Tiled
+from rwkv7.model.formats.eight_bit import quantize_weight
 
 pytestmark = [pytest.mark.parametrize("rows", [1, 5, 40, 150]), pytest.mark.parametrize("int8", [False, True])]
 
@@ -16,7 +16,7 @@ LIMIT = 5e-4  # a bag rounds its inputs and its sums to fp16
 def make(outputs, inputs, int8):
     """A matrix, and its exact values."""
     matrix = (torch.randn(outputs, inputs) * torch.randn(outputs, 1).exp() / 10).half()
-    matrix = QUANTIZATIONS["int8"].apply(matrix) if int8 else matrix
+    matrix = quantize_weight(matrix, torch.int8) if int8 else matrix
     return matrix, matrix.float().double()
 
 

@@ -1,15 +1,15 @@
-"""The WKV kernels and their twins against a float64 recurrence."""
+"""The WKV kernels and their references against a float64 recurrence."""
 
 from functools import partial
 
 import pytest
 import recurrence
 import torch
-from rig import CARD, CARDS, DEVICE, ON_GPU, error, identical, make_batch, needs_triton, normal, poisoned
+from rig import DEVICE, GPU, GPUS, ON_GPU, error, identical, make_batch, needs_triton, normal, poisoned
 
-from rwkv7.kernels.wkv import WkvInputs, WkvWeights
-from rwkv7.kernels.wkv_chunk import ChunkScratch, make_selectors, wkv_chunk, wkv_chunk_plain
-from rwkv7.kernels.wkv_step import wkv_step, wkv_step_plain
+from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights
+from rwkv7.kernels.wkv.decode import wkv_decode, wkv_decode_reference
+from rwkv7.kernels.wkv.prefill import PrefillScratch, make_selectors, wkv_prefill, wkv_prefill_reference
 
 pytestmark = needs_triton
 
@@ -51,30 +51,30 @@ def exact(inputs, weights, state, rows):
     )
 
 
-def fused(inputs, weights, state, batch, out, card=CARD):
+def fused(inputs, weights, state, batch, out, gpu=GPU):
     rows, width = out.shape
-    if len(batch.step_ends):
-        wkv_step(card, inputs, weights, state, batch, out)
+    if len(batch.decode_ends):
+        wkv_decode(gpu, inputs, weights, state, batch, out)
     if chunks := len(batch.chunk_rows):
-        scratch = ChunkScratch(
+        scratch = PrefillScratch(
             *poisoned(3, rows, width),
             *poisoned(2, chunks, width // 64, 64, 64),
             poisoned(chunks, width, dtype=torch.float32),
             make_selectors(DEVICE),
         )
-        wkv_chunk(scratch, inputs, weights, state, batch, out)
+        wkv_prefill(scratch, inputs, weights, state, batch, out)
 
 
-def plain(inputs, weights, state, batch, out):
-    if len(batch.step_ends):
-        wkv_step_plain(inputs, weights, state, batch, out)
-    wkv_chunk_plain(inputs, weights, state, batch, out)
+def reference(inputs, weights, state, batch, out):
+    if len(batch.decode_ends):
+        wkv_decode_reference(inputs, weights, state, batch, out)
+    wkv_prefill_reference(inputs, weights, state, batch, out)
 
 
-both = pytest.mark.parametrize("run", [fused, plain])
+both = pytest.mark.parametrize("run", [fused, reference])
 
 
-@pytest.mark.parametrize("run", [*(partial(fused, card=card) for card in CARDS), plain])
+@pytest.mark.parametrize("run", [*(partial(fused, gpu=gpu) for gpu in GPUS), reference])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_ragged_batch_from_any_state_touches_nothing_else(run, dtype):
     lengths, slots = [63, 1, 2, 64, 1, 65, 130, 8, 9, 72, 73], [4, 8, 0, 2, 5, 7, 1, 13, 10, 12, 11]
@@ -93,7 +93,7 @@ def test_ragged_batch_from_any_state_touches_nothing_else(run, dtype):
     assert identical(state[[3, 6, 9]], before[[3, 6, 9]])
 
 
-@both
+@pytest.mark.parametrize("run", [pytest.param(fused, marks=pytest.mark.slow), reference])
 @pytest.mark.parametrize("repeated", [False, True])
 def test_prefill_error_over_a_long_prompt(run, repeated, record_property):
     heads = 8 if ON_GPU else 1
@@ -106,18 +106,18 @@ def test_prefill_error_over_a_long_prompt(run, repeated, record_property):
     assert error(state[0], expected_state) < PREFILL_STATE_LIMIT
 
 
-@pytest.mark.parametrize("run", [pytest.param(fused, marks=pytest.mark.slow), plain])
+@pytest.mark.parametrize("run", [pytest.param(fused, marks=pytest.mark.slow), reference])
 @pytest.mark.parametrize("repeated", [False, True])
 def test_decode_error_does_not_build_up_in_an_fp16_state(run, repeated, record_property):
-    # The interpreter takes 10 ms a step. The twin, which rounds the same way, goes the whole length everywhere.
-    heads, steps = 8 if ON_GPU else 1, LONG if ON_GPU or run is plain else 256
+    # The interpreter takes 10 ms a step. The reference, which rounds the same way, goes the whole length everywhere.
+    heads, steps = 8 if ON_GPU else 1, LONG if ON_GPU or run is reference else 256
     inputs, weights = draw(steps, heads, repeated, bare=True)
     state, out = normal(1, heads, 64, 64, std=0), poisoned(steps, 64 * heads)
     expected, expected_state = exact(inputs, weights, state[0], slice(None))
     batch, _ = make_batch([1], [0])
     for t in range(steps):
         run(WkvInputs(*(x[t : t + 1] for x in inputs)), weights, state, batch, out[t : t + 1])
-        batch.step_ends.add_(1)
+        batch.decode_ends.add_(1)
     record_property("errors", (error(out, expected), error(state[0], expected_state)))
     assert error(out, expected) < (REPEATED_DECODE_LIMIT if repeated else OUTPUT_LIMIT)
     assert error(state[0], expected_state) < DECODE_STATE_LIMIT
@@ -130,14 +130,14 @@ def test_each_chunk_knows_its_position_and_a_tail_is_not_scanned(length, ends, s
 
 
 @pytest.mark.parametrize("length", [1, 2, 8])
-def test_kernel_and_twin_round_alike_whatever_the_slot(length):
+def test_kernel_and_reference_round_alike_whatever_the_slot(length):
     inputs, weights = draw(length, heads=2)
     start = normal(1, 2, 64, 64).expand(3, -1, -1, -1)
-    ours, twins = start.clone(), start.clone()
+    ours, references = start.clone(), start.clone()
     fused(inputs, weights, ours, make_batch([length], [2], [77])[0], poisoned(length, 128))
-    plain(inputs, weights, twins, make_batch([length], [0], [77])[0], poisoned(length, 128))
+    reference(inputs, weights, references, make_batch([length], [0], [77])[0], poisoned(length, 128))
     # Only fp32's own rounding separates them. Another dither would change about a third of the elements.
-    assert (ours[2] != twins[0]).float().mean() < 0.01
+    assert (ours[2] != references[0]).float().mean() < 0.01
 
 
 @both

@@ -1,4 +1,4 @@
-"""The training kernels and their twins against float64 autograd through the plain recurrence."""
+"""The training kernels and their references against float64 autograd through the plain recurrence."""
 
 import math
 
@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from rig import DEVICE, ON_GPU, error, identical, needs_triton, normal
 
 from rwkv7.autograd import wkv7
-from rwkv7.kernels.wkv_autograd import recur
-from rwkv7.kernels.wkv_tiles import Tokens
+from rwkv7.kernels.wkv.training.autograd import recurrence
+from rwkv7.kernels.wkv.training.tiles import RecurrenceInputs
 
 LIMIT = 0.01
-NAMES = ["y", "last", *(f"d{name}" for name in Tokens._fields), "dstate"]
+NAMES = ["y", "last", *(f"d{name}" for name in RecurrenceInputs._fields), "dstate"]
 
 
 def draw(lengths, heads, repeated=False, decay_bias=-3, size=64, dtype=torch.float16):
@@ -39,11 +39,11 @@ def exact(r, w, k, v, a, b, states, lengths):
 
 
 def fused(*arguments):
-    return recur(Tokens(*arguments[:6]), *arguments[6:], fused=True)
+    return recurrence(RecurrenceInputs(*arguments[:6]), *arguments[6:], fused=True)
 
 
-def plain(*arguments):
-    return recur(Tokens(*arguments[:6]), *arguments[6:], fused=False)
+def reference(*arguments):
+    return recurrence(RecurrenceInputs(*arguments[:6]), *arguments[6:], fused=False)
 
 
 def differentiate(run, inputs, lengths, upstream):
@@ -66,7 +66,7 @@ def any_upstream(inputs):
     return normal(*inputs[0].shape), normal(*inputs[-1].shape)
 
 
-both = pytest.mark.parametrize("run", [pytest.param(fused, marks=needs_triton), plain])
+both = pytest.mark.parametrize("run", [pytest.param(fused, marks=needs_triton), reference])
 
 
 @both
@@ -117,7 +117,7 @@ def test_gradients_far_outside_the_range_of_fp16_keep_their_precision():
 
 
 @pytest.mark.parametrize("size", [8, 128])
-def test_the_twin_is_exact_in_float64_for_any_head_size(size):
+def test_the_reference_is_exact_in_float64_for_any_head_size(size):
     inputs = [x.double() for x in draw([70, 3], heads=2, size=size)]
     assert_close(errors(wkv7, inputs, [70, 3], any_upstream(inputs)), 1e-10)
 

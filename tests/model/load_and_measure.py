@@ -5,9 +5,9 @@ from dataclasses import replace
 import psutil
 import torch
 
+from rwkv7.model.backends.choice import choose_backend
+from rwkv7.model.formats.choice import QUANTIZED_FORMATS
 from rwkv7.model.loader import load_network
-from rwkv7.model.placement import Placement
-from rwkv7.model.quantization import QUANTIZATIONS
 from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.releases import SIZES
 from rwkv7.weights.schema import tensor_shapes
@@ -15,8 +15,8 @@ from rwkv7.weights.schema import tensor_shapes
 if __name__ == "__main__":
     shape = replace(SIZES["0.4B"], layers=8, vocab=8192)
     sizes = tensor_shapes(shape)
-    placement = Placement(torch.device("cpu"), torch.float16, torch.float32, None, QUANTIZATIONS["int8"])
+    backend = choose_backend(shape, torch.device("cpu"), QUANTIZED_FORMATS["int8"])
     before = psutil.Process().memory_info()
-    network = load_network(Checkpoint(shape, lambda name: torch.ones(sizes[name], dtype=torch.bfloat16)), placement)
+    network = load_network(Checkpoint(shape, lambda name: torch.ones(sizes[name], dtype=torch.bfloat16)), backend)
     after = psutil.Process().memory_info()
-    print((after.rss - after.shared - before.rss + before.shared) / placement.weight_bytes(shape))
+    print((after.rss - after.shared - before.rss + before.shared) / backend.format.weight_bytes(shape))

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from models import CPU_HALF, EXACT, FUSED, make_runner, read, read_in_pieces
-from rig import MODEST_CARD, ON_GPU, needs_triton
+from models import CPU_HALF, EXACT, TRITON, make_runner, read, read_in_pieces
+from rig import MODEST_GPU, ON_GPU, needs_triton
 from safetensors.torch import load_file
 
 from rwkv7.weights.checkpoint import open_checkpoint
@@ -26,7 +26,7 @@ def start(runner, reference, case, slot):
     runner.pool.clear([slot])
     if case["state_file"]:
         state = torch.load(reference / case["state_file"], weights_only=True)
-        for layer, wkv in enumerate(runner.pool.wkv):
+        for layer, wkv in enumerate(runner.pool.tensors["wkv"]):
             wkv[slot] = state[f"blocks.{layer}.att.time_state"]
 
 
@@ -43,7 +43,7 @@ def test_fp32_logits_states_and_greedy_tokens(reference, name):
 
         start(runner, reference, case, 0)
         greedy = [int(read(runner, tokens).argmax())]
-        shifts, wkv = runner.pool.shifts[:, :, 0], runner.pool.wkv[:, 0]
+        shifts, wkv = runner.pool.tensors["shifts"][:, :, 0], runner.pool.tensors["wkv"][:, 0]
         for key, state in {"att_shift": shifts[:, 0], "ffn_shift": shifts[:, 1], "wkv": wkv}.items():
             if key != "wkv" or case["has_wkv_state"]:
                 expected = golden[f"state.{key}"]  # the limits are for logits, and a state's entries reach 70
@@ -53,21 +53,21 @@ def test_fp32_logits_states_and_greedy_tokens(reference, name):
         assert greedy == case["greedy"]
 
 
-HALF = {"cpu": CPU_HALF, "fused": FUSED}
+HALF = {"cpu": CPU_HALF, "triton": TRITON}
 if ON_GPU:
-    HALF |= {"fp32-state": replace(FUSED, state_dtype=torch.float32), "modest": replace(FUSED, card=MODEST_CARD)}
+    HALF |= {"fp32-state": replace(TRITON, state_dtype=torch.float32), "modest": replace(TRITON, gpu=MODEST_GPU)}
 
 
 @needs_triton
-@pytest.mark.parametrize("placement", HALF)
+@pytest.mark.parametrize("backend", [pytest.param(name, marks=[pytest.mark.slow] * (name != "cpu")) for name in HALF])
 @pytest.mark.parametrize("name", RANDOM)
-def test_fp16_logits(reference, name, placement, record_property):
-    if placement == "fused" and not ON_GPU and name != "tiny-random-state.text":
+def test_fp16_logits(reference, name, backend, record_property):
+    if backend == "triton" and not ON_GPU and name != "tiny-random-state.text":
         pytest.skip("too slow in Triton's interpreter")
     case, golden = load_case(reference, name)
-    runner = make_runner(open_checkpoint(reference / case["weights"][0]), HALF[placement])
+    runner = make_runner(open_checkpoint(reference / case["weights"][0]), HALF[backend])
     start(runner, reference, case, 3)
-    chosen = slice(None) if ON_GPU or placement == "cpu" else [0, -1]
+    chosen = slice(None) if ON_GPU or backend == "cpu" else [0, -1]
     ends = (golden["positions"][chosen] + 1).tolist()
     logits = read_in_pieces(runner, case["tokens"], ends, slot=3)
     difference = float((logits - golden["logits"][chosen]).abs().max())

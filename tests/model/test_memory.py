@@ -5,20 +5,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from models import FORMATS
 
-from rwkv7.kernels.card import Card
-from rwkv7.kernels.quantized import FP8, Quantized
+from rwkv7.kernels.gpu import Gpu
+from rwkv7.kernels.quant.eight_bit import FP8, Quantized
+from rwkv7.model.backends.triton.backend import TritonBackend
 from rwkv7.model.loader import load_network
 from rwkv7.model.memory import plan_memory, release_memory
-from rwkv7.model.packing import load_packed
-from rwkv7.model.placement import Placement
-from rwkv7.model.quantization import QUANTIZATIONS
-from rwkv7.model.state import StatePool
+from rwkv7.model.weight_arena import WeightArena
 from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.synthetic import synthetic_checkpoint
 
-GPU = Placement(torch.device("cuda"), torch.float16, torch.float16, Card(132, 227 * 1024, overlaps=True))
+GPU = TritonBackend(torch.device("cuda"), FORMATS[None], torch.float16, Gpu(132, 227 * 1024, has_hopper_features=True))
 LARGE = synthetic_checkpoint("7.2B").shape
 
 
@@ -27,7 +26,7 @@ def test_more_free_memory_gives_more_slots_and_all_of_them_fit():
     plans = [plan_memory(LARGE, GPU, free) for free in sizes]
     assert [plan.sequences for plan in plans] == sorted({plan.sequences for plan in plans})
     for plan, free in zip(plans, sizes, strict=True):
-        assert 2 * LARGE.parameters + (plan.sequences + plan.cached) * StatePool.slot_bytes(LARGE, GPU) < free
+        assert 2 * LARGE.parameters + (plan.sequences + plan.cached) * GPU.state_layout(LARGE).nbytes < free
         assert plan.rows > plan.sequences
 
 
@@ -42,31 +41,34 @@ def test_too_little_memory_names_the_remedy(free, batch, remedy):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", [None, "int8"])
 def test_a_gpu_keeps_little_more_than_the_planned_weights(mode):
-    whole, placement = synthetic_checkpoint("7.2B", "cuda"), replace(GPU, quantization=QUANTIZATIONS.get(mode))
+    whole, backend = synthetic_checkpoint("7.2B", "cuda"), replace(GPU, format=FORMATS[mode])
     shape = replace(whole.shape, layers=8)
     whole.tensor("blocks.1.ln1.bias"), whole.tensor("ln_out.bias")  # making them allocates cuBLAS its workspace
     release_memory(GPU.device)
     before = torch.cuda.memory_reserved()
-    network = load_network(Checkpoint(shape, whole.tensor), placement)
+    network = load_network(Checkpoint(shape, whole.tensor), backend)
     release_memory(GPU.device)
-    assert torch.cuda.memory_reserved() - before < 1.02 * placement.weight_bytes(network.shape)
+    assert torch.cuda.memory_reserved() - before < 1.02 * backend.format.weight_bytes(network.shape)
 
 
-def test_packing_keeps_values_types_and_layouts():
+def test_the_arena_keeps_values_types_and_layouts_of_layers_that_differ_in_size():
     def load(index):
-        codes = torch.arange(15, dtype=torch.int8).view(3, 5) + index
+        codes = torch.arange(15, dtype=torch.int8).view(3, 5).repeat(1, 100 if index == 0 else 1) + index
         return Quantized(codes.T, torch.full((3, 1), index / 2)), (None, index, codes.to(FP8))
 
-    packed = load_packed(load, 3, torch.device("cpu"))
-    for index, (weight, (*others, narrow)) in enumerate(packed):
+    arena = WeightArena(torch.device("cpu"), 5)
+    packed = [arena.adopt(load(index)) for index in range(5)]
+    for index, (weight, (*others, eight_bit)) in enumerate(packed):
         expected, (*expected_others, expected_narrow) = load(index)
         assert others == expected_others
-        for found, tensor in zip((weight.codes, weight.scales, narrow), (*expected, expected_narrow), strict=True):
+        for found, tensor in zip((weight.codes, weight.scales, eight_bit), (*expected, expected_narrow), strict=True):
             torch.testing.assert_close(found, tensor, rtol=0, atol=0, check_stride=True)
-            assert found.untyped_storage().data_ptr() == packed[0][0].codes.data_ptr()
+            assert found.untyped_storage().data_ptr() == packed[min(index, 2)][0].codes.data_ptr()
+    assert packed[-1][0].codes.untyped_storage().nbytes() == 3 * 3 * 512, "no room is left over"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems count a process's memory differently")
+@pytest.mark.slow
 def test_a_cpu_keeps_little_more_than_the_planned_weights():
     """In a process of its own, because this one's heap has room left by other tests."""
     command = [sys.executable, "-P", Path(__file__).with_name("load_and_measure.py")]

@@ -26,7 +26,7 @@ def assert_same_as_official(path, tokens, limit=1e-4):
         assert (logits - expected).abs().max() < limit
         assert logits.argmax() == expected.argmax()
         tokens = [int(expected.argmax())]
-    ours = [part[0] for layer in runner.pool.layers for part in layer]
+    ours = [tensor[0] for layer in runner.network.layers for tensor in layer.state(runner.pool)]
     for mine, other in zip(ours, state, strict=True):
         assert (mine - other).norm() / other.norm() < limit
 

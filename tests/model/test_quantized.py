@@ -5,20 +5,20 @@ from dataclasses import replace
 import pytest
 import recurrence
 import torch
-from models import CPU_HALF, FUSED, make_runner, read
+from models import CPU_HALF, FORMATS, TRITON, make_runner, quantized, read
 from random_model import random_weights, write_random_model
 from recurrence import rounded
-from rig import CARDS, DEVICE, HAS_FP8, error, needs_triton
+from rig import DEVICE, GPUS, HAS_FP8, error, needs_triton
 
 from rwkv7.kernels.feed import Feed
-from rwkv7.model.quantization import QUANTIZATIONS, choose_quantization
+from rwkv7.model.formats.choice import choose_format
 from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.synthetic import synthetic_checkpoint
 
 LARGE = ("receptance.weight", "key.weight", "value.weight", "output.weight", "head.weight")
 HALF_LIMIT = 0.005  # as for float16: where only the weights are quantised, the rest adds no more error
-NARROW_LIMITS = {"int8": HALF_LIMIT, "w8a8": 0.03, "fp8": 0.12}  # a few times the rounding of one activation
+QUANTIZED_INPUT_LIMITS = {"int8": HALF_LIMIT, "w8a8": 0.03, "fp8": 0.12}  # a few times the rounding of one activation
 MODES = ["int8", "w8a8", *["fp8"] * HAS_FP8]
 
 ON_A_CPU = [(CPU_HALF, "int8"), (CPU_HALF, "w8a8")]
@@ -60,17 +60,17 @@ def check(runner, expected, tokens, mode, neighbours, prompt):
         errors.append(error(runner.logits[0], expected[position]))
     assert max(errors) < HALF_LIMIT
     runner.pool.clear([0])
-    narrow = error(read(runner, tokens[:prompt]), expected[prompt - 1])
-    assert narrow < NARROW_LIMITS[mode]
-    return [*errors, narrow]
+    eight_bit = error(read(runner, tokens[:prompt]), expected[prompt - 1])
+    assert eight_bit < QUANTIZED_INPUT_LIMITS[mode]
+    return [*errors, eight_bit]
 
 
 @pytest.mark.parametrize(
-    ("placement", "mode"),
-    [*ON_A_CPU, *(pytest.param(FUSED, mode, marks=[needs_triton, pytest.mark.slow]) for mode in MODES)],
+    ("backend", "mode"),
+    [*ON_A_CPU, *(pytest.param(TRITON, mode, marks=[needs_triton, pytest.mark.slow]) for mode in MODES)],
 )
-def test_prompts_and_steps(checkpoint, placement, mode, record_property):
-    runner = make_runner(checkpoint, replace(placement, quantization=QUANTIZATIONS[mode]), rows=80)
+def test_prompts_and_steps(checkpoint, backend, mode, record_property):
+    runner = make_runner(checkpoint, quantized(backend, mode), rows=80)
     tokens = torch.randint(250, (70,)).tolist()
     errors = check(runner, rounded_logits(checkpoint, mode, tokens), tokens, mode, [0, 1, 3], 70)
     record_property("errors", errors)
@@ -78,31 +78,31 @@ def test_prompts_and_steps(checkpoint, placement, mode, record_property):
 
 
 @pytest.mark.parametrize(
-    ("placement", "mode"), [*ON_A_CPU, *(pytest.param(FUSED, mode, marks=pytest.mark.gpu) for mode in MODES)]
+    ("backend", "mode"), [*ON_A_CPU, *(pytest.param(TRITON, mode, marks=pytest.mark.gpu) for mode in MODES)]
 )
 @pytest.mark.parametrize("lengths", [(1, 1), (35, 35)])
-def test_a_state_that_is_not_finite_spoils_only_its_own_logits(checkpoint, placement, mode, lengths):
-    runner = make_runner(checkpoint, replace(placement, quantization=QUANTIZATIONS[mode]), rows=80)
+def test_a_state_that_is_not_finite_spoils_only_its_own_logits(checkpoint, backend, mode, lengths):
+    runner = make_runner(checkpoint, quantized(backend, mode), rows=80)
     runner.pool.clear([0, 1])
-    runner.pool.wkv[0, 0, 1, 2, 3] = torch.nan
+    runner.pool.tensors["wkv"][0, 0, 1, 2, 3] = torch.nan
     runner.forward([Feed(slot, 0, list(range(1, 1 + length))) for slot, length in enumerate(lengths)])
     assert not runner.logits[0].isfinite().any()
     assert runner.logits[1].isfinite().all()
 
 
 @pytest.mark.parametrize(
-    ("placement", "mode"), [*ON_A_CPU, *(pytest.param(FUSED, mode, marks=pytest.mark.gpu) for mode in MODES)]
+    ("backend", "mode"), [*ON_A_CPU, *(pytest.param(TRITON, mode, marks=pytest.mark.gpu) for mode in MODES)]
 )
-def test_outliers_after_relu_squared_do_not_drown_the_other_activations(tmp_path, placement, mode):
+def test_outliers_after_relu_squared_do_not_drown_the_other_activations(tmp_path, backend, mode):
     weights = random_weights()
     for layer in range(2):
         weights[f"blocks.{layer}.ffn.key.weight"][:8] *= 32  # a thousand times larger when squared
         weights[f"blocks.{layer}.ffn.value.weight"][:, :8] = 0  # so that only their effect on the others shows
     torch.save(weights, tmp_path / "model.pth")
     checkpoint, tokens = open_checkpoint(tmp_path / "model.pth"), torch.randint(256, (70,)).tolist()
-    runner = make_runner(checkpoint, replace(placement, quantization=QUANTIZATIONS[mode]), rows=80)
+    runner = make_runner(checkpoint, quantized(backend, mode), rows=80)
     runner.pool.clear([0])
-    assert error(read(runner, tokens), rounded_logits(checkpoint, mode, tokens)[-1]) < NARROW_LIMITS[mode]
+    assert error(read(runner, tokens), rounded_logits(checkpoint, mode, tokens)[-1]) < QUANTIZED_INPUT_LIMITS[mode]
 
 
 def large_inputs_that_the_key_hardly_reads(weight, bias, key, value):
@@ -142,7 +142,7 @@ def columns_that_have_almost_decayed_to_zero(weight, bias, key, value):
 
 
 @pytest.mark.parametrize(
-    "placement", [CPU_HALF, *[pytest.param(FUSED, marks=[needs_triton, pytest.mark.slow])] * HAS_FP8]
+    "backend", [CPU_HALF, *[pytest.param(TRITON, marks=[needs_triton, pytest.mark.slow])] * HAS_FP8]
 )
 @pytest.mark.parametrize(
     "change",
@@ -156,8 +156,8 @@ def columns_that_have_almost_decayed_to_zero(weight, bias, key, value):
         columns_that_have_almost_decayed_to_zero,
     ],
 )
-def test_fp8_stays_close_to_an_unrounded_model_with_an_uneven_channel_mix(tmp_path, placement, change):
-    # A lone weight in a column does harm only in a wide model.
+def test_fp8_stays_close_to_an_unrounded_model_with_an_uneven_channel_mix(tmp_path, backend, change):
+    # A single weight in a column does harm only in a wide model.
     wide = change in (inputs_that_only_one_row_reads, columns_that_have_almost_decayed_to_zero)
     weights = random_weights(width=512) if wide else random_weights()
     for layer in range(2):
@@ -165,42 +165,42 @@ def test_fp8_stays_close_to_an_unrounded_model_with_an_uneven_channel_mix(tmp_pa
         change(*(weights[f"blocks.{layer}.{name}"] for name in names))
     torch.save(weights, tmp_path / "model.pth")
     checkpoint, tokens = open_checkpoint(tmp_path / "model.pth"), torch.randint(256, (70,)).tolist()
-    runner = make_runner(checkpoint, replace(placement, quantization=QUANTIZATIONS["fp8"]), rows=80)
+    runner = make_runner(checkpoint, quantized(backend, "fp8"), rows=80)
     expected = recurrence.logits(checkpoint.tensor, checkpoint.shape, tokens)
     for length in (1, 5, 70):
         runner.pool.clear([0])
-        assert error(read(runner, tokens[:length]), expected[length - 1]) < NARROW_LIMITS["fp8"]
+        assert error(read(runner, tokens[:length]), expected[length - 1]) < QUANTIZED_INPUT_LIMITS["fp8"]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("size", "card"), [("0.1B", CARDS[-1]), ("2.9B", CARDS[0]), ("7.2B", CARDS[0])])
-def test_published_shapes(size, card, mode, record_property):
+@pytest.mark.parametrize(("size", "gpu"), [("0.1B", GPUS[-1]), ("2.9B", GPUS[0]), ("7.2B", GPUS[0])])
+def test_published_shapes(size, gpu, mode, record_property):
     whole = synthetic_checkpoint(size, str(DEVICE))
     checkpoint = Checkpoint(replace(whole.shape, layers=2), whole.tensor)
-    runner = make_runner(checkpoint, replace(FUSED, card=card, quantization=QUANTIZATIONS[mode]), 48, 48, rows=1024)
+    runner = make_runner(checkpoint, replace(TRITON, gpu=gpu, format=FORMATS[mode]), 48, 48, rows=1024)
     tokens = torch.randint(65536, (1000,)).tolist()
     expected = rounded_logits(checkpoint, mode, tokens)
     record_property("errors", check(runner, expected, tokens, mode, [0, 1, 3, 20, 47], 1000))
 
 
 def test_the_plan_knows_the_size_of_an_eight_bit_embedding(checkpoint):
-    placement = replace(CPU_HALF, quantization=QUANTIZATIONS["int8"])
-    codes, scales = make_runner(checkpoint, placement).network.embedding
-    assert placement.embedding_bytes(checkpoint.shape) == codes.nbytes + scales.nbytes
+    backend = quantized(CPU_HALF, "int8")
+    codes, scales = make_runner(checkpoint, backend).network.embedding.stored
+    assert backend.format.embedding_bytes(checkpoint.shape) == codes.nbytes + scales.nbytes
 
 
 def test_each_mode_has_a_fingerprint_of_its_own(checkpoint):
-    placements = [replace(CPU_HALF, quantization=QUANTIZATIONS.get(mode)) for mode in (None, "int8", "w8a8")]
-    assert len({make_runner(checkpoint, placement).network.fingerprint() for placement in placements}) == 3
+    backends = [quantized(CPU_HALF, mode) for mode in (None, "int8", "w8a8")]
+    assert len({make_runner(checkpoint, backend).network.fingerprint for backend in backends}) == 3
 
 
 def test_refusals_name_the_alternative(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "RTX 3060")
     with pytest.raises(LoadError, match="RTX 3060 lacks: use w8a8"):
-        choose_quantization("fp8", torch.device("cuda"))
+        choose_format(None, "fp8", torch.device("cuda"))
     with pytest.raises(LoadError, match="On a CPU, use int8"):
-        choose_quantization("fp8", torch.device("cpu"))
+        choose_format(None, "fp8", torch.device("cpu"))
     with pytest.raises(LoadError, match="'int4': use int8, w8a8 or fp8"):
-        choose_quantization("int4", torch.device("cpu"))
+        choose_format(None, "int4", torch.device("cpu"))

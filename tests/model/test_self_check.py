@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from models import FUSED
+from models import FORMATS, TRITON
 from rig import DEVICE, HAS_FP8, ON_GPU, needs_triton
 
-from rwkv7.kernels import ops, wkv_autograd
+from rwkv7 import LLM, SamplingParams
+from rwkv7.kernels.wkv.training import autograd
 from rwkv7.model import self_check
-from rwkv7.model.quantization import QUANTIZATIONS
+from rwkv7.model.backends.reference import ReferenceBackend
 from rwkv7.weights.releases import SIZES
 from rwkv7.weights.shape import ModelShape, Ranks
 
@@ -40,14 +41,22 @@ def fail_to_compile(*arguments):
 
 
 def test_sound_kernels_are_kept(few_batches, caplog):
-    assert self_check.checked(FUSED, TINY) == FUSED
+    assert self_check.checked(TRITON, TINY, 60) == TRITON
     assert caplog.messages == []
 
 
-@pytest.mark.parametrize(("fault", "words"), [(do_nothing, "differ"), (write_nan, "nan"), (fail_to_compile, "ptxas")])
-def test_a_faulty_kernel_gives_way_to_the_references(few_batches, monkeypatch, caplog, fault, words):
-    monkeypatch.setattr(ops, "accumulate", fault)
-    assert self_check.checked(FUSED, TINY) == replace(FUSED, card=None)
+@pytest.mark.parametrize(
+    ("kernel", "fault", "words"),
+    [
+        ("formats.dense.accumulate", do_nothing, "differ"),
+        ("formats.dense.accumulate", write_nan, "nan"),
+        ("formats.dense.project", fail_to_compile, "ptxas"),
+        ("backends.triton.backend.TritonBackend.sample", do_nothing, "differ"),
+    ],
+)
+def test_a_faulty_kernel_gives_way_to_the_references(few_batches, monkeypatch, caplog, kernel, fault, words):
+    monkeypatch.setattr(f"rwkv7.model.{kernel}", fault)
+    assert self_check.checked(TRITON, TINY, 60) == ReferenceBackend(TRITON.device, TRITON.format, TRITON.state_dtype)
     (warning,) = caplog.messages
     assert words in warning
 
@@ -56,16 +65,25 @@ def test_a_faulty_kernel_gives_way_to_the_references(few_batches, monkeypatch, c
 @pytest.mark.parametrize("mode", [None, "int8", "w8a8", *["fp8"] * HAS_FP8])
 @pytest.mark.parametrize("size", ["0.1B", "7.2B"])
 def test_published_shapes_pass(size, mode, caplog):
-    placement = replace(FUSED, quantization=QUANTIZATIONS.get(mode))
-    assert self_check.checked(placement, SIZES[size]) == placement
+    backend = replace(TRITON, format=FORMATS[mode])
+    assert self_check.checked(backend, SIZES[size], 65530) == backend
     assert caplog.messages == []
 
 
 def test_faulty_training_kernels_are_found(monkeypatch):
     dtypes = [torch.float16] * 6 + [torch.float32]
-    assert wkv_autograd.find_fault(DEVICE, 1, dtypes) is None
-    monkeypatch.setattr(wkv_autograd, "gradients", lambda tokens, *others: tokens)
-    assert "differ" in wkv_autograd.find_fault(DEVICE, 1, dtypes)
+    assert autograd.find_fault(DEVICE, 1, dtypes) is None
+    monkeypatch.setattr(autograd, "gradients", lambda tokens, *others: tokens)
+    assert "differ" in autograd.find_fault(DEVICE, 1, dtypes)
+
+
+@pytest.mark.gpu
+def test_a_model_answers_in_spite_of_a_faulty_kernel(monkeypatch, caplog):
+    monkeypatch.setattr("rwkv7.model.formats.dense.accumulate", do_nothing)
+    with LLM("demo") as llm:
+        answer = llm.generate("User: What is a river?\n\nAssistant:", SamplingParams(temperature=0, max_tokens=30))
+    assert "water" in answer.text
+    assert "differ from their references" in caplog.text
 
 
 WITHOUT_A_COMPILER = """

@@ -1,25 +1,41 @@
-"""Runners for the model tests, on the twins or on the Triton kernels."""
+"""Runners for the model tests, on the references or on the Triton kernels."""
+
+from dataclasses import replace
 
 import torch
-from rig import CARD, DEVICE
+from rig import DEVICE, GPU
 
 from rwkv7.kernels.feed import Feed
+from rwkv7.model.backends.choice import choose_backend
+from rwkv7.model.backends.reference import ReferenceBackend
+from rwkv7.model.backends.triton.backend import TritonBackend
+from rwkv7.model.formats.choice import QUANTIZED_FORMATS
+from rwkv7.model.formats.dense import FLOAT16, FLOAT32
 from rwkv7.model.loader import load_network
-from rwkv7.model.placement import Placement
 from rwkv7.model.runner import Runner
 from rwkv7.model.state import StatePool
+from rwkv7.weights.releases import SIZES
 
-EXACT = Placement(torch.device("cpu"), torch.float32, torch.float32)
-CPU_HALF = Placement(torch.device("cpu"), torch.float16, torch.float32)
-FUSED = Placement(DEVICE, torch.float16, torch.float16, CARD)
+CPU = torch.device("cpu")
+FORMATS = {None: FLOAT16, **QUANTIZED_FORMATS}
+EXACT = ReferenceBackend(CPU, FLOAT32, torch.float32)
+CPU_HALF = choose_backend(SIZES["0.1B"], CPU, FLOAT16)
+TRITON = TritonBackend(DEVICE, FLOAT16, torch.float16, GPU)
 
 
-def make_runner(checkpoint, placement, slots=4, sequences=4, rows=320):
+def quantized(backend, mode):
+    """On a CPU, the backend that a user gets for that format."""
+    if backend is CPU_HALF:
+        return choose_backend(SIZES["0.1B"], CPU, FORMATS[mode])
+    return replace(backend, format=FORMATS[mode])
+
+
+def make_runner(checkpoint, backend, slots=4, sequences=4, rows=320):
     """Every slot starts as NaN, so that reading one that was not cleared shows."""
-    pool = StatePool(checkpoint.shape, placement, slots)
-    pool.wkv.fill_(torch.nan)
-    pool.shifts.fill_(torch.nan)
-    return Runner(load_network(checkpoint, placement), pool, sequences, rows)
+    pool = StatePool(checkpoint.shape, backend, slots)
+    for tensor in pool.tensors.values():
+        tensor.fill_(torch.nan)
+    return Runner(load_network(checkpoint, backend), pool, sequences, rows)
 
 
 def read(runner, tokens, slot=0, position=0):

@@ -7,17 +7,20 @@ import pytest
 import torch
 
 from rwkv7.kernels.batch import Capacity, pack
-from rwkv7.kernels.card import Card
 from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.gpu import Gpu
 from rwkv7.kernels.language import HAS_TRITON
+from rwkv7.kernels.quant.eight_bit import Quantized
+from rwkv7.model.formats.dense import DenseMatrix
+from rwkv7.model.formats.eight_bit import EightBitMatrix
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 HAS_FP8 = not ON_GPU or torch.cuda.get_device_capability() >= (8, 9)  # the interpreter has it too
-CARD = Card.of(DEVICE) if ON_GPU else Card(processors=8, shared_memory=99 * 1024, overlaps=False)
-# What an RTX 30, 40 or 50 card offers, whichever card this is.
-MODEST_CARD = replace(CARD, shared_memory=99 * 1024, overlaps=False)
-CARDS = list(dict.fromkeys([CARD, MODEST_CARD]))
+GPU = Gpu.of(DEVICE) if ON_GPU else Gpu(sm_count=8, shared_memory=99 * 1024, has_hopper_features=False)
+# What an RTX 30, 40 or 50 GPU offers, whichever GPU this is.
+MODEST_GPU = replace(GPU, shared_memory=99 * 1024, has_hopper_features=False)
+GPUS = list(dict.fromkeys([GPU, MODEST_GPU]))
 
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 
@@ -39,6 +42,19 @@ def error(actual, expected):
 def identical(a, b):
     """Bit for bit, NaN included."""
     return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+def as_matrix(weight):
+    return EightBitMatrix(weight) if isinstance(weight, Quantized) else DenseMatrix(weight)
+
+
+def project_reference(inputs, projection, out):
+    """The reference backend's product, from a kernel's arguments."""
+    as_matrix(projection.weight).multiply_parts(inputs.float(), projection.parts, out)
+
+
+def accumulate_reference(inputs, weight, x):
+    x += as_matrix(weight.T).multiply(inputs.float())
 
 
 def make_batch(lengths, slots, positions=None, padding=0):

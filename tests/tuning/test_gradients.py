@@ -4,14 +4,14 @@ import pytest
 import recurrence
 import torch
 import torch.nn.functional as F
-from models import EXACT, FUSED, make_runner, read
+from models import EXACT, TRITON, make_runner, read
 from official import official_model
 from random_model import write_random_model
 from rig import error, needs_triton
 
-from rwkv7.model import objective
 from rwkv7.model.loader import load_network
-from rwkv7.model.objective import Objective, Sample
+from rwkv7.model.training import objective
+from rwkv7.model.training.objective import Objective, Sample
 from rwkv7.weights.checkpoint import open_checkpoint
 
 LAYERS = 2
@@ -32,8 +32,8 @@ def state():
     return torch.randn(LAYERS, 2, 64, 64) / 8
 
 
-def make_objective(path, placement=EXACT):
-    return Objective(load_network(open_checkpoint(path), placement))
+def make_objective(path, backend=EXACT, fused=False):
+    return Objective(load_network(open_checkpoint(path), backend), fused)
 
 
 def loss_of(logits, sample):
@@ -54,7 +54,7 @@ def test_the_loss_is_that_of_serving_and_of_the_official_package(path, samples, 
     runner, theirs = make_runner(open_checkpoint(path), EXACT), official_model(path)
     served = official = 0
     for sample in samples:
-        runner.pool.start_from(0, state)
+        runner.pool.start_from(0, {"wkv": state})
         served += loss_of(torch.stack([read(runner, [t], 0, at) for at, t in enumerate(sample.tokens[:-1])]), sample)
         start = [part for layer in state for part in (torch.zeros(128), layer.clone(), torch.zeros(128))]
         official += loss_of(theirs.forward(sample.tokens[:-1], start, full_output=True)[0].view(-1, 301), sample)
@@ -77,17 +77,16 @@ def test_the_gradient_in_float32(path, samples, state, frugal, monkeypatch):
 @needs_triton
 def test_the_gradient_through_the_kernels_and_fp16_weights(path, samples, state, monkeypatch, record_property):
     samples = [Sample(samples[0].tokens[:40], 10), samples[2]]
-    loss, gradient = make_objective(path, FUSED).loss_and_gradient(samples, state.to(FUSED.device))
+    loss, gradient = make_objective(path, TRITON, fused=True).loss_and_gradient(samples, state.to(TRITON.device))
     expected_loss, expected = exact(path, samples, state, monkeypatch)
     record_property("errors", errors := list(map(error, gradient, expected)))
     assert loss == pytest.approx(expected_loss, rel=1e-3)
     assert all(each < 0.01 for each in errors)
 
 
-def half_objective(path, monkeypatch):
-    """fp16 weights and activations as on a GPU, but around the twin, which is quicker than the interpreter."""
-    monkeypatch.setattr(objective, "Packing", lambda *parts, fused, real=objective.Packing: real(*parts, fused=False))
-    return make_objective(path, FUSED)
+def half_objective(path):
+    """fp16 weights and activations as on a GPU, but around the reference, which is quicker than the interpreter."""
+    return make_objective(path, TRITON)
 
 
 def test_a_gradient_too_small_for_fp16_survives(path, tmp_path, samples, state, monkeypatch):
@@ -95,7 +94,7 @@ def test_a_gradient_too_small_for_fp16_survives(path, tmp_path, samples, state, 
     weights["ln_out.weight"] *= 2.0**-12
     weights["head.weight"] *= 2.0**-9
     torch.save(weights, faint := tmp_path / "faint.pth")
-    _, gradient = half_objective(faint, monkeypatch).loss_and_gradient(samples, state.to(FUSED.device))
+    _, gradient = half_objective(faint).loss_and_gradient(samples, state.to(TRITON.device))
     _, expected = exact(faint, samples, state, monkeypatch)
     assert expected.abs().median() < 2.0**-24
     assert error(gradient, expected) < 0.02
@@ -103,7 +102,7 @@ def test_a_gradient_too_small_for_fp16_survives(path, tmp_path, samples, state, 
 
 def test_an_overflow_lowers_the_scale_and_loses_no_step(path, samples, state, monkeypatch):
     monkeypatch.setattr(objective, "_FIRST_PEAK", 2.0**20)
-    _, gradient = half_objective(path, monkeypatch).loss_and_gradient(samples, state.to(FUSED.device))
+    _, gradient = half_objective(path).loss_and_gradient(samples, state.to(TRITON.device))
     assert error(gradient, exact(path, samples, state, monkeypatch)[1]) < 0.02
 
 

@@ -12,7 +12,7 @@ from rwkv7.chat.template import TEMPLATES
 from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.params import SamplingParams
-from rwkv7.model.objective import Sample
+from rwkv7.model.training.objective import Sample
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.service import Service
 from rwkv7.tuning.batches import endless, hold_out, pack

@@ -1,0 +1,1 @@
+"""Matrix products, with their activation or residual fused in."""

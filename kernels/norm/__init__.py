@@ -1,0 +1,1 @@
+"""Layer norm, alone and with the token shift."""

@@ -1,0 +1,1 @@
+"""Quantising to eight bits, and products with quantised weights."""

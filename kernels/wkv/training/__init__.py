@@ -1,0 +1,1 @@
+"""The WKV recurrence with gradients."""

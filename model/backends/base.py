@@ -1,0 +1,109 @@
+"""What the loader, the runner and the sampler ask of a backend."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, TypeVar
+
+import torch
+
+from rwkv7.kernels.batch import Batch, Capacity
+from rwkv7.kernels.sample import SamplerState
+from rwkv7.model.formats.base import Format, Linear
+from rwkv7.model.layers.base import Layer
+from rwkv7.model.layers.rwkv7 import Rwkv7Layer
+from rwkv7.model.network import Network
+from rwkv7.model.reader import WeightReader
+from rwkv7.model.state import StateLayout, StatePool
+from rwkv7.weights.shape import ModelShape
+
+Size = TypeVar("Size")
+
+
+class Workspace(Protocol):
+    """A backend's buffers for one network and one pool, and the passes through them."""
+
+    x: torch.Tensor  # the residual stream after the last pass: (rows, width)
+
+    def forward(self, batch: Batch) -> None:
+        """Take a batch through the embedding and all layers."""
+
+    def predict(self, rows: torch.Tensor, logits: torch.Tensor) -> None:
+        """Write the logits that follow these rows of x."""
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """Where a model runs, in which precision, and on which kernels."""
+
+    device: torch.device
+    format: Format
+    state_dtype: torch.dtype  # of the WKV state
+
+    name: ClassVar[str]
+    activation_dtype: ClassVar[torch.dtype]
+    is_asynchronous: ClassVar[bool] = False  # whether a pass only queues work, so that the next can be planned
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        """Make the device this thread's current one. Triton and CUDA graphs use that, not their tensors' device."""
+        return torch.cuda.device(self.device) if self.on_gpu else contextlib.nullcontext()
+
+    def serving(self) -> contextlib.AbstractContextManager[object]:
+        """Set up this thread to run passes."""
+        return self.current()
+
+    def fallback(self) -> "Backend | None":
+        """Return the backend that this one is compared with at start-up, and gives way to if they differ."""
+        return None
+
+    # Loading
+
+    def load_layer(self, reader: WeightReader, index: int) -> Layer:
+        return Rwkv7Layer.load(reader, index)
+
+    def load_head(self, reader: WeightReader) -> Linear:
+        return reader.matrix("head.weight")
+
+    def state_layout(self, shape: ModelShape) -> StateLayout:
+        return Rwkv7Layer.state_layout(shape, self.activation_dtype, self.state_dtype)
+
+    @abstractmethod
+    def workspace(self, network: Network, pool: StatePool, capacity: Capacity) -> Workspace: ...
+
+    @abstractmethod
+    def workspace_bytes(self, shape: ModelShape, rows: int) -> int: ...
+
+    # Batch sizes
+
+    @abstractmethod
+    def largest_batch(self) -> tuple[int, int]:
+        """Return the numbers of sequences and of tokens past which a batch gains no more speed."""
+
+    def capacities(self, largest: Capacity) -> list[Capacity]:
+        """Return the sizes that batches are padded to, cheapest first. With none, each batch runs as it is."""
+        return []
+
+    def logit_sizes(self, sequences: int) -> list[int]:
+        """Return the numbers of rows that the head and the sampler run with."""
+        return list(range(1, sequences + 1))
+
+    def capture(self, run: Callable[[Size], None], sizes: Sequence[Size]) -> Callable[[Size], None]:
+        """Return a quicker way to call `run` with any of the sizes, if the backend has one."""
+        return run
+
+    # Operations outside the network
+
+    @abstractmethod
+    def copy_slots(self, pool: torch.Tensor, pairs: torch.Tensor) -> None:
+        """See `kernels/copy_slots.py`."""
+
+    @abstractmethod
+    def sample(
+        self, logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: SamplerState, out: torch.Tensor
+    ) -> None:
+        """See `kernels/sample.py`."""

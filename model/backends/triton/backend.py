@@ -1,0 +1,86 @@
+"""The Triton backend, and its choice of operations for each size of batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+
+from rwkv7.kernels.batch import Batch, Capacity
+from rwkv7.kernels.copy_slots import copy_slots
+from rwkv7.kernels.gpu import Gpu
+from rwkv7.kernels.matmul.projection import ProjectionPart
+from rwkv7.kernels.norm.layer_norm import norm_rows
+from rwkv7.kernels.sample import sample
+from rwkv7.model.backends.base import Backend, Size, Workspace
+from rwkv7.model.backends.reference import ReferenceBackend
+from rwkv7.model.backends.triton import buckets
+from rwkv7.model.backends.triton.buffers import MOST_FUSED_ROWS, Buffers
+from rwkv7.model.backends.triton.graphs import capture_graphs
+from rwkv7.model.backends.triton.operations import EightBitOperations, FusedOperations, TritonOperations
+from rwkv7.model.formats.base import LaunchContext, Matrix
+from rwkv7.model.layers.rwkv7 import Rwkv7Layer
+from rwkv7.model.network import Network
+from rwkv7.model.operations import Operations
+from rwkv7.model.state import StatePool
+from rwkv7.weights.shape import ModelShape
+
+
+@dataclass(frozen=True)
+class TritonBackend(Backend):
+    gpu: Gpu
+
+    name = "Triton"
+    activation_dtype = torch.float16
+    is_asynchronous = True
+    copy_slots = staticmethod(copy_slots)
+    sample = staticmethod(sample)
+
+    def fallback(self) -> Backend:
+        return ReferenceBackend(self.device, self.format, self.state_dtype)
+
+    def workspace(self, network: Network, pool: StatePool, capacity: Capacity) -> Workspace:
+        return TritonWorkspace(network, pool, capacity, self.gpu)
+
+    def workspace_bytes(self, shape: ModelShape, rows: int) -> int:
+        return Buffers(shape, self.format, Capacity.with_prefills(rows, 0), torch.device("meta")).nbytes
+
+    def largest_batch(self) -> tuple[int, int]:
+        chosen_to_save_memory = self.format.is_quantized and not self.format.input_dtype
+        return 1024, 4096 if chosen_to_save_memory else 8192
+
+    def capacities(self, largest: Capacity) -> list[Capacity]:
+        return buckets.capacities(largest)
+
+    def logit_sizes(self, sequences: int) -> list[int]:
+        return buckets.ladder(sequences)
+
+    def capture(self, run: Callable[[Size], None], sizes: Sequence[Size]) -> Callable[[Size], None]:
+        return capture_graphs(run, sizes) if self.on_gpu else run  # Triton's interpreter has no graphs
+
+
+class TritonWorkspace:
+    def __init__(self, network: Network, pool: StatePool, capacity: Capacity, gpu: Gpu) -> None:
+        self._network, self._sampled, self._head = network, pool.sampled, cast(Matrix, network.head)
+        self._states = [layer.state(pool) for layer in network.layers]
+        self._buffers = Buffers(network.shape, network.backend.format, capacity, network.backend.device)
+        self._context = LaunchContext(gpu, self._buffers.split_k, self._buffers.dequantized)
+        later_layers = cast(Sequence[Rwkv7Layer], network.layers[1:])
+        self._next_matrices = [*(layer.time_mix.projections[0].weight for layer in later_layers), self._head]
+        self.x = self._buffers.x
+
+    def forward(self, batch: Batch) -> None:
+        self._network.forward(self._operations(batch), self._states)
+
+    def predict(self, rows: torch.Tensor, logits: torch.Tensor) -> None:
+        normed = self._buffers.activations(len(rows)).mixed
+        norm_rows(self.x, rows, self._network.final_norm, normed[0])
+        self._head.project(self._context, normed, (ProjectionPart(self._network.shape.vocab),), logits)
+
+    def _operations(self, batch: Batch) -> Operations:
+        rows, arguments = len(batch.tokens), (self._context, self._buffers, batch, self._sampled)
+        if rows <= MOST_FUSED_ROWS and not len(batch.prefill_slots):
+            return FusedOperations(*arguments, self._next_matrices)
+        if self._network.backend.format.input_dtype_for(rows):
+            return EightBitOperations(*arguments)
+        return TritonOperations(*arguments)

@@ -1,0 +1,93 @@
+"""The activations of a forward pass, allocated once so that CUDA graphs can hold their addresses."""
+
+from typing import NamedTuple
+
+import torch
+
+from rwkv7.kernels.batch import Capacity
+from rwkv7.kernels.matmul.split_k import SplitKScratch
+from rwkv7.kernels.norm.token_shift import QUANTIZED_MIXES
+from rwkv7.kernels.quant import dequantize
+from rwkv7.kernels.quant.eight_bit import Quantized
+from rwkv7.kernels.wkv.prefill import PrefillScratch, make_selectors
+from rwkv7.model.formats.base import Format
+from rwkv7.model.layers.rwkv7 import padded_hidden, padded_ranks
+from rwkv7.weights.shape import ModelShape
+
+MOST_FUSED_ROWS = 2  # each reads the weights for itself, and the second finds them in the L2 cache
+
+
+class Activations(NamedTuple):
+    x: torch.Tensor  # (rows, width): the residual stream
+    mixed: torch.Tensor  # (6, rows, width)
+    projected: torch.Tensor  # (rows, 3 × width + ranks): r, k, v and the low-rank inner values
+    first_projected: torch.Tensor  # the first layer's, kept for its v
+    gates: torch.Tensor  # (rows, 4, width)
+    y: torch.Tensor  # (rows, width)
+    hidden: torch.Tensor  # (rows, hidden)
+
+
+class QuantizedActivations(NamedTuple):
+    mixed: Quantized
+    y: Quantized
+    hidden: Quantized | None  # if the format quantises it
+
+
+class Buffers:
+    """Activations whose lives do not overlap share memory."""
+
+    def __init__(self, shape: ModelShape, format: Format, capacity: Capacity, device: torch.device) -> None:
+        def empty(*size: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
+            return torch.empty(size, dtype=dtype, device=device)
+
+        rows, width, hidden = capacity.rows, shape.width, padded_hidden(shape)
+        self._hidden, self._quantizes_hidden = hidden, format.quantizes_hidden
+        self.x = empty(rows, width)
+        self._mixed = empty(6, rows, width)
+        self._projected = empty(2, rows, 3 * width + sum(padded_ranks(shape)))
+        self._fused_projected = empty(2, MOST_FUSED_ROWS, self._projected.shape[2], dtype=torch.float32)
+        self._gates_or_hidden = empty(rows * max(4 * width, hidden))
+        self.split_k = SplitKScratch.allocate(width, hidden, device)
+
+        self._per_chunk = empty(2, capacity.chunks, shape.heads, shape.head_size, shape.head_size)
+        self._decays = empty(capacity.chunks, width, dtype=torch.float32)
+        queries, local, bonus = self._mixed[1:4]  # the mixed inputs are spent by the time the WKV kernels run
+        transitions, states = self._per_chunk
+        selectors = make_selectors(device)
+        self.prefill_scratch = PrefillScratch(queries, local, bonus, transitions, states, self._decays, selectors)
+
+        quantized_rows = rows if format.input_dtype else 0
+        self._codes = empty(QUANTIZED_MIXES, quantized_rows, width, dtype=format.input_dtype or torch.int8)
+        self._scales = empty(QUANTIZED_MIXES, quantized_rows, 1, dtype=torch.float32)
+        dequantizes = format.is_quantized and not format.quantizes_hidden and rows >= dequantize.FEWEST_ROWS
+        self.dequantized = empty(width * max(3 * width, hidden) if dequantizes else 0)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in vars(self).values() if isinstance(buffer, torch.Tensor))
+
+    def activations(self, rows: int) -> Activations:
+        width = self.x.shape[1]
+        return Activations(
+            x=self.x[:rows],
+            mixed=self._mixed[:, :rows],
+            projected=self._projected[0, :rows],
+            first_projected=self._projected[1, :rows],
+            gates=self._gates_or_hidden[: rows * 4 * width].view(rows, 4, width),
+            y=self._mixed[4, :rows],
+            hidden=self._gates_or_hidden[: rows * self._hidden].view(rows, self._hidden),
+        )
+
+    def fused_activations(self, rows: int) -> Activations:
+        """Return activations with r, k and v in fp32.
+
+        The group norm can magnify their rounding, and so few rows cost no bandwidth.
+        """
+        projected, first_projected = self._fused_projected[:, :rows]
+        return self.activations(rows)._replace(projected=projected, first_projected=first_projected)
+
+    def quantized_activations(self, rows: int) -> QuantizedActivations:
+        mixed = Quantized(self._codes[:, :rows], self._scales[:, :rows])
+        codes = self._gates_or_hidden.view(mixed.codes.dtype)[: rows * self._hidden]
+        hidden = Quantized(codes.view(rows, self._hidden), mixed.scales[1])  # the channel mix has only one mix
+        return QuantizedActivations(mixed, y=mixed.at(0), hidden=hidden if self._quantizes_hidden else None)

@@ -1,0 +1,1 @@
+"""The ways to store a weight matrix. `choice.py` picks one from the options."""

@@ -1,0 +1,1 @@
+"""The types of layer. Each loads its weights, names the tensors of its state, and has a `forward`."""

@@ -1,0 +1,22 @@
+"""What the network asks of a layer."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from rwkv7.model.operations import Operations
+from rwkv7.model.state import StatePool
+
+
+class Stream(NamedTuple):
+    """What passes from layer to layer."""
+
+    x: torch.Tensor  # the residual stream: (tokens, width)
+    first_projected: torch.Tensor | None = None  # the first layer's r, k and v, for the value residual
+
+
+class Layer(Protocol):
+    def state(self, pool: StatePool) -> Any:
+        """Return this layer's views of the pool, as `forward` takes them."""
+
+    def forward(self, ops: Operations, stream: Stream, state: Any) -> Stream: ...
