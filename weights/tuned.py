@@ -54,10 +54,6 @@ def load_tuned_states(
     return states
 
 
-def read_tuned_states(named: Iterable[tuple[str, str]], shape: ModelShape) -> dict[str, TunedState]:
-    return {name: _with_digest(_read(Path(path).expanduser(), shape)) for name, path in named}
-
-
 def _with_digest(wkv: torch.Tensor) -> TunedState:
     return TunedState(wkv, hashlib.sha256(wkv.numpy().data).hexdigest())
 

@@ -1,20 +1,17 @@
-"""The file of results, which is also the only record of how far a run has come.
-
-Every line repeats its input and the options that it was made with. So a later run can tell its own results from any
-other file, and a line that a crash cut short from one that somebody else wrote.
-"""
+"""The file of results, which is also the only record of how far a run has come."""
 
 import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rwkv7.cli.batch_input import Task
+from rwkv7.cli.batch_formats import Format, Model, OpenAIFormat, Outcome, OwnFormat
+from rwkv7.cli.batch_input import Batch
 from rwkv7.engine.errors import RequestError
+from rwkv7.private_files import make_private, private_opener
 
-_FORMAT = 1
 _REMEDY = "Choose another --output, or delete that file to start again."
 # JSON allows these unescaped, but many programs that read lines would split at them.
 _SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -23,14 +20,13 @@ _SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 class Results:
     """Appends one line for each task, in their order. `count` of them are written."""
 
-    def __init__(self, file: BinaryIO, name: str, tasks: Sequence[Task], options: Mapping[str, object]) -> None:
+    def __init__(self, file: BinaryIO, name: str, batch: Batch, options: Mapping[str, object]) -> None:
         self.count = 0
         self._file = file
         self._name = name
-        self._tasks = tasks
-        self._options = options
-        self._model: str | None = None
-        self._fingerprint: str | None = None
+        self._records = [task.record for task in batch.tasks]
+        self._format: Format = OpenAIFormat(options) if batch.is_openai else OwnFormat(options)
+        self._model = Model()
         self._cut_at: int | None = None  # where a half-written line starts
 
     @property
@@ -46,23 +42,24 @@ class Results:
             if line.endswith(b"\n"):
                 self._check(line, number)
                 self.count += 1
-            elif self.count < len(self._tasks) and (head := self._head()).startswith(line[: len(head)]):
+            elif self._is_cut_short(line):
                 self._cut_at = self._file.tell() - len(line)
             else:
-                self._check(line, number)  # for its account of what differs
+                self._check(line, number)  # which may have a more exact complaint
                 raise RequestError(f"{self._name} does not end with a newline. Add one to go on.")
 
     def begin(self, model: str, fingerprint: str) -> None:
-        if self._model not in (None, model):
-            raise RequestError(f"{self._name} was made by the model {self._model!r}, not {model!r}. {_REMEDY}")
-        if self._fingerprint not in (None, fingerprint):
-            raise RequestError(f"{self._name} was made by other weights, or in another precision. {_REMEDY}")
-        self._model, self._fingerprint = model, fingerprint
+        """Check that the results so far are this model's, and remove a half-written line."""
+        if self._model.name not in (None, model):
+            raise RequestError(f"{self._name} was made by the model {self._model.name!r}, not {model!r}. {_REMEDY}")
+        if self._model.fingerprint not in (None, fingerprint):
+            raise RequestError(f"{self._name} was made by other weights or states, or in another precision. {_REMEDY}")
+        self._model = Model(model, fingerprint)
         if self._cut_at is not None:
             self._file.truncate(self._cut_at)
 
-    def write(self, result: Mapping[str, object]) -> None:
-        fields = {"model": self._model, "fingerprint": self._fingerprint, **result}
+    def write(self, outcome: Outcome) -> None:
+        fields = self._format.tail(self.count, self._records[self.count], self._model, outcome)
         try:
             self._file.write(self._head() + _encode(fields)[1:] + b"\n")
             self._file.flush()
@@ -74,46 +71,47 @@ class Results:
 
     def _head(self) -> bytes:
         """The part of the next line that is known before its reply."""
-        fields = {"format": _FORMAT, "index": self.count, "input": self._tasks[self.count].fields}
-        return _encode(fields | {"options": self._options}, sort_keys=True)[:-1] + b", "
+        fields = self._format.head(self.count, self._records[self.count])
+        return _encode(fields, sort_keys=True)[:-1] + b", "
+
+    def _is_cut_short(self, line: bytes) -> bool:
+        """Whether this is the start of the next result, left by a crash, and not somebody else's text."""
+        if self.count == len(self._records):
+            return False
+        head = self._head()
+        return head.startswith(line[: len(head)])
 
     def _check(self, line: bytes, number: int) -> None:
-        if problem := self._problem(record := _decode(line), number):
+        result = _decode(line)
+        if problem := self._problem(result, number):
             raise RequestError(f"{self._name} {problem}. {_REMEDY}")
-        self._model, self._fingerprint = record["model"], record.get("fingerprint")
+        self._model = self._format.model_of(result)
 
-    def _problem(self, record: dict[str, Any], number: int) -> str | None:
-        if isinstance(version := record.get("format"), int) and version > _FORMAT:
-            return "was written by a newer release of rwkv7"
-        if not record.keys() >= {"format", "index", "input", "options", "model", "text"}:
+    def _problem(self, result: dict[str, Any], number: int) -> str | None:
+        if not self._format.is_result(result):
             return f"already exists, and its line {number} is not a result of this command"
-        if self.count == len(self._tasks):
+        if self.count == len(self._records):
             return "was made from other input: it has more results than there are prompts"
-        if record["index"] != self.count:
-            return f"has lost or gained lines: line {number} holds result {record['index']}, not {self.count}"
-        if record["input"] != (task := self._tasks[self.count]).fields:
-            return f"was made from other input: its line {number} does not answer {task.place}"
-        if record["options"] != self._options:
-            return f"was made with the options {json.dumps(record['options'])}, not {json.dumps(self._options)}"
-        return None
+        return self._format.mismatch(result, number, self.count, self._records[self.count])
 
 
 @contextmanager
-def open_results(path: Path | None, tasks: Sequence[Task], options: Mapping[str, object]) -> Iterator[Results]:
+def open_results(path: Path | None, batch: Batch, options: Mapping[str, object]) -> Iterator[Results]:
     """Go on from what `path` holds. Without one, or with a pipe or a device, every result is written."""
     if path is None:
-        yield Results(sys.stdout.buffer, "standard output", tasks, options)
+        yield Results(sys.stdout.buffer, "standard output", batch, options)
         return
     try:
         resumable = path.is_file() or not path.exists()
-        file = path.open("a+b" if resumable else "ab")
+        file = open(path, "a+b" if resumable else "ab", opener=None if path.exists() else private_opener)  # noqa: SIM115
     except OSError as error:
         raise RequestError(f"Cannot write {path}: {error.strerror}.") from None
     try:
-        results = Results(file, str(path), tasks, options)
+        results = Results(file, str(path), batch, options)
         if resumable:
             _lock(file, path)
             results.resume()
+            make_private(path)  # not before, because a file that is refused is left as it was
         yield results
     finally:
         with suppress(OSError):  # a full disk has been reported by the write that met it

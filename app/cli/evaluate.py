@@ -20,6 +20,7 @@ def evaluate(
         int | None, Option("--max-tokens", metavar="N", min=1, help="Read only this much of the text.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object in place of a table.")] = False,
+    encoding: options.EncodingOption = None,
     model: options.ModelOption = None,
     tokenizer: options.TokenizerOption = None,
     device: options.DeviceOption = None,
@@ -28,7 +29,8 @@ def evaluate(
     quantize: options.QuantizeOption = None,
 ) -> None:
     """Measure a text's perplexity. With --quantize, compare that mode with the unquantized model."""
-    if not (text := read_text(file)):
+    text = read_text(file, encoding)
+    if not text:
         raise RequestError(f"{file} is empty.")
     from rwkv7.bench.quality import Evaluation
 

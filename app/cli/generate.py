@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -14,13 +14,16 @@ from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.params import SamplingParams
 
+if TYPE_CHECKING:
+    from rwkv7.cli.batch_input import InputOptions
+
 
 def generate(
     prompt: Annotated[str | None, Argument(help="By default, standard input.")] = None,
     chat: Annotated[bool, Option("--chat", help="Answer the prompt as a chat message.")] = False,
     source: Annotated[
         Path | None,
-        Option("--input", metavar="FILE", help="Run a file of prompts as a batch: JSON Lines, or one prompt a line."),
+        Option("--input", metavar="FILE", help="Run a file of prompts as a batch: JSON, CSV, TSV or plain text."),
     ] = None,
     target: Annotated[
         Path | None,
@@ -30,6 +33,15 @@ def generate(
             help="Where the results of --input go, as JSON Lines. An interrupted run goes on from what it holds.",
         ),
     ] = None,
+    encoding: options.EncodingOption = None,
+    question_column: options.QuestionColumnOption = None,
+    system_column: options.SystemColumnOption = None,
+    text_column: options.TextColumnOption = None,
+    states: Annotated[
+        list[str] | None,
+        Option("--state", metavar="NAME=FILE", help='A tuned state that lines of --input name as "state". Repeatable.'),
+    ] = None,
+    allow_state_mismatch: options.AllowStateMismatchOption = False,
     max_tokens: options.MaxTokensOption = None,
     temperature: options.TemperatureOption = None,
     top_p: options.TopPOption = None,
@@ -57,15 +69,25 @@ def generate(
         state_dtype=state_dtype,
         quantize=quantize,
         max_batch=max_batch,
+        states=options.named_states(states),
+        allow_state_mismatch=allow_state_mismatch,
     )
-    if source is not None:
-        if prompt is not None:
-            raise RequestError("Give a prompt or --input, not both.")
-        _run_file(source, None if target == Path("-") else target, chat, params, engine_options, template)
-    elif target is not None:
-        raise RequestError("--output needs --input. To save one reply, redirect standard output.")
-    else:
+    if source is None:
+        if target is not None:
+            raise RequestError("--output needs --input. To save one reply, redirect standard output.")
+        if encoding or question_column or system_column or text_column or states:
+            raise RequestError("--encoding, --state and the options that name columns need --input.")
         _run_prompt(_read_standard_input() if prompt is None else prompt, chat, params, engine_options, template)
+        return
+    if prompt is not None:
+        raise RequestError("Give a prompt or --input, not both.")
+
+    from rwkv7.cli.batch_input import InputOptions
+    from rwkv7.cli.layouts import Columns
+
+    columns = Columns(question=question_column, system=system_column, text=text_column)
+    reading = InputOptions(encoding, columns, chat, dict(engine_options.states))
+    _run_file(source, None if target == Path("-") else target, reading, params, engine_options, template)
 
 
 def _run_prompt(
@@ -83,33 +105,35 @@ def _run_prompt(
 def _run_file(
     source: Path,
     target: Path | None,
-    chat: bool,
+    reading: "InputOptions",
     params: SamplingParams,
     engine_options: EngineOptions,
     template: str | None,
 ) -> None:
     from rwkv7.cli.batch import run_batch
-    from rwkv7.cli.batch_input import read_tasks
+    from rwkv7.cli.batch_input import read_batch
     from rwkv7.cli.batch_output import open_results
     from rwkv7.sessions.service import Service
 
-    tasks = read_tasks(source, params, chat=chat)
+    batch = read_batch(source, reading)
+    total = len(batch.tasks)
     with suppress(OSError):  # an output that cannot be looked at is reported when it is opened
         if target and target.samefile(source):
             raise RequestError(f"--output is the input file, {source}. Choose another name.")
     # What the results depend on, besides their input and the model.
-    given = {"chat": chat, "template": template, "tokenizer": engine_options.tokenizer, **dataclasses.asdict(params)}
+    given = {"chat": reading.chat, "template": template, "tokenizer": engine_options.tokenizer}
+    given |= dataclasses.asdict(params) | {f"{role}_column": name for role, name in vars(reading.columns).items()}
     recorded = {name: value for name, value in given.items() if value is not None and value is not False}
-    with open_results(target, tasks, recorded) as results:
+    with open_results(target, batch, recorded) as results:
         if results.count:
-            notice(f"{target} holds {results.count:,} of {len(tasks):,} results already.")
+            notice(f"{target} holds {results.count:,} of {total:,} results already.")
         try:
             # In a process of its own, the engine never waits for the tokenizer or the writer.
             with closing(Service.load(engine_options, template, isolated=True)) as service:
-                run_batch(service, tasks, results)
+                run_batch(service, batch, params, results)
         except KeyboardInterrupt:
             if target:
-                notice(f"Stopped with {results.count:,} of {len(tasks):,} results saved. The same command goes on.")
+                notice(f"Stopped with {results.count:,} of {total:,} results saved. The same command goes on.")
             raise
 
 

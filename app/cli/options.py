@@ -169,6 +169,20 @@ DiskCacheOption = Annotated[
     ),
 ]
 
+EncodingOption = Annotated[
+    str | None,
+    Option("--encoding", metavar="NAME", help="The file's encoding, such as cp1252 or gb18030. By default Unicode."),
+]
+QuestionColumnOption = Annotated[
+    str | None, Option("--question-column", metavar="NAME", help="The column or field with the user's message.")
+]
+SystemColumnOption = Annotated[
+    str | None, Option("--system-column", metavar="NAME", help="The column or field with the system text.")
+]
+TextColumnOption = Annotated[
+    str | None, Option("--text-column", metavar="NAME", help="The column or field with raw text, in no chat format.")
+]
+
 MaxTokensOption = Annotated[
     int | None,
     Option("--max-tokens", metavar="N", help="The most tokens to generate: by default 4096 in chat, otherwise 256."),

@@ -10,16 +10,17 @@ from typer import Argument, BadParameter, Option
 from rwkv7.cli import options
 from rwkv7.cli.progress import TuneProgress
 from rwkv7.cli.terminal import notice
-from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
 
 if TYPE_CHECKING:
-    from rwkv7.tuning.examples import Example
     from rwkv7.tuning.trainer import History, Trainer
 
 
 def tune(
-    data: Annotated[Path, Argument(metavar="DATA", help='JSON Lines, each with "messages" or "text".')],
+    data: Annotated[
+        Path,
+        Argument(metavar="DATA", help="Conversations, questions with answers, or texts: JSON, CSV, TSV or plain text."),
+    ],
     output: Annotated[
         Path,
         Option("--output", metavar="FILE", help="Where the state goes, such as NAME.pth. NAME.loss.svg gets a plot."),
@@ -46,6 +47,16 @@ def tune(
         ),
     ] = None,
     seed: Annotated[int, Option("--seed", metavar="N", help="Decides the order, and what is held out.")] = 0,
+    encoding: options.EncodingOption = None,
+    question_column: options.QuestionColumnOption = None,
+    answer_column: Annotated[
+        str | None, Option("--answer-column", metavar="NAME", help="The column or field with the reply to learn.")
+    ] = None,
+    thought_column: Annotated[
+        str | None, Option("--thought-column", metavar="NAME", help="The column or field with the thought before it.")
+    ] = None,
+    system_column: options.SystemColumnOption = None,
+    text_column: options.TextColumnOption = None,
     model: options.ModelOption = None,
     template: options.TemplateOption = None,
     tokenizer: options.TokenizerOption = None,
@@ -55,7 +66,11 @@ def tune(
     """Train a starting state on examples, for serve's --state."""
     if not 0 < learning_rate < math.inf:
         raise BadParameter("it must be more than 0", param_hint="--learning-rate")
-    examples = _read_examples(data)
+    from rwkv7.cli.layouts import Columns
+    from rwkv7.cli.tune_input import read_examples
+
+    columns = Columns(question_column, answer_column, system_column, thought_column, text_column)
+    examples = read_examples(data, encoding, columns)  # before the slow import of torch
 
     from rwkv7.tuning.prepare import TuneOptions, open_trainer
 
@@ -76,19 +91,6 @@ def tune(
             _report(trainer.history, output, checked)
 
 
-def _read_examples(path: Path) -> list["Example"]:
-    from rwkv7.cli.batch_input import read_records
-    from rwkv7.tuning.examples import parse_example
-
-    examples = []
-    for line, fields in read_records(path, "text", "examples"):
-        try:
-            examples.append(parse_example(line.place, fields))
-        except RequestError as error:
-            raise line.error(error) from None
-    return examples
-
-
 def _train(trainer: "Trainer", holds_out: bool) -> None:
     try:
         with TuneProgress(trainer.steps) as progress:
@@ -96,7 +98,8 @@ def _train(trainer: "Trainer", holds_out: bool) -> None:
                 checked = next(reversed(history.checks.values())) if holds_out else None
                 progress.update(len(history.losses), history.losses[-1], checked)
     except KeyboardInterrupt:
-        if taken := len(trainer.history.losses):
+        taken = len(trainer.history.losses)
+        if taken:
             notice(f"Stopped after {taken:,} of {trainer.steps:,} steps. Checking the last state; Ctrl-C skips that.")
             with suppress(KeyboardInterrupt):
                 trainer.check()

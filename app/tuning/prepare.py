@@ -63,10 +63,8 @@ def open_trainer(
     source = open_model(model.model, model.tokenizer, str(device))
     template = TEMPLATES[options.template] if options.template else template_for(source.origin)
 
-    tokens, random = (
-        options.batch_tokens or (_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS),
-        Random(options.seed),
-    )
+    default_tokens = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
+    tokens, random = options.batch_tokens or default_tokens, Random(options.seed)
     groups = to_samples(examples, template, source.tokenizer, max(tokens, _GPU_TOKENS))
     training, held_out = hold_out(groups, options.held_out, random)
     one_pass = pack(training, tokens)

@@ -1,14 +1,16 @@
 """From examples to the tokens that the model reads and predicts.
 
-Serving renders a finished reply without the thought, real or empty, that it followed. So a reply is written after one
-prompt and read again after another, and each needs a sample of its own. A tuned state reads no token 0 first.
+In the history of a later turn, serving leaves out a reply's thought. So the tokens before one reply are not a prefix of
+those before the next, and each reply is a sample of its own. No sample starts with token 0, because serving reads none
+after a tuned state.
 """
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from rwkv7.chat.messages import Message, split_system
-from rwkv7.chat.template import END_OF_TURN, END_THINK, THINK, Template, clean
+from rwkv7.chat.template import END_OF_TURN, END_THINK, Template, clean, encode_chat
 from rwkv7.chat.tools import TAGGED
 from rwkv7.engine.errors import RequestError
 from rwkv7.engine.messages import END_OF_TEXT
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
 def to_samples(
     examples: Sequence[Example], template: Template, tokenizer: Tokenizer, longest: int
 ) -> list[list[Sample]]:
-    """Those of each example that has any. A sample reads at most `longest` tokens."""
+    """The samples, grouped by example. A sample reads at most `longest` tokens."""
     groups, cut = [], []
     for example in examples:
         if example.text:
@@ -42,32 +44,29 @@ def to_samples(
 
 
 def _replies(example: Example, template: Template, tokenizer: Tokenizer) -> Iterator[Sample]:
-    def encode(text: str) -> list[int]:
-        return [token for token in tokenizer.encode(text) if token != END_OF_TEXT]  # as `Reader.encode`
-
+    encode = partial(encode_chat, tokenizer)
     messages = example.messages
     system, rest = split_system(messages)
     history, read = encode(template.head(system or "", example.tools)), len(messages) - len(rest)
     for index in sorted(example.taught):
         history += [token for turn in template.turns(messages[read:index]) for token in encode(turn)]
         read = index
-        cue, reply = _cue_and_reply(messages[index], template)
-        prompt = history + encode(cue)
+        if messages[index].reasoning and not template.new_thought:
+            raise RequestError(
+                f"{example.place}: has a thought, which the {template.name} template has no place for. "
+                "Remove it, or use a G1 model."
+            )
+        opening, reply = _opening_and_reply(messages[index], template)
+        prompt = history + encode(opening)
         yield Sample(prompt + encode(reply + END_OF_TURN), len(prompt))
 
 
-def _cue_and_reply(message: Message, template: Template) -> tuple[str, str]:
+def _opening_and_reply(message: Message, template: Template) -> tuple[str, str]:
     """What serving ends its prompt with, and what the model should write after that."""
-    text, cue = clean(message), template.new_reply
+    text = clean(message)
     if not template.new_thought:
-        return cue.text, f" {text}"
+        return template.new_reply.text, f" {text}"
     text = ("\n" if text.startswith(TAGGED.opening) else " ") + text
-    if thought := _thought(message):
-        return template.new_thought.text, f">\n{thought}\n{END_THINK}>{text}"
-    return cue.text, cue.lead.literal + text
-
-
-def _thought(message: Message) -> str:
-    before, closed, _ = message.content.lstrip().partition(f"{END_THINK}>")
-    inline = before.removeprefix(f"{THINK}>") if closed and before.startswith(f"{THINK}>") else ""
-    return (message.reasoning or inline).replace("\r\n", "\n").strip()
+    if message.reasoning:
+        return template.new_thought.text, f">\n{message.reasoning}\n{END_THINK}>{text}"
+    return template.new_reply.text, f">{text}"

@@ -30,7 +30,7 @@ class History:
 
 
 class _Adam:
-    """torch.optim would import the compiler, which takes as long as a small run."""
+    """Adam's update direction. torch.optim would import the compiler, which takes as long as a small run."""
 
     def __init__(self, like: torch.Tensor) -> None:
         self._mean, self._square = torch.zeros_like(like), torch.zeros_like(like)
@@ -44,7 +44,7 @@ class _Adam:
 
 
 class Trainer:
-    """`keep` is given each state that has a lower loss on the `checked` batches than those before it."""
+    """Trains a state. `keep` is called with each state that has the lowest loss so far on the `checked` batches."""
 
     def __init__(
         self,
@@ -81,7 +81,8 @@ class Trainer:
     def check(self) -> None:
         """Measure the present state, unless that is done, and keep it if it is the best."""
         history, state = self.history, self._relative * self._units
-        if (step := len(history.losses)) in history.checks:
+        step = len(history.losses)
+        if step in history.checks:
             return
         loss = sum(self._objective.loss(batch, state) for batch in self._checked)
         loss /= sum(map(_predicted, self._checked))
@@ -93,7 +94,7 @@ class Trainer:
         history.checks[step] = loss
 
     def _rate(self, step: int) -> float:
-        """Up in a straight line, and down along a cosine."""
+        """The learning rate: a linear warm-up, then a cosine decay."""
         rising = min(step / (_WARM_UP * self.steps), 1)
         falling = (1 + math.cos(math.pi * (step - 1) / self.steps)) / 2
         return self._learning_rate * rising * (_LAST_RATE + (1 - _LAST_RATE) * falling)

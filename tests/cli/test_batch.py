@@ -8,6 +8,8 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
+from openai.types.chat import ChatCompletion
 from scripted_engine import ScriptedEngine
 from typer.testing import CliRunner
 
@@ -16,18 +18,19 @@ from rwkv7.chat.template import TEMPLATES
 from rwkv7.cli import app
 from rwkv7.cli.batch import run_in_order
 from rwkv7.cli.batch_input import Task
+from rwkv7.cli.records import Record
 from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.engine.options import EngineOptions
 from rwkv7.sessions.service import Service
 
 PROMPTS = "A river is\nThe café\nA dog is\n"
+OPTIONS = EngineOptions(model="demo", device="cpu", dtype="float32", max_batch=2)
+QUESTION = [{"role": "user", "content": "What is a river?"}]
 
 
 @pytest.fixture(scope="module")
 def service():
-    with closing(
-        Service.load(EngineOptions(model="demo", device="cpu", dtype="float32", max_batch=2), None)
-    ) as service:
+    with closing(Service.load(OPTIONS, None)) as service:
         yield service
 
 
@@ -62,16 +65,15 @@ def parsed(output):
 
 
 def test_each_result_is_that_of_its_prompt_alone(run, service):
-    question = [{"role": "user", "content": "What is a river?"}]
     lines = [
         {"id": "long", "prompt": "A river is", "max_tokens": 30.0, "ignore_eos": True, "messages": None},
-        {"messages": question, "max_tokens": 20, "temperature": 0, "text": "mine"},
+        {"messages": QUESTION, "max_tokens": 20, "temperature": 0, "text": "mine"},
         {"prompt": [5, 6, 7], "seed": 2, "top_p": None},
         *({"prompt": f"The {word}", "note": "\u2028\ud83d"} for word in ("dog", "café", "sun", "sea", "dog")),
     ]
     jobs = [
         service.complete(["A river is"], SamplingParams(max_tokens=30, seed=1, ignore_eos=True)),
-        service.chat(question, SamplingParams(max_tokens=20, temperature=0)),
+        service.chat(QUESTION, SamplingParams(max_tokens=20, temperature=0)),
         service.complete([[5, 6, 7]], SamplingParams(max_tokens=4, seed=2)),
         *(service.complete([line["prompt"]], SamplingParams(max_tokens=4, seed=1)) for line in lines[3:]),
     ]
@@ -104,9 +106,121 @@ def test_a_file_from_windows_gives_the_same_bytes(run):
         assert run(text.replace("\n", " \r\n\r\n").rstrip().encode("utf-16"), target=f"{number}.jsonl") == clean
 
 
+def test_questions_in_any_layout_are_answered_as_a_chat(run):
+    (expected,) = parsed(run(json_lines({"messages": QUESTION, "max_tokens": 9, "ignore_eos": True}), target=None))
+    turns = [{"from": "human", "value": "What is a river?"}, {"from": "gpt", "value": "Wet."}]
+    for text, source, options in [
+        ("ID;Question;Max tokens;ignore_eos\n7;What is a river?;9;TRUE\n", "in.csv", []),
+        ("Frage\tmax_tokens\nWhat is a river?\t9.0\n", "in.tsv", ["--question-column", "frage"]),
+        (json.dumps([{"instruction": "What is a river?", "output": "Wet.", "max_tokens": 9}]), "in.json", []),
+        (json_lines({"conversations": turns, "max_completion_tokens": 9}), "in.jsonl", []),
+    ]:
+        (result,) = parsed(run(text, *options, source=source, target=None))
+        assert (result["text"], result["prompt_tokens"]) == (expected["text"], expected["prompt_tokens"]), source
+
+
+def test_a_line_takes_the_fields_of_http(run):
+    tools = [{"type": "function", "function": {"name": "clock", "parameters": {"type": "object", "properties": {}}}}]
+    colour = {"type": "json_schema", "json_schema": {"name": "colour", "schema": {"enum": ["red"]}}}
+    lines = [
+        {
+            "messages": QUESTION,
+            "tools": tools,
+            "tool_choice": "required",
+            "parallel_tool_calls": False,
+            "max_tokens": 60,
+        },
+        {"messages": QUESTION, "response_format": colour, "max_tokens": 20},
+        {"prompt": "A river is", "n": 2, "logit_bias": {"70": 100}, "return_token_ids": True},
+        {"prompt": "A river is", "logprobs": 1, "echo": True},
+    ]
+    called, formatted, biased, echoed = parsed(run(json_lines(*lines)))
+    assert called["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "clock"
+    assert json.loads(formatted["text"]) == "red"
+    assert ([choice["token_ids"] for choice in biased["choices"]], biased["completion_tokens"]) == ([[70] * 4] * 2, 8)
+    assert echoed["choices"][0]["text"] == "A river is" + echoed["text"] and echoed["choices"][0]["logprobs"]
+
+
+def test_a_line_names_a_tuned_state(tmp_path):
+    wkv = 100 * torch.randn(6, 4, 64, 64, generator=torch.Generator().manual_seed(0))
+    torch.save({f"blocks.{layer}.att.time_state": state for layer, state in enumerate(wkv)}, tmp_path / "state.pth")
+    lines = [{"prompt": "A river is"} | named for named in ({}, {"state": "odd"}, {"model": "odd"})]
+    (tmp_path / "in.jsonl").write_text(json_lines(*lines))
+    given = ["--input", tmp_path / "in.jsonl", "--state", f"odd={tmp_path / 'state.pth'}", "--max-batch", 2]
+    given += ["--model", "demo", "--device", "cpu", "--temperature", 0, "--max-tokens", 4]
+    result = CliRunner().invoke(app, ["generate", *map(str, given)], catch_exceptions=False)
+    plain, as_state, as_model = (line["text"] for line in parsed(result.stdout_bytes))
+    assert plain != as_state == as_model
+
+
+def openai_batch(*requests):
+    lines = ({"method": "POST", "url": url, "body": body} for url, body in requests)
+    return json_lines(*({"custom_id": f"q{n}"} | line for n, line in enumerate(lines)))
+
+
+def test_openais_batch_file_gives_openais_output_with_an_error_for_each_bad_line(run):
+    chat = {"model": "gpt-4o-mini", "messages": QUESTION, "max_completion_tokens": 20, "temperature": 0}
+    text = openai_batch(
+        ("/v1/chat/completions", chat),
+        ("/v1/chat/completions", chat | {"top_p": 2}),
+        ("/v1/embeddings", {"input": "a"}),
+        ("/v1/completions", {"prompt": [10**6]}),
+        ("/v1/completions", {"prompt": "A river is"}),
+        ("/v1/responses", {"input": "What is a river?"}),
+    )
+    lines = parsed(run(text))
+    assert all(line.keys() == {"id", "custom_id", "response", "error"} for line in lines)
+    assert [line["custom_id"] for line in lines] == [f"q{n}" for n in range(6)]
+    assert [line["response"]["status_code"] for line in lines] == [200, 400, 400, 400, 200, 200]
+    assert [line["error"] is None for line in lines] == [True, False, False, False, True, True]
+    bodies = [line["response"]["body"] for line in lines]
+    assert "stream of water" in ChatCompletion.model_validate(bodies[0]).choices[0].message.content
+    assert [body["error"]["param"] for body in bodies[1:4]] == ["top_p", "url", "prompt"]
+    assert [body["object"] for body in bodies[4:]] == ["text_completion", "response"]
+
+
+def test_openais_output_is_resumed_only_for_the_same_run(run):
+    text = openai_batch(*(("/v1/completions", {"prompt": prompt}) for prompt in PROMPTS.splitlines()))
+    first, second, _ = run(text).splitlines(keepends=True)
+    Path("out.jsonl").write_bytes(first + second[:-9])
+    resumed = run(text)
+    assert resumed.startswith(first) and [line["custom_id"] for line in parsed(resumed)] == ["q0", "q1", "q2"]
+    with pytest.raises(RequestError, match="other input"):
+        run(text.replace("river", "lake"))
+    with pytest.raises(RequestError, match="other options"):
+        run(text, "--seed", "2")
+    with pytest.raises(RequestError, match=r"line 2: custom_id 'q0' is also that of in\.txt, line 1"):
+        run(text.replace("q1", "q0"))
+    Path("out.jsonl").write_bytes(first.replace(b'"req_', b'"req_0'))
+    with pytest.raises(RequestError, match="other weights"):
+        run(text)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no file modes")
+def test_the_output_is_private_but_a_refused_file_keeps_its_mode(run):
+    run(PROMPTS)
+    assert Path("out.jsonl").stat().st_mode & 0o077 == 0
+    Path("out.jsonl").chmod(0o644)
+    with pytest.raises(RequestError, match="other input"):
+        run("Another")
+    assert Path("out.jsonl").stat().st_mode & 0o777 == 0o644
+    run(PROMPTS)
+    assert Path("out.jsonl").stat().st_mode & 0o077 == 0
+
+
+def run_scripted(engine, prompts, window):
+    service = Service(engine, TEMPLATES["g1"])
+    tasks = [Task(Record(f"line {n}", {"prompt": prompt}), None) for n, prompt in enumerate(prompts, start=1)]
+
+    def prepare(task):
+        return service.complete([task.record.fields["prompt"]], SamplingParams()), None
+
+    return [answer.replies[0].text for answer in run_in_order(tasks, prepare, window, lambda outcome: None)]
+
+
 def test_a_long_reply_holds_up_no_other_prompt():
     engine = ScriptedEngine()
-    tasks = [Task(f"line {number}", {}, SamplingParams(), prompt=str(number)) for number in range(20)]
+    prompts = list(map(str, range(20)))
     open_counts = []
 
     def answer():
@@ -118,14 +232,12 @@ def test_a_long_reply_holds_up_no_other_prompt():
         engine.send(slow, 0, "0", "stop")
 
     threading.Thread(target=answer, daemon=True).start()
-    replies = run_in_order(Service(engine, TEMPLATES["g1"]), tasks, 3, lambda reply: None)
-    assert [reply.text for reply in replies] == [task.prompt for task in tasks]
+    assert run_scripted(engine, prompts, 3) == prompts
     assert max(open_counts) <= 3
 
 
 def test_a_failed_request_is_named_and_the_others_are_cancelled():
     engine = ScriptedEngine()
-    tasks = [Task(f"line {number}", {}, SamplingParams(), prompt="a") for number in (1, 2)]
 
     def fail():
         engine.held.get(timeout=30)
@@ -133,7 +245,7 @@ def test_a_failed_request_is_named_and_the_others_are_cancelled():
 
     threading.Thread(target=fail, daemon=True).start()
     with pytest.raises(EngineError, match="line 2: not finite"):
-        list(run_in_order(Service(engine, TEMPLATES["g1"]), tasks, 2, lambda reply: None))
+        run_scripted(engine, ["a", "a"], 2)
     assert engine.cancelled.qsize() == 2
 
 
@@ -208,10 +320,13 @@ def test_an_output_that_cannot_be_written(run):
         ("[" * 100_000, "nested too deeply"),
         ('{"prompt": "a", "top_p": Infinity}', "no Infinity"),
         ('"a"', "not a JSON object"),
-        ('{"Prompt": "a"}', r"needs \"prompt\" or \"messages\".*'Prompt'"),
-        ('{"prompt": "a", "messages": []}', "both"),
-        ('{"prompt": ["a", "b"]}', "one string"),
-        ('{"prompt": 7}', "one string"),
+        ('{"promt": "a"}', "no prompt.*'promt'.*--text-column"),
+        ('{"prompt": "a", "messages": [{"role": "user", "content": "a"}]}', "both"),
+        ('{"prompt": 7}', "must be a string"),
+        ('{"prompt": "a", "system": "b"}', "--chat"),
+        ('{"prompt": "a", "reasoning_effort": "high"}', "reasoning_effort needs a chat"),
+        ('{"question": "a", "suffix": "b"}', "suffix needs a prompt"),
+        ('{"prompt": "a", "state": "Ohio"}', "--state"),
         ('{"messages": [{"role": "robot", "content": "a"}]}', r"messages\[0\].role"),
         ('{"prompt": "a", "top_p": 2}', "top_p"),
         ('{"prompt": "a", "session_id": "ada"}', "only over HTTP"),
@@ -225,11 +340,11 @@ def test_a_bad_line_is_reported_before_the_model_loads(run, loads, line, cause):
 
 
 def test_near_misses_are_not_run_as_plain_text(run):
-    for text, source in (("{'prompt': 'a'}", "in.txt"), ('[{"prompt": "a"}]', "in.txt"), ("a", "in.jsonl")):
+    for text, source in (("{'prompt': 'a'}", "in.txt"), ('[{"prompt": "a"},]', "in.txt"), ("a", "in.jsonl")):
         with pytest.raises(RequestError, match=r"line 1: not .*JSON"):
             run(text, source=source)
-    with pytest.raises(RequestError, match="is a table"):
-        run("id,prompt\n1,a\n", source="in.CSV")
+    with pytest.raises(RequestError, match="not a text file"):
+        run("PK", source="in.XLSX")
     with pytest.raises(RequestError, match="holds no prompts"):
         run("\ufeff\r\n")
 

@@ -4,7 +4,7 @@ import codecs
 
 import pytest
 
-from rwkv7.cli.lines import read_lines, read_text
+from rwkv7.cli.lines import read_text, split_lines
 from rwkv7.engine.errors import RequestError
 
 LINES = ["café", "河 \u2028\x0c\x85 is one line", "🙂"]
@@ -25,6 +25,10 @@ SAME_LINES = {
     "blank lines and spaces": ("\n" + TEXT.replace("\n", " \t\n\n \xa0\n ")).encode(),
     "joined by cat": b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES),
 }
+
+
+def read_lines(path):
+    return split_lines(read_text(path))
 
 
 @pytest.fixture

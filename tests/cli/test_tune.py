@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from rwkv7 import LLM, SamplingParams
 from rwkv7.model.training.objective import Objective
 from rwkv7.weights.checkpoint import open_checkpoint
+from rwkv7.weights.errors import LoadError
 from rwkv7.weights.source import open_model
 from rwkv7.weights.tuned import load_tuned_states
 
@@ -109,16 +110,42 @@ def test_a_file_as_windows_or_pandas_saves_it_gives_the_same_state_in_either_for
     assert torch.equal(load_file("other.st")["blocks.0.att.time_state"], expected[0].mT)
 
 
+def test_a_table_gives_the_state_that_its_conversations_give(tune, run, model):
+    tune(data=LINES[:1])
+    Path("table.csv").write_bytes("Frage;Antwort\r\nHi;Héllo\r\n".encode("cp1252"))
+    reading = ["--encoding", "cp1252", "--question-column", "Frage", "--answer-column", "Antwort"]
+    run("tune", "table.csv", *reading, "--model", model, "--device", "cpu", "--output", "table.pth", "--steps", 2)
+    assert torch.equal(read_state("table.pth", model), read_state("state.pth", model))
+
+
+def test_a_state_is_refused_for_other_weights_unless_allowed(tune):
+    tune()
+    other = write_random_model("other.pth", layers=1, width=64, seed=1)
+    options = {"device": "cpu", "max_batch": 1, "states": {"a": "state.pth"}}
+    with pytest.raises(LoadError, match="tuned for other weights, those of 'model'"):
+        LLM(other, **options)
+    LLM(other, **options, allow_state_mismatch=True).close()
+
+
+def test_a_merged_state_answers_as_the_same_state_does_by_name(tune, model):
+    tune(steps=5)
+    torch.save(torch.load(model) | torch.load("state.pth"), "merged.pth")
+    with LLM(model, device="cpu", max_batch=1, states={"a": "state.pth"}) as llm:
+        plain, named = (llm.generate("one", GREEDY, state=state).token_ids for state in (None, "a"))
+    with LLM("merged.pth", device="cpu", max_batch=1) as llm:
+        assert llm.generate("one", GREEDY).token_ids == named != plain
+
+
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
         ('{"text": "cut off', "not valid JSON"),
-        ('{"instruction": "a", "output": "b"}', "has values only for ['instruction', 'output']"),
+        ('{"instruction": "a", "result": "b"}', "has values for ['instruction', 'result']"),
         ('{"text": 7}', "text must be a string"),
         (json.dumps(CHAT | {"text": "a"}), "keep one"),
-        (json.dumps(CHAT | {"system": "a"}), '"system" would be ignored'),
+        (json.dumps({"text": "a", "system": "a"}), "system text would be ignored"),
         (json.dumps({"messages": CHAT["messages"][:1]}), "no assistant message"),
-        ('{"messages": [{"role": "gpt", "content": "a"}]}', "messages[0].role must be"),
+        ('{"messages": [{"role": "robot", "content": "a"}]}', "messages[0].role must be"),
         ('{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "weight must be 0 or 1"),
     ],
 )

@@ -16,7 +16,7 @@ from rwkv7.model.training.objective import Sample
 from rwkv7.sessions.context import Context
 from rwkv7.sessions.service import Service
 from rwkv7.tuning.batches import endless, hold_out, pack
-from rwkv7.tuning.examples import parse_example
+from rwkv7.tuning.examples import Example, parse_conversation
 from rwkv7.tuning.samples import to_samples
 from rwkv7.weights.tokenizer import ByteTokenizer
 
@@ -48,8 +48,16 @@ WRITTEN = {
 }
 
 
+def without_thoughts(messages):
+    plain = {7: "Noon.\n\nExactly.", 9: "Welcome."}
+    return [{"role": "assistant", "content": plain[i]} if i in plain else each for i, each in enumerate(messages)]
+
+
 def samples_of(fields, template="g1", tokenizer=None, longest=4096):
-    example = parse_example("line 1", fields)
+    if "text" in fields:
+        example = Example("line 1", fields["text"])
+    else:
+        example = parse_conversation("line 1", fields["messages"], fields.get("tools"))
     return to_samples([example], TEMPLATES[template], tokenizer or ByteTokenizer(), longest)[0]
 
 
@@ -66,10 +74,16 @@ def test_each_reply_follows_the_prompt_that_serving_would_give(tmp_path, monkeyp
             job = service.chat(MESSAGES[:index], SamplingParams(), Context(state="tuned"), chat)
             job.start(lambda: None, streaming=False)
 
-    samples = samples_of({"messages": MESSAGES, "tools": TOOLS}, template, tokenizer)
+    messages = MESSAGES if template == "g1" else without_thoughts(MESSAGES)
+    samples = samples_of({"messages": messages, "tools": TOOLS}, template, tokenizer)
     assert [sample.tokens[: sample.given] for sample in samples] == list(map(list, prompts))
     written = [tokenizer.decode(sample.tokens[sample.given :]) for sample in samples]
     assert written == [f"{text}\n\nUser:" for text in WRITTEN[template]]
+
+
+def test_a_thought_is_refused_where_the_template_has_none():
+    with pytest.raises(RequestError, match="line 1: has a thought"):
+        samples_of({"messages": MESSAGES}, "world")
 
 
 def test_a_reply_of_weight_zero_is_only_read():
