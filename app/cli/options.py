@@ -37,8 +37,9 @@ ModelOption = Annotated[
         "--model",
         envvar="RWKV7_MODEL",
         metavar="MODEL",
-        help="A file, a folder, owner/repo, owner/repo/file, owner/repo/folder, a size (0.1b to 13.3b), demo, "
-        "or synthetic:1.5B. By default 1.5b on a GPU and 0.4b on a CPU.",
+        help="A file (.pth, .safetensors, .gguf), a folder, owner/repo, owner/repo/file, owner/repo/folder, "
+        "owner/repo:Q4_K_M, a size (0.1b to 13.3b), demo, or synthetic:1.5B. "
+        "By default 1.5b on a GPU and 0.4b on a CPU.",
     ),
 ]
 TemplateOption = Annotated[
@@ -81,8 +82,8 @@ QuantizeOption = Annotated[
     Option(
         "--quantize",
         envvar="RWKV7_QUANTIZE",
-        metavar="int8|w8a8|fp8",
-        help="Eight-bit weights, in half the memory. w8a8 and fp8 also speed up a GPU's prompts and large batches.",
+        metavar="int8|int6|int4|w8a8|fp8",
+        help="Weights of eight, six or four bits. w8a8 and fp8 also speed up a GPU's prompts and large batches.",
     ),
 ]
 MaxBatchOption = Annotated[

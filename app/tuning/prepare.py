@@ -89,7 +89,7 @@ def open_trainer(
 
 
 def _choose_backend(shape: ModelShape, device: torch.device, format: Format) -> Backend:
-    # A CPU has no quick way to multiply by fp16 weights from the other side, as a backward pass does.
+    # A backward pass multiplies by the transposed weights, which is slow in fp16 on a CPU.
     backend = choose_backend(shape, device, FLOAT32 if device.type == "cpu" else format, torch.float32)
     weights, free = backend.format.weight_bytes(shape), free_memory(device)
     if weights > free:
