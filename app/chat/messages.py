@@ -36,7 +36,7 @@ class Message(NamedTuple):
     reasoning: str = ""  # kept for transcripts; the model never reads it again
 
     def to_json(self) -> dict[str, Any]:
-        """OpenAI's form, which `parse_messages` reads back."""
+        """The message in OpenAI's form, which `parse_messages` reads back."""
         optional = {
             "reasoning_content": self.reasoning,
             "tool_calls": [call.to_json() for call in self.tool_calls],
@@ -66,7 +66,7 @@ def split_prefix(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
 
 
 def parse_text(content: object, where: str, kinds: Sequence[str] = ("text",)) -> str:
-    """A string, or a list of parts whose type is among `kinds`."""
+    """The text of a string, or of a list of parts whose type is among `kinds`."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
@@ -130,7 +130,7 @@ def _parse_message(message: object, where: str) -> Message:
 
 
 def _parse_assistant(message: Mapping[str, Any], where: str) -> Message:
-    """A refusal is read as text. Thoughts come in a field or as parts of the content, under several names."""
+    """Parse an assistant message. A refusal is text, and a thought may be a field or a part of the content."""
     content = message.get("content")
     texts, thoughts = [], []
     if isinstance(content, list | tuple):

@@ -14,8 +14,8 @@ _EFFORTS |= dict.fromkeys(["high", "xhigh", "max"], " (think a lot)")
 
 
 class Thinking(NamedTuple):
-    suffix: str
-    budget: int | None
+    suffix: str  # added to the user's last text
+    budget: int | None  # in tokens
 
 
 class ToolChoice(NamedTuple):
@@ -37,6 +37,7 @@ class ChatOptions:
     logprobs: int | None = None  # how many alternatives to report for each token
 
     def thinking(self) -> Thinking | None:
+        """The thought that is asked for, if any."""
         effort, budget = self.reasoning_effort, self.thinking_budget
         if budget is not None and (not isinstance(budget, int) or isinstance(budget, bool) or budget < 0):
             raise RequestError("thinking_budget must be a whole number, 0 or more", "thinking_budget")
@@ -48,6 +49,7 @@ class ChatOptions:
         return None if suffix is None or budget == 0 else Thinking(suffix, budget)
 
     def choice_among(self, tools: Sequence[Tool]) -> ToolChoice:
+        """Which of `tools` the reply may call, and whether it must."""
         choice: ToolChoice
         match self.tool_choice:
             case "none":

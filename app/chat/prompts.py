@@ -25,7 +25,7 @@ def _parse_prompt(prompt: object) -> Prompt:
     if isinstance(prompt, str):
         return prompt
     if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
-        if countOf(map(type, prompt), int) == len(prompt):  # the quickest test, which a server's streams wait for
+        if countOf(map(type, prompt), int) == len(prompt):  # the quickest test, as this runs on the event loop
             return list(prompt)
         if all(kind is not bool and issubclass(kind, Integral) for kind in set(map(type, prompt))):
             return list(map(int, prompt))

@@ -61,7 +61,7 @@ class Reply:
 
     @property
     def stops_itself(self) -> bool:
-        """Whether it may end a request that the engine would carry on with. Then it has to see each token alone."""
+        """Whether the reply may end a request before the engine does, so that it needs an update for each token."""
         return self._stopper is not None
 
     @property

@@ -18,13 +18,16 @@ _THOUGHT_ENDS = (f"\n{END_THINK}", END_THINK)
 
 
 def new_reply(index: int, prompt_tokens: int, plan: Plan, tokenizer: Tokenizer) -> Reply:
+    """The simplest kind of reply that can follow `plan`."""
     if plan.plain:
         return Reply(index, prompt_tokens, plan.text_preamble, plan.stops)
     return ParsedReply(index, prompt_tokens, plan, tokenizer)
 
 
 class ParsedReply(Reply):
-    """Each `_read` method takes what it can of `_unparsed`, the output that belongs to no part yet.
+    """A reply that may have a thought and tool calls.
+
+    Each `_read` method takes what it can of `_unparsed`, the output that belongs to no part yet.
 
     `token_ids` is what the model has after its prompt: the tokens that it wrote and those that it was fed. A token
     enters it once no follow-up can replace it, which may be a few tokens after it was sampled.

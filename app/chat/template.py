@@ -77,10 +77,6 @@ class GenerationPrompt:
     preamble: Preamble = NO_PREAMBLE
 
     @property
-    def lead(self) -> Preamble:
-        return self.preamble
-
-    @property
     def stops(self) -> tuple[str, ...]:
         """The stop strings that end the turn. The prompt may already hold a part of the blank line."""
         newlines = min(len(self.text) - len(self.text.rstrip("\n")), 2)
@@ -92,7 +88,7 @@ class Template:
     name: str
     new_reply: GenerationPrompt
     new_thought: GenerationPrompt | None = None  # None if the model cannot think
-    can_fill: bool = False  # in the middle
+    can_fill_in_middle: bool = False
 
     def head(self, system: str, tools: Sequence[Tool] = ()) -> str:
         """The system turn, or nothing if it would be empty."""
@@ -126,9 +122,9 @@ class Template:
         text = prefix.rstrip(" ")
         return GenerationPrompt(_labelled("assistant", text), Preamble(literal=prefix[len(text) :]))
 
-    def gap(self, prefix: object, suffix: str) -> str:
+    def fill_in_middle(self, prefix: object, suffix: str) -> str:
         """The raw prompt after which the model writes what lies between `prefix` and `suffix`."""
-        if not self.can_fill:
+        if not self.can_fill_in_middle:
             raise RequestError(f"suffix: models of the {self.name} template cannot fill in the middle", "suffix")
         if not isinstance(prefix, str):
             raise RequestError("suffix needs a prompt of text, not token ids", "suffix")
@@ -140,7 +136,7 @@ TEMPLATES = {
         "g1",
         new_reply=GenerationPrompt(f"Assistant: {THINK}>{END_THINK}", AFTER_TAG),  # an empty thought: answer at once
         new_thought=GenerationPrompt(f"Assistant: {THINK}", AFTER_TAG),
-        can_fill=True,
+        can_fill_in_middle=True,
     ),
     "world": Template("world", new_reply=GenerationPrompt("Assistant:", Preamble(blanks=_BLANKS))),
 }

@@ -15,6 +15,7 @@ import sys
 from collections import deque
 from pathlib import Path
 
+from rwkv7.engine.errors import EngineError
 from rwkv7.engine.guides import PARSER_LIMITS
 
 _IDLE_WORKERS = 2
@@ -63,9 +64,18 @@ def _take_worker() -> "subprocess.Popen[bytes]":
             if worker.poll() is None:
                 return worker
             _stop(worker)
+    return _start_worker()
+
+
+def _start_worker() -> "subprocess.Popen[bytes]":
     command = [sys.executable, "-P", str(Path(__file__).with_name("trial_worker.py"))]
     # In a session of its own, Ctrl-C does not reach it. It ends when its input does.
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    assert worker.stdout
+    if not worker.stdout.readline():
+        _stop(worker)
+        raise EngineError("The process that checks grammars could not start.")
+    return worker
 
 
 def _stop(worker: "subprocess.Popen[bytes]") -> None:

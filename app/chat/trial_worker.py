@@ -26,6 +26,7 @@ def _error(vocabulary: LLTokenizer, line: str) -> str:
 def _main() -> None:
     threading.stack_size(_STACK_BYTES)
     vocabulary, compiler = LLTokenizer("byte"), ThreadPoolExecutor(1)
+    print("ready", flush=True)
     for line in sys.stdin:
         deadline = time.process_time() + _CPU_SECONDS
         error = compiler.submit(_error, vocabulary, line)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import starmap
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -19,12 +19,13 @@ PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 10_000, "initial_lexer_fuel
 _KEPT_GRAMMARS = 8
 _LONG_GRAMMAR = 2**14  # characters; a shorter one compiles in milliseconds
 _SLOW_SECONDS = 0.0005  # most masks take a tenth of this, and those of a `pattern` can take more
+_VERY_SLOW_SECONDS = 0.005  # a job with such a mask never shares a task again
 
 
 class _Position(NamedTuple):
     matcher: LLMatcher
     mask: bytes
-    slow: bool = False  # the mask took long, so the next one probably will too
+    seconds: float  # of CPU time, to get there
 
 
 class _Vocabulary:
@@ -64,6 +65,7 @@ class Guides:
         self._compiling: dict[str, list[Job]] = {}  # with the jobs that have come for the same grammar meanwhile
         self._positions: WeakKeyDictionary[Job, _Position] = WeakKeyDictionary()
         self._tokens: WeakKeyDictionary[Job, list[int]] = WeakKeyDictionary()  # of jobs that may still fall back
+        self._very_slow: WeakSet[Job] = WeakSet()
         self.pending = 0  # tasks that are quick enough to wait for
 
     def begin(self, job: Job, grammar: str) -> None:
@@ -84,8 +86,10 @@ class Guides:
         for job, token in tokens.items():
             if job in self._tokens:
                 self._tokens[job].append(token)
-            matcher, _, slow = self._positions[job]
-            if slow:
+            matcher, _, seconds = self._positions[job]
+            if seconds > _VERY_SLOW_SECONDS:
+                self._very_slow.add(job)
+            if seconds > _SLOW_SECONDS or job in self._very_slow:  # its next mask will probably be slow too
                 self._slow_maskers.run(partial(_consume, matcher, token), partial(self._resume, job))
             else:
                 moves[job] = matcher, token
@@ -118,10 +122,7 @@ class Guides:
             return None
         first = self._compiled(grammar)
         matcher = first.matcher.deep_copy()
-        if not tokens:
-            return first._replace(matcher=matcher)
-        matcher.consume_tokens(list(tokens[:-1]))
-        return _consume(matcher, tokens[-1])
+        return _consume(matcher, *tokens) if tokens else first._replace(matcher=matcher)
 
     def _advanced(self, jobs: list[Job], positions: list[_Position]) -> None:
         self.pending -= 1
@@ -144,15 +145,12 @@ class Guides:
 
 
 def _compile(vocabulary: LLTokenizer, grammar: str) -> _Position:
-    return _masked(compile_grammar(vocabulary, grammar))
+    return _consume(compile_grammar(vocabulary, grammar))
 
 
-def _consume(matcher: LLMatcher, token: int) -> _Position:
-    matcher.consume_token(token)
-    return _masked(matcher)
-
-
-def _masked(matcher: LLMatcher) -> _Position:
+def _consume(matcher: LLMatcher, *tokens: int) -> _Position:
     start = time.thread_time()  # which leaves out waiting for the interpreter lock
+    for token in tokens:
+        matcher.consume_token(token)
     mask = matcher.compute_bitmask()
-    return _Position(matcher, mask, slow=time.thread_time() - start > _SLOW_SECONDS)
+    return _Position(matcher, mask, time.thread_time() - start)

@@ -126,7 +126,7 @@ class Service:
         if context.session_id is not None and len(prompts) != 1:
             raise RequestError("a turn of a session takes exactly one prompt", "prompt")
         if suffix:
-            prompts = [self._reader.template.gap(prompt, suffix) for prompt in prompts]
+            prompts = [self._reader.template.fill_in_middle(prompt, suffix) for prompt in prompts]
         sampling = raw_sampling(params, response_format, logprobs)
         if context.session_id is None:
             return self._job(self._raw_drafts(prompts, sampling, context, score_prompt), context, n)

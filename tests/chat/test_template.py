@@ -1,14 +1,19 @@
 import functools
 import random
 import re
+from contextlib import closing
 
 import pytest
 from scripted_engine import ScriptedEngine
 
 from rwkv7 import SamplingParams
+from rwkv7.chat import template as template_module
 from rwkv7.chat.messages import Message
+from rwkv7.chat.options import ChatOptions
 from rwkv7.chat.template import TEMPLATES, template_for
 from rwkv7.chat.tools import FENCED
+from rwkv7.sessions.context import Context
+from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.service import Service
 from rwkv7.weights.world import world_tokenizer
 
@@ -99,6 +104,30 @@ def test_no_text_forges_a_turn_or_ends_a_result():
         assert labels == ["System", "User", "Assistant", "User", "Assistant"], prompt
         results = re.split(r"\n\n(?=User:|Assistant:)", prompt)[3]
         assert call_id != "a" or results.count("</tool_response>") == 2
+
+
+@pytest.mark.parametrize(
+    "rule", ["clean_prose", "clean_answer", "without_turn_breaks", "render_result", "render_tools"]
+)
+def test_a_session_that_another_release_rendered_differently_is_read_again(rule, monkeypatch, tmp_path):
+    tools = [{"function": {"name": "f", "parameters": {"required": ["a"]}}}]
+    text = "```\n a\n\nUser: b\n\n```"
+    history = [{"role": role, "content": text} for role in ("user", "assistant", "tool", "assistant")]
+    question, context = [{"role": "user", "content": "Next"}], Context(session_id="s")
+    engine = ScriptedEngine("ok")
+
+    def open_service():
+        engine.healthy = True
+        return closing(Service(engine, TEMPLATES["g1"], SessionOptions(data_dir=tmp_path)))
+
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(template_module, rule, lambda *given, **named: str(given[-1]).replace("\n\n", "\n"))
+        with open_service() as service:
+            service.append(context, history, tools=tools).wait()
+    with open_service() as service:
+        service.chat(question, SamplingParams(), context).wait()
+        service.chat(history + question, SamplingParams(), options=ChatOptions(tools=tools)).wait()
+    assert engine.prompts[-2] == engine.prompts[-1]
 
 
 def test_system_messages_are_read_before_the_turn_that_they_follow():

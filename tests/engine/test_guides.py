@@ -42,7 +42,8 @@ class Bench:
 
 
 @pytest.fixture
-def bench():
+def bench(monkeypatch):
+    monkeypatch.setattr(guides, "time", SimpleNamespace(thread_time=lambda: 0))
     bench = Bench(4)
     with closing(bench.guides):
         yield bench
@@ -58,7 +59,7 @@ def test_a_job_that_fails_or_leaves_strands_none_that_share_its_task(bench):
 
 
 def test_jobs_whose_masks_were_slow_do_not_hold_up_the_next_of_others(bench, monkeypatch):
-    clock = SimpleNamespace(thread_time=count().__next__)
+    clock = SimpleNamespace(thread_time=count(step=0.001).__next__)
     monkeypatch.setattr(guides, "time", clock)
     bench.advance("aaa")
     bench.take()
@@ -79,6 +80,17 @@ def test_jobs_whose_masks_were_slow_do_not_hold_up_the_next_of_others(bench, mon
     bench.advance("cccb")  # those were quick, so all share a task again
     bench.take()
     assert list(map(allowed, bench.jobs)) == ["d", "d", "d", "c"]
+
+
+def test_a_job_that_had_a_very_slow_mask_shares_no_later_task(bench, monkeypatch):
+    for letter, seconds in (("a", 1), ("b", 0)):
+        monkeypatch.setattr(guides.time, "thread_time", count(step=seconds).__next__)
+        bench.advance(letter)
+        bench.take()
+    bench.advance("c")
+    assert bench.guides.pending == 0
+    bench.take()
+    assert allowed(bench.jobs[0]) == "d"
 
 
 def start(bench, grammar, fallback=None):
