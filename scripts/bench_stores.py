@@ -22,7 +22,6 @@ import valkey
 from rwkv7.chat.messages import Message
 from rwkv7.chat.recorded import record
 from rwkv7.chat.reply import Reply
-from rwkv7.chat.template import Lead
 from rwkv7.engine.messages import Snapshot, Update
 from rwkv7.engine.s3_process import S3Process
 from rwkv7.engine.state_file import StoredState
@@ -50,7 +49,7 @@ def timed(name: str, work: Callable[[Any], object], items: Sequence[Any], thread
 def new_turn(keyed: bool) -> tuple[Turn, Receipt | None]:
     """A turn, and the receipt that goes in its session."""
     question, answer = ("".join(random.choices(string.ascii_letters, k=n * CHARACTERS)) for n in (QUESTION, ANSWER))
-    reply = Reply(0, 10_000, Lead())
+    reply = Reply(0, 10_000)
     reply.add(Update(0, 1000, answer, "length", earlier=random.choices(range(65_530), k=ANSWER - 1)))
     receipt = Receipt(secrets.token_hex(16), record(reply), secrets.token_hex(16) if keyed else None)
     messages = [Message("user", question).to_json(), reply.message().to_json()]

@@ -67,7 +67,7 @@ def _schema_rule(text: str) -> str:
     _check_length(text, MAX_SCHEMA_LENGTH)
     schema = json.loads(text)
     if simplify(schema).too_large:
-        raise ValueError("it has too many properties, alternatives, patterns, levels or different $ref")
+        raise ValueError("it has too many properties, alternatives or patterns")
     rule = json_rule(without_idle_keywords(schema))
     _compile(f"start: {rule}")
     return rule

@@ -53,7 +53,7 @@ _TYPE_NAMES = {dict: "object", list: "array", str: "string", int: "integer", boo
 class Simplified(NamedTuple):
     schema: Schema
     exact: bool  # it allows no further values, given that the branches of each `oneOf` exclude each other
-    too_large: bool  # parts of it were left open for their size
+    too_large: bool  # parts of it were left open to stay within MAX_COST
     cost: int
 
 
@@ -97,7 +97,6 @@ class _Simplifier:
     def _node(self, given: object, path: _Path) -> Schema:
         schema = constraints(given)
         if path.depth > _MAX_DEPTH or not self._afford(1):
-            self._too_large = True
             return self._relaxed()
         if "$ref" in schema:
             return self._reference(str(schema.pop("$ref")), schema, path)
@@ -126,7 +125,6 @@ class _Simplifier:
             return self._node(siblings, path.deeper()) if siblings else self._relaxed()
         if reference not in self._references:
             if len(self._references) == _MAX_DEFINITIONS:
-                self._too_large = True
                 return self._relaxed()
             self._references.append(reference)
         return {"$ref": f"#/$defs/{self._references.index(reference)}"}

@@ -64,7 +64,6 @@ class Preamble:
         return text, None if text else replace(self, literal=literal)
 
 
-Lead = Preamble
 NO_PREAMBLE = Preamble()
 AFTER_TAG = Preamble(">", _BLANKS)
 

@@ -31,7 +31,7 @@ def compile_error(grammar: str) -> str:
     line = json.dumps([grammar, PARSER_LIMITS]).encode() + b"\n"
     result = _result_for(hashlib.sha256(line).digest())
     if not result:
-        error = _ask_worker(line)
+        error = _ask_worker(line).replace("<non-verbose/>", "").replace("NoExtensionBias", "no text fits it")
         found = _ERROR.fullmatch(error)
         result.append(" ".join((found[1] if found else error).split())[:300])
     return result[0]

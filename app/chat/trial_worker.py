@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 _CPU_SECONDS = 1.0  # not those of the clock, so that a busy machine refuses no more than an idle one
-_STACK_BYTES = 2**22  # half of what the engine's threads have on Linux
+_STACK_BYTES = 2**23  # half of what the engine's threads have
 
 
 def _error(vocabulary: LLTokenizer, line: str) -> str:

@@ -1,5 +1,6 @@
 """Following each constrained job through its grammar, on side threads, so that no free job waits for a mask."""
 
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -16,6 +17,7 @@ from rwkv7.weights.tokenizer import Tokenizer
 
 # Each optional property of an object takes four items in a row of the parser, and each tool adds to the lexer.
 PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 10_000, "initial_lexer_fuel": 2_000_000, "verbose_errors": False}
+_STACK_BYTES = 2**24  # llguidance recurses, and platforms differ in what they give a thread
 _KEPT_GRAMMARS = 8
 _LONG_GRAMMAR = 2**14  # characters; a shorter one compiles in milliseconds
 _SLOW_SECONDS = 0.0005  # most masks take a tenth of this, and those of a `pattern` can take more
@@ -58,10 +60,12 @@ class Guides:
     ) -> None:
         self._fail = fail
         self._compiled = lru_cache(_KEPT_GRAMMARS)(partial(_compile, vocabulary))
+        usual_stack = threading.stack_size(_STACK_BYTES)
         self._compilers = SideThreads("grammar", 4, post)
         self._long_compilers = SideThreads("long-grammar", 4, post)
         self._maskers = SideThreads("mask", 2, post)
         self._slow_maskers = SideThreads("slow-mask", 4, post)
+        threading.stack_size(usual_stack)
         self._compiling: dict[str, list[Job]] = {}  # with the jobs that have come for the same grammar meanwhile
         self._positions: WeakKeyDictionary[Job, _Position] = WeakKeyDictionary()
         self._tokens: WeakKeyDictionary[Job, list[int]] = WeakKeyDictionary()  # of jobs that may still fall back

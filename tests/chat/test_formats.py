@@ -90,6 +90,7 @@ WIDE = json.dumps({"properties": {f"p{index}": {} for index in range(10_000)}})
         ("grammar", 'a ::= "a"', "root"),
         ("grammar", "root ::= missing", "missing"),
         ("grammar", 'root ::= "a"\nb ::= "b', "line 2"),
+        ("grammar", "root ::= root", "no text fits"),
         ("grammar", "start: missing", "missing"),
         ("grammar", "Say yes or no", "grammar"),
         ("grammar", '{"grammars": []}', "grammar"),

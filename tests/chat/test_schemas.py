@@ -279,14 +279,14 @@ def test_a_tool_that_is_not_strict_is_never_refused(name):
 
 @pytest.mark.parametrize("name", TOO_LARGE)
 def test_a_schema_that_must_be_enforced_is_refused_for_its_size(name):
-    with pytest.raises(RequestError, match=r"too many|longer than"):
+    with pytest.raises(RequestError, match=r"too many|longer than|too deeply|recursion limit"):
         calling(TOO_LARGE[name], strict=True)
-    with pytest.raises(RequestError, match=r"too many|longer than"):
+    with pytest.raises(RequestError, match=r"too many|longer than|too deeply|recursion limit"):
         raw_sampling(SamplingParams(), {"type": "json_object", "schema": TOO_LARGE[name]}, None)
 
 
 def test_hundreds_of_references_and_a_thousand_properties_can_be_enforced():
-    assert takes(calling(chain(290), strict=True), {"x": {"x": {}}})
+    assert takes(calling(chain(319), strict=True), {"x": {"x": {}}})
     wide = {"properties": dict(list(WIDE["properties"].items())[:1000])}
     assert allows(raw_sampling(SamplingParams(), {"type": "json_object", "schema": wide}, None).grammar, '{"p9":""}')
 
