@@ -63,8 +63,10 @@ class _Routes:
 
     def _tokenize(self, data: bytes, owner: str) -> object:
         body = TokenizeBody.parse(data, self._limits)
-        if (body.prompt is None) == (body.messages is None):
-            raise RequestError("give either prompt or messages", "prompt")
+        if body.prompt is None and body.messages is None:
+            raise RequestError("give a prompt or messages", "prompt")
+        if body.prompt is not None and body.messages is not None:
+            raise RequestError("messages cannot go with a prompt", "messages")
         if body.prompt is None:
             del body  # before the same data is parsed again
             tokens = list(self._chat_ids(ChatBody.parse(data, self._limits), owner))

@@ -62,7 +62,7 @@ def test_a_prompt_that_is_too_long_to_run_can_be_counted(http):
     ("body", "param"),
     [
         ({}, "prompt"),
-        ({"prompt": "a", "messages": HI}, "prompt"),
+        ({"prompt": "a", "messages": HI}, "messages"),
         ({"prompt": "a", "tools": TOOLS}, "tools"),
         ({"messages": HI, "session_id": "s"}, "session_id"),
         ({"messages": HI, "add_generation_prompt": False}, "add_generation_prompt"),
