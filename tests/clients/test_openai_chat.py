@@ -180,12 +180,13 @@ def test_logprobs_are_the_official_packages_warm_or_cold(client, judge):
     assert cold.usage.prompt_tokens_details.cached_tokens == 0 < warm[-1].usage.prompt_tokens_details.cached_tokens
 
     entries = cold.choices[0].logprobs.content
-    assert bytes(byte for entry in entries for byte in entry.bytes).decode().strip() == cold.choices[0].message.content
+    written = bytes(byte for entry in entries for byte in entry.bytes).decode()
+    assert written.rstrip() == f"> {cold.choices[0].message.content}"  # the model closes the empty thought's tag
     prompt = [0, *judge.encode(f"User: {text}\n\n"), *judge.encode("Assistant: <think></think")]
-    lead, *generated = cold.choices[0].token_ids
-    rows = judge.logprobs([*prompt, lead, *generated])[len(prompt) :]
+    generated = cold.choices[0].token_ids
+    rows = judge.logprobs([*prompt, *generated])[len(prompt) - 1 :]
     for found in (entries, [entry for chunk in warm[:-1] for entry in chunk.choices[0].logprobs.content]):
-        assert len(found) == len(entries) > 5
+        assert len(found) == len(entries) == len(generated) > 5
         for entry, token, row in zip(found, generated, rows, strict=False):
             assert entry.logprob == pytest.approx(row[token].item(), abs=1e-4)
             assert [rival.logprob for rival in entry.top_logprobs] == pytest.approx(row.topk(3)[0].tolist(), abs=1e-3)

@@ -106,7 +106,7 @@ def test_a_response_that_is_cut_off_is_incomplete(client):
         response = stream.get_final_response()
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert streamed == [entry.token for entry in response.output[0].content[0].logprobs]
-    assert "".join(streamed).strip() == response.output_text != ""
+    assert "".join(streamed) == f"> {response.output_text}" == "> A river is"
 
 
 @pytest.mark.parametrize(

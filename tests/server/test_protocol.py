@@ -307,11 +307,11 @@ def test_the_server_answers_while_a_large_prompt_is_tokenised(http, engine, monk
     entered, release = threading.Event(), threading.Event()
     encode = engine.tokenizer.encode
 
-    def slow_encode(text):
+    def slow_encode(text, limit=None):
         if len(text) > 1000:
             entered.set()
             release.wait(60)
-        return encode(text)
+        return encode(text, limit)
 
     monkeypatch.setattr(engine.tokenizer, "encode", slow_encode)
     engine.script = ["Hello", None]
