@@ -12,9 +12,11 @@ from rwkv7.weights import layouts
 from rwkv7.weights.config import check_config
 from rwkv7.weights.errors import LoadError, brief
 from rwkv7.weights.folder import CONFIG, checkpoint_file
-from rwkv7.weights.formats import is_pickle, map_tensors
+from rwkv7.weights.formats import is_gguf, is_pickle, map_tensors
+from rwkv7.weights.grouped import Grouped, GroupLayout
 from rwkv7.weights.schema import STATE_NAME, stack_state, validate
 from rwkv7.weights.shape import ModelShape
+from rwkv7.weights.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +27,15 @@ class Checkpoint:
     """The sizes of a model, and its tensors on demand.
 
     `state` is a tuned state that was merged into the file, as fp32 (layers, heads, values, keys).
+    `layouts` names the matrices that are stored quantised, which `grouped` hands over as they are.
+    `title` is what the file calls the model, if anything.
     """
 
     def __init__(self, shape: ModelShape, read: Callable[[str], Tensor], state: Tensor | None = None) -> None:
         self.shape = shape
         self.state = state
+        self.layouts: dict[str, GroupLayout] = {}
+        self.title = ""
         self._read = read
         self._weights_read = 0
         self._reported = time.monotonic()
@@ -38,20 +44,35 @@ class Checkpoint:
         """One tensor in its stored dtype, under the name and orientation of the original `.pth` layout.
 
         Per-channel vectors, `att.r_k` included, are flat. The result may be a strided view of a mapped file:
-        copy it, and never write to it.
+        copy it, and never write to it. A quantised tensor comes in float32.
         """
+        tensor = self._read(name)
+        self._report_progress(tensor.numel())
+        return tensor
+
+    def grouped(self, name: str) -> Grouped:
+        """One of the matrices in `layouts`."""
+        raise KeyError(name)
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The vocabulary inside the file, if it has one."""
+        return None
+
+    def _report_progress(self, weights: int) -> None:
         if self._weights_read < self.shape.parameters and time.monotonic() - self._reported > _PROGRESS_SECONDS:
             log.info("Loading weights: %d%%", 100 * self._weights_read // self.shape.parameters)
             self._reported = time.monotonic()
-        tensor = self._read(name)
-        self._weights_read += tensor.numel()
-        return tensor
+        self._weights_read += weights
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """Map a checkpoint file, or the one in a folder, and check every tensor's name and shape."""
     try:
         file = checkpoint_file(path)
+        if is_gguf(file):
+            from rwkv7.weights.gguf import GgufCheckpoint  # slow to import, and other models do without it
+
+            return GgufCheckpoint(file)
         stored = map_tensors(file)
         original = _in_original_layout(stored, file)
         shape, tensors = validate(original, str(file))

@@ -1,10 +1,16 @@
 """The error raised when a model cannot be loaded, and helpers for its messages."""
 
 from collections.abc import Collection
+from pathlib import Path
 
 
 class LoadError(Exception):
     """A model cannot be loaded. The message is one line with the cause and the remedy."""
+
+
+def damaged(file: Path, cause: str) -> LoadError:
+    target = file.resolve() if file.is_symlink() else "it"  # the hub's cache would restore a deleted link
+    return LoadError(f"{file} is cut off or damaged ({cause}); delete {target} and download it again.")
 
 
 def brief(error: BaseException) -> str:

@@ -12,14 +12,15 @@ import safetensors
 import safetensors.torch
 import torch
 
-from rwkv7.weights.errors import LoadError, brief, some
+from rwkv7.weights.errors import LoadError, brief, damaged, some
 from rwkv7.weights.folder import shard_names
 
 ZIP_MAGIC = b"PK\x03\x04"
+GGUF_MAGIC = b"GGUF"
 # Files that get mistaken for a checkpoint, by their first bytes.
 LOOKALIKES = {
-    b"GGUF": "is a GGUF file, which is not supported; use the model's .pth or safetensors release",
-    b"fmgg": "is an rwkv.cpp file, which is not supported; use the model's .pth or safetensors release",
+    GGUF_MAGIC: "is a GGUF file, which holds a whole model; give it to --model by itself",
+    b"fmgg": "is an rwkv.cpp file, which is not supported; use the model's .pth, safetensors or GGUF release",
     b"version https://git-lfs": "is a Git LFS pointer, not the weights; run `git lfs pull` in its folder",
     b"<!doctype": "is a web page, not the weights; download the file itself, or name it as owner/repo/file",
     b"<html": "is a web page, not the weights; download the file itself, or name it as owner/repo/file",
@@ -52,6 +53,10 @@ def is_pickle(file: Path) -> bool:
     return _first_bytes(file).startswith(ZIP_MAGIC)
 
 
+def is_gguf(file: Path) -> bool:
+    return _first_bytes(file).startswith(GGUF_MAGIC)
+
+
 def _first_bytes(file: Path) -> bytes:
     try:
         with file.open("rb") as stream:
@@ -69,9 +74,9 @@ def _map_file(file: Path) -> dict[str, torch.Tensor]:
         if start.lower().startswith(magic.lower()):
             raise LoadError(f"{file} {complaint}.")
     if not start:
-        raise LoadError(f"{file} is empty, so not a PyTorch or safetensors checkpoint; download or save it again.")
+        raise LoadError(f"{file} is empty, so not a checkpoint; download or save it again.")
     if start[4:9] != b"\0\0\0\0{":  # safetensors: the header's length in eight bytes, then the header in JSON
-        raise LoadError(f"{file} is not a PyTorch or safetensors checkpoint; name the model's weights or their folder.")
+        raise LoadError(f"{file} is not a PyTorch, safetensors or GGUF file; name the model's weights or their folder.")
     try:
         return safetensors.torch.load_file(file)
     except (safetensors.SafetensorError, RuntimeError, MemoryError) as error:
@@ -131,6 +136,4 @@ def _check_archive(file: Path) -> None:
 def _unreadable(file: Path, error: Exception) -> LoadError:
     if isinstance(error, MemoryError) or "Cannot allocate memory" in str(error):
         return LoadError(f"There is too little memory to map {file}; free some, or choose a smaller model.")
-    cause = brief(error).split(". ")[0]
-    target = file.resolve() if file.is_symlink() else "it"  # the hub's cache would restore a deleted link
-    return LoadError(f"{file} is cut off or damaged ({cause}); delete {target} and download it again.")
+    return damaged(file, brief(error).split(". ")[0])

@@ -16,7 +16,7 @@ so that a shift and a mask of one word give the bits of four neighbouring inputs
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,41 @@ from numpy.typing import NDArray
 RUN = 32
 
 Rows = slice | NDArray[np.integer]
+
+
+class GroupLayout(NamedTuple):
+    """What decides a grouped matrix's size, and which kernel reads it."""
+
+    bits: int
+    group_size: int = RUN
+    block_size: int | None = None  # inputs that share a base; None where groups have no multipliers
+    has_minimums: bool = False
+
+    @property
+    def bytes_per_weight(self) -> float:
+        inputs = self.block_size or RUN
+        return self.nbytes(1, inputs) / inputs
+
+    def nbytes(self, outputs: int, inputs: int) -> int:
+        groups = inputs // self.group_size
+        values = groups + 2 * (inputs // self.block_size) if self.block_size else 2 * groups
+        return outputs * (inputs * self.bits // 8 + values * (1 + self.has_minimums))
+
+    def empty(self, outputs: int, inputs: int) -> Grouped:
+        def values() -> GroupValues:
+            bases = np.empty((outputs, inputs // (self.block_size or self.group_size)), np.float16)
+            multipliers = np.empty((outputs, inputs // self.group_size), np.int8) if self.block_size else None
+            return GroupValues(bases, multipliers)
+
+        packed = np.empty((outputs, inputs // RUN, 4 * self.bits), np.uint8)
+        return Grouped(packed, values(), values() if self.has_minimums else None)
+
+
+# The layouts of Q4_K, Q5_K, Q6_K and Q8_0, which `--quantize` writes too.
+FOUR_BITS = GroupLayout(4, block_size=256, has_minimums=True)
+FIVE_BITS = GroupLayout(5, block_size=256, has_minimums=True)
+SIX_BITS = GroupLayout(6, group_size=16, block_size=256)
+EIGHT_BITS = GroupLayout(8)
 
 
 class GroupValues(NamedTuple):
@@ -38,10 +73,6 @@ class GroupValues(NamedTuple):
     @property
     def groups(self) -> int:
         return int((self.bases if self.multipliers is None else self.multipliers).shape[1])
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self if array is not None)
 
     def take(self, rows: Rows) -> GroupValues:
         return GroupValues(self.bases[rows], None if self.multipliers is None else self.multipliers[rows])
@@ -81,7 +112,11 @@ class Grouped:
 
     @property
     def nbytes(self) -> int:
-        return self.packed.nbytes + self.scales.nbytes + (self.minimums.nbytes if self.minimums else 0)
+        return sum(array.nbytes for array in self.arrays())
+
+    def arrays(self) -> list[NDArray[Any]]:
+        """Everything that is stored. Each array has a row for each output."""
+        return [array for array in (self.packed, *self.scales, *(self.minimums or ())) if array is not None]
 
     def take(self, rows: Rows) -> Grouped:
         """Return the matrix of these outputs."""

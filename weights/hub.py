@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
@@ -19,7 +19,9 @@ from rwkv7.weights.folder import (
     TOKENIZER_NAMES,
     checkpoint_file,
     choose_checkpoint,
+    is_part_of_split,
     shard_names,
+    split_model,
 )
 from rwkv7.weights.releases import G1_REPOSITORY, newest_release
 
@@ -57,6 +59,17 @@ def fetch(repo_id: str, name: str | None, patience: float) -> Path:
     if name is None or name not in names:
         name = _choose_in_folder(repo_id, name, names)
     return repository.find_cached(name) or repository.download(name, names)
+
+
+def fetch_tagged(repo_id: str, tag: str, patience: float) -> Path:
+    """Find or download the GGUF file of one quantisation, such as Q4_K_M."""
+    repository = Repository(repo_id, patience)
+    for snapshot in repository.snapshots():
+        cached = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
+        with suppress(LoadError):
+            return snapshot / choose_checkpoint(cached, repo_id, tag)
+    names = repository.list_files()
+    return repository.download(choose_checkpoint(names, repo_id, tag), names)
 
 
 def _choose_in_folder(repo_id: str, folder: str | None, names: list[str]) -> str:
@@ -99,6 +112,8 @@ class Repository:
 
     def download(self, name: str, available: list[str]) -> Path:
         """Download a checkpoint, its shards, and the configuration and tokenizer beside it."""
+        if is_part_of_split(name):
+            raise split_model(f"{self._id}/{name}")
         folder = PurePosixPath(name).parent
         companions = [str(folder / companion) for companion in (CONFIG, *TOKENIZER_NAMES)]
         with self._explaining_failure():

@@ -1,7 +1,6 @@
 """Translating each published layout into the names and orientation of the original `.pth`."""
 
 import re
-from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -63,11 +62,11 @@ def is_native(stored: dict[str, Tensor]) -> bool:
 
 
 def from_fla(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    return transpose_low_rank(dict(_fla_entries(stored)))
+    return transpose_low_rank(split_mixes({renamed(name, FLA_RENAMES): t for name, t in stored.items()}))
 
 
 def from_rwkv_rs(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {_renamed(name, RWKV_RS_RENAMES): tensor for name, tensor in stored.items()}
+    return {renamed(name, RWKV_RS_RENAMES): tensor for name, tensor in stored.items()}
 
 
 def has_transposed_low_rank(stored: dict[str, Tensor], origin: str) -> bool:
@@ -85,19 +84,21 @@ def has_transposed_low_rank(stored: dict[str, Tensor], origin: str) -> bool:
     )
 
 
-def _renamed(name: str, renames: tuple[tuple[str, str], ...]) -> str:
+def renamed(name: str, renames: tuple[tuple[str, str], ...]) -> str:
     for pattern, replacement in renames:
         name = re.sub(pattern, replacement, name)
     return name
 
 
-def _fla_entries(stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in stored.items():
-        name = _renamed(name, FLA_RENAMES)
-        if name.endswith(".att.x_x") and tensor.shape[:1] == (6,):  # older files stack the six token-shift mixes
-            yield from ((name[:-1] + c, row) for c, row in zip("rwkvag", tensor, strict=True))
+def split_mixes(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Separate the six token-shift mixes, which GGUF and older flash-linear-attention files stack."""
+    split = {}
+    for name, tensor in tensors.items():
+        if name.endswith(".att.x_x") and tensor.shape[:1] == (6,):
+            split |= {name[:-1] + c: row for c, row in zip("rwkvag", tensor, strict=True)}
         else:
-            yield name, tensor
+            split[name] = tensor
+    return split
 
 
 def transpose_low_rank(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

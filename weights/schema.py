@@ -41,6 +41,11 @@ def tensor_shapes(shape: ModelShape) -> dict[str, tuple[int, ...]]:
     return {name: dims for name, dims in shapes.items() if name not in UNUSED}
 
 
+def large_matrices(shape: ModelShape) -> dict[str, tuple[int, ...]]:
+    """The embedding, the head and each layer's six large matrices, as (outputs, inputs). Only these are quantised."""
+    return {name: dims for name, dims in tensor_shapes(shape).items() if name.endswith(".weight") and len(dims) == 2}
+
+
 def validate(tensors: Mapping[str, Tensor], origin: str) -> tuple[ModelShape, dict[str, Tensor]]:
     """Read a model's sizes off its tensors, check every tensor against them, and flatten the vectors."""
     _refuse_other_kinds(tensors.keys(), origin)

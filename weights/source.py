@@ -18,9 +18,11 @@ log = logging.getLogger(__name__)
 
 DEMO = Path(__file__).parent / "demo"
 HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.*))?", re.ASCII)
+TAGGED_NAME = re.compile(r"(?P<place>.+):(?P<tag>[\w.-]+)", re.ASCII)  # a folder or repository, and a quantisation
 # Seconds to wait for an answer from the hub. The default model has the demo to fall back on, so it waits less.
 PATIENCE = 20.0
 DEFAULT_PATIENCE = 4.0
+_FAMILY = re.compile(r"world|(?<![a-z])g[01]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,19 @@ def open_model(model: str | None, tokenizer: str | None, device: str) -> ModelSo
                 log.warning("Running the bundled demo model, a toy, in place of the default (%s). %s", size, error)
                 weights, chosen = _demo(), None  # a tokenizer meant for the default cannot fit the demo
         rows = weights.checkpoint.shape.vocab
-        chosen = chosen or find_tokenizer(rows, weights.folder)
+        if chosen:
+            check_fit(chosen, rows)
+        chosen = chosen or weights.checkpoint.tokenizer() or find_tokenizer(rows, weights.folder)
     except OSError as error:
         unreadable = error.filename or model
         raise LoadError(f"Cannot read {unreadable} ({brief(error)}); check the path and its permissions.") from error
-    check_fit(chosen, rows)
-    return ModelSource(weights.name, weights.checkpoint, chosen, weights.origin)
+    return ModelSource(weights.name, weights.checkpoint, chosen, _full_origin(weights))
+
+
+def _full_origin(weights: _Weights) -> str:
+    """Add a GGUF file's title if its name does not tell World from G1. Its chat template is the same for both."""
+    title = weights.checkpoint.title.rpartition("/")[2]
+    return f"{weights.origin} ({title})" if title and not _FAMILY.search(weights.origin) else weights.origin
 
 
 def _find(model: str, device: str) -> _Weights:
@@ -70,24 +79,37 @@ def _find(model: str, device: str) -> _Weights:
         return _Weights(name, name, synthetic_checkpoint(size, device), None)
     if model.upper() in SIZES:
         return _release(model.lower(), PATIENCE)
-    if os.path.exists(path := os.path.expanduser(model)):
-        return _local(Path(os.path.abspath(path)))  # links stay unresolved: in the hub's cache they lead to bare hashes
-    match = HUB_NAME.fullmatch(model)
+    if model and os.path.exists(_absolute(model)):
+        return _local(_absolute(model))
+    tagged = TAGGED_NAME.fullmatch(model)
+    place, tag = tagged.groups() if tagged else (model, None)
+    if tag and os.path.isdir(_absolute(place)):
+        return _local(_absolute(place), tag)
+    match = HUB_NAME.fullmatch(place)
     if match and not match["repo"].lower().endswith(CHECKPOINT_SUFFIXES):  # models/x.pth is a mistyped path
-        return _from_hub(match["repo"], (match["file"] or "").strip("/") or None)
+        name = (match["file"] or "").strip("/") or None
+        if tag is None:
+            return _from_hub(match["repo"], name)
+        if name is None:
+            return _from_hub_by_tag(match["repo"], tag)
     raise LoadError(
         f"There is no file or folder {model!r}; give a path, owner/repo, owner/repo/file, owner/repo/folder, "
-        f"a size ({', '.join(SIZES).lower()}), demo or synthetic:SIZE."
+        f"owner/repo:Q4_K_M, a size ({', '.join(SIZES).lower()}), demo or synthetic:SIZE."
     )
+
+
+def _absolute(path: str) -> Path:
+    """Links stay unresolved: in the hub's cache they lead to bare hashes."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _demo() -> _Weights:
     return _Weights("demo", "demo", open_checkpoint(DEMO), DEMO)
 
 
-def _local(path: Path) -> _Weights:
-    file = checkpoint_file(path)
-    name = path.name if path.is_dir() else path.stem
+def _local(path: Path, tag: str | None = None) -> _Weights:
+    file = checkpoint_file(path, tag)
+    name = path.name if path.is_dir() and not tag else file.stem
     # Folders further up say nothing about the model, and a stray "world" in one would choose the wrong template.
     origin = f"{_folder_name(file.parent)}/{file.name}" if path.is_dir() or file.name in STANDARD_NAMES else file.name
     return _Weights(name, origin, open_checkpoint(file), file.parent)
@@ -104,6 +126,13 @@ def _release(size: str, patience: float) -> _Weights:
 
     file = hub.fetch_release(size, patience)
     return _Weights(file.stem, f"{G1_REPOSITORY}/{file.name}", open_checkpoint(file), file.parent)
+
+
+def _from_hub_by_tag(repo_id: str, tag: str) -> _Weights:
+    from rwkv7.weights import hub
+
+    file = hub.fetch_tagged(repo_id, tag, PATIENCE)
+    return _Weights(f"{repo_id}:{tag}", f"{repo_id}/{file.name}", open_checkpoint(file), file.parent)
 
 
 def _from_hub(repo_id: str, name: str | None) -> _Weights:

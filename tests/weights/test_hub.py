@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from gguf_files import write_gguf
 from hub import HubUser, StandInHub
 from model_files import as_native, bpe_definition, write_shards
 from random_model import random_weights
@@ -195,3 +196,47 @@ def test_names_that_the_hub_does_not_have(hub, user, name, cause):
 def test_mistyped_paths_are_not_sent_to_the_hub(hub, user, name):
     assert f"no file or folder {name!r}" in user.open_model(name).error
     assert hub.requests == []
+
+
+@pytest.fixture
+def quantisations(hub, tmp_path):
+    """The files of a repository, which their numbers of layers tell apart."""
+    files = {}
+    for layers, name in enumerate(["m-BF16.gguf", "m-F16.gguf", "m-Q8_0.gguf", "small/m.q4_k_m.gguf"], start=1):
+        write_gguf(tmp_path / "m.gguf", random_weights(layers=layers, width=32, head_size=32))
+        files[name] = (tmp_path / "m.gguf").read_bytes()
+    hub.repos["ada/m-GGUF"] = files
+    return files
+
+
+@pytest.mark.parametrize(("tag", "file"), [("F16", "m-F16.gguf"), ("Q4_K_M", "small/m.q4_k_m.gguf")])
+def test_a_tag_picks_a_gguf_file_and_later_needs_no_hub(hub, user, quantisations, tag, file):
+    quantisations["model.safetensors"] = b"large"
+    model = user.open_model(f"ada/m-GGUF:{tag}").model
+    assert (model.name, hub.downloads) == (f"ada/m-GGUF:{tag}", [file])
+    hub.reset()
+    assert user.open_model(f"ada/m-GGUF:{tag}").model == model
+    assert hub.requests == []
+
+
+def test_without_a_tag_q4_k_m_comes_before_q8_0(hub, user, quantisations):
+    quantisations["m-Q4_K_M.gguf"] = quantisations.pop("small/m.q4_k_m.gguf")
+    assert user.open_model("ada/m-GGUF").model.shape.layers == 4
+    del quantisations["m-Q4_K_M.gguf"]
+    assert user.open_model("ada/m-GGUF").model.shape.layers == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("ada/m-GGUF:Q5_K_M", "choose from 'BF16', 'F16', 'Q6_K', 'Q8_0', 'q4_k_m'"),
+        ("ada/m-GGUF:Q6_K", "split"),
+        ("ada/m-GGUF/m-Q6_K-00001-of-00002.gguf", "split"),
+        (f"{G1}:Q8_0", "no GGUF files"),
+    ],
+)
+def test_gguf_files_that_are_refused_before_a_download(hub, user, quantisations, name, cause):
+    quantisations |= {f"m-Q6_K-0000{part}-of-00002.gguf": b"large" for part in (1, 2)}
+    hub.repos[G1] = {OLDER: b"large"}
+    assert cause in user.open_model(name).error
+    assert hub.downloads == []

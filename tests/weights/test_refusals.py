@@ -111,9 +111,9 @@ def test_cut_off_files(tmp_path, write, keep):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "not a PyTorch or safetensors"),
-        (b"some notes about a model", "not a PyTorch or safetensors"),
-        (b"GGUF\x03\0\0\0", "GGUF"),
+        (b"", "is empty"),
+        (b"some notes about a model", "not a PyTorch, safetensors or GGUF"),
+        (b"GGUF\x03\0\0\0", "cut off"),
         (b"version https://git-lfs.example/spec/v1\n", "git lfs pull"),
         (b"<!DOCTYPE html>", "web page"),
     ],
