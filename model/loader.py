@@ -6,6 +6,7 @@ from typing import TypeVar
 from rwkv7.kernels.norm.layer_norm import layer_norm_reference
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.formats.base import Matrix
+from rwkv7.model.formats.grouped import GroupedEmbedding
 from rwkv7.model.memory import trim_heap
 from rwkv7.model.network import Network
 from rwkv7.model.reader import WeightReader
@@ -35,7 +36,10 @@ def _load_each(load: Callable[[int], T], count: int, backend: Backend) -> list[T
 
 
 def _load_embedding(reader: WeightReader) -> Matrix:
-    table, first_norm = reader.tensor("emb.weight"), reader.norm("blocks.0.ln0")
+    first_norm = reader.norm("blocks.0.ln0")
+    if grouped := reader.grouped("emb.weight"):
+        return GroupedEmbedding(grouped.stored, grouped.layout, first_norm)
+    table = reader.tensor("emb.weight")
     for rows in table.split(_EMBEDDING_SLICE):
         rows.copy_(layer_norm_reference(rows, first_norm))
     return reader.format.embedding(table, reader.shape)

@@ -7,7 +7,10 @@ import torch.nn.functional as F
 
 from rwkv7.kernels.norm.layer_norm import Norm
 from rwkv7.model.formats.base import Format, Matrix
+from rwkv7.model.formats.dense import DenseMatrix
+from rwkv7.model.formats.grouped import GroupedMatrix
 from rwkv7.weights.checkpoint import Checkpoint
+from rwkv7.weights.schema import large_matrices
 
 _CHECKSUM_BYTES = 2**15
 
@@ -19,13 +22,27 @@ class WeightReader:
         self.shape, self.format = checkpoint.shape, format
         self._checkpoint, self._device, self._vector_dtype = checkpoint, device, vector_dtype
         self._checksums: dict[str, torch.Tensor] = {}
+        self._layouts = {name: format.layout(name, size[1]) for name, size in large_matrices(self.shape).items()}
         # The first layer has no value residual, whether or not its file stores one.
         width = self.shape.width
         self._absent = {"blocks.0.att.v0": (width,), "blocks.0.att.v1": (width, 1), "blocks.0.att.v2": (1, width)}
 
     def matrix(self, name: str, outputs: int = 0, inputs: int = 0) -> Matrix:
         """Return a large matrix in the model's format, padded to at least that many outputs and inputs."""
+        if grouped := self.grouped(name):
+            return grouped.padded(outputs, inputs)
         return self.format.matrix(pad(self.tensor(name), outputs, inputs))
+
+    def grouped(self, name: str) -> GroupedMatrix | None:
+        """Return a large matrix if the format groups it: as the checkpoint has it, or else quantised here."""
+        layout, stored_layout = self._layouts[name], self._checkpoint.layouts.get(name)
+        if layout is None:
+            return None
+        if stored_layout is None:
+            return GroupedMatrix.quantize(DenseMatrix(self.tensor(name)), layout, self._device)
+        stored = GroupedMatrix.from_numpy(self._checkpoint.grouped(name), stored_layout, self._device)
+        self._checksums[name] = torch.cat([_checksums(tensor) for tensor in stored.stored.tensors()])
+        return stored if layout == stored_layout else GroupedMatrix.quantize(stored, layout, self._device)
 
     def tensor(self, name: str) -> torch.Tensor:
         """Return a matrix that is not quantised."""

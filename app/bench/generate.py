@@ -11,7 +11,6 @@ from rwkv7.chat.template import CHAT_SAMPLING
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.params import SamplingParams
 from rwkv7.llm import LLM
-from rwkv7.weights.shape import ModelShape
 
 ROUNDS = 3
 _SETTINGS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "penalty_decay")
@@ -27,19 +26,13 @@ def random_prompt(length: int) -> list[int]:
     return [0, *random.choices(range(1, 256), k=length - 1)]
 
 
-class _Timed(LLM):
-    @property
-    def shape(self) -> ModelShape:
-        return self._service.engine.shape
-
-
 def time_generation(options: EngineOptions, cases: Sequence[Case], prompt_tokens: int) -> list[Result]:
     from rwkv7.bench import limits  # imports torch, which timing a server does without
 
     chosen = {name: getattr(options, name) for name in ("tokenizer", "device", "dtype", "state_dtype", "quantize")}
-    with _Timed(options.model, max_batch=max(case.sequences for case in cases), **chosen) as llm:
+    with LLM(options.model, max_batch=max(case.sequences for case in cases), **chosen) as llm:
         results = [Result(case, median(_time(llm, case, prompt_tokens) for _ in range(ROUNDS))) for case in cases]
-    limits.add_generation_shares(results, prompt_tokens, *limits.shape_and_backend(options, llm.shape))
+    limits.add_generation_shares(results, prompt_tokens, *limits.shape_and_backend(options))
     return results
 
 

@@ -15,7 +15,7 @@ from rwkv7.kernels.matmul.reference import multiply
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.backends.choice import choose_backend
 from rwkv7.model.device import choose_device
-from rwkv7.model.formats.choice import choose_dtype, choose_format
+from rwkv7.model.formats.choice import choose_dtype, choose_format, format_for
 from rwkv7.weights.errors import brief
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.source import open_model
@@ -66,12 +66,13 @@ class Ceilings:
         return max(moved / self.bytes_per_second, operations / self.operations_per_second)
 
 
-def shape_and_backend(options: EngineOptions, shape: ModelShape | None = None) -> tuple[ModelShape, Backend]:
-    """Return what the options would run, without loading the model."""
+def shape_and_backend(options: EngineOptions, *, dense: bool = False) -> tuple[ModelShape, Backend]:
+    """Return what the options would run, without loading the model. `dense` leaves all quantisation aside."""
     device = choose_device(options.device)
-    shape = shape or open_model(options.model, options.tokenizer, str(device)).checkpoint.shape
-    format = choose_format(options.dtype, options.quantize, device)
-    return shape, choose_backend(shape, device, format, choose_dtype(options.state_dtype))
+    chosen = choose_format(options.dtype, None if dense else options.quantize, device)
+    checkpoint = open_model(options.model, options.tokenizer, str(device)).checkpoint
+    format = chosen if dense else format_for(checkpoint, chosen)
+    return checkpoint.shape, choose_backend(checkpoint.shape, device, format, choose_dtype(options.state_dtype))
 
 
 def add_generation_shares(results: list[Result], prompt_tokens: int, shape: ModelShape, backend: Backend) -> None:

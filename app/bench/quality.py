@@ -28,6 +28,8 @@ class Evaluation:
     def __init__(self, options: EngineOptions, text: str, max_tokens: int | None) -> None:
         options = replace(options, max_batch=1, device_cache=0, host_cache=0)
         self._models = [Executor(options)]
+        if "" in self._models[0].info.states:
+            log.warning("The tuned state that is merged into the checkpoint is left out: this measures the weights.")
         if options.quantize and (exact := _unquantized(options, self._models[0].backend.on_gpu)):
             self._models.append(exact)
         tokenizer = self._models[0].info.tokenizer

@@ -1,7 +1,6 @@
 """One layer's WKV kernels alone, gates and group norm included: decode for one token a sequence, else prefill."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -25,7 +24,7 @@ _ROW_TENSORS = 7  # the least that a WKV kernel moves: six inputs and the output
 
 
 def time_wkv(options: EngineOptions, cases: Sequence[Case], peers: bool) -> list[Result]:
-    shape, backend = shape_and_backend(replace(options, quantize=None))
+    shape, backend = shape_and_backend(options, dense=True)
     if not isinstance(backend, TritonBackend):
         raise LoadError("The WKV kernels are timed on a GPU in float16: choose another mode here.")
 

@@ -20,7 +20,7 @@ from rwkv7.engine.state_file import StoredState
 from rwkv7.engine.step import Limits, Outcome, Scoring, Step
 from rwkv7.model.backends.choice import choose_backend
 from rwkv7.model.device import choose_device
-from rwkv7.model.formats.choice import choose_dtype, choose_format
+from rwkv7.model.formats.choice import choose_dtype, choose_format, format_for, warn_of_losses
 from rwkv7.model.host_pool import HostPool
 from rwkv7.model.loader import load_network
 from rwkv7.model.memory import free_memory, host_budget, plan_memory, release_memory
@@ -41,7 +41,8 @@ class Executor:
         format = choose_format(options.dtype, options.quantize, device)
         state_dtype = choose_dtype(options.state_dtype)
         source = open_model(options.model, options.tokenizer, str(device))
-        shape = source.checkpoint.shape
+        shape, format = source.checkpoint.shape, format_for(source.checkpoint, format)
+        warn_of_losses(source.checkpoint, format, options.quantize)
         tuned = load_tuned_states(options.states, source.checkpoint, options.allow_state_mismatch)
         log.info("Loading %s: %d layers of width %d", source.name, shape.layers, shape.width)
         self._vocab = min(len(source.tokenizer.pieces), shape.vocab)

@@ -12,6 +12,7 @@ from rwkv7.model.backends.reference import ReferenceBackend
 from rwkv7.model.backends.tiled.backend import TiledBackend
 from rwkv7.model.backends.triton.backend import TritonBackend
 from rwkv7.model.formats.base import Format
+from rwkv7.model.formats.grouped import GroupedFormat
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.shape import ModelShape
 
@@ -41,6 +42,8 @@ def choose_backend(
 def _missing_in_model(shape: ModelShape, format: Format) -> str | None:
     if format.dense_dtype != torch.float16:
         return "float16 weights"
+    if isinstance(format, GroupedFormat):
+        return "weights in float16, int8 or FP8"
     if shape.head_size != HEAD_SIZE:
         return f"heads of size {HEAD_SIZE}"
     return None

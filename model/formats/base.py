@@ -1,7 +1,7 @@
 """What layers and backends ask of a weight matrix, and what the loader asks of a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
@@ -12,6 +12,7 @@ from rwkv7.kernels.gpu import Gpu
 from rwkv7.kernels.matmul.projection import Projection, ProjectionPart, activate_reference
 from rwkv7.kernels.matmul.split_k import SplitKScratch
 from rwkv7.kernels.quant.eight_bit import Quantized, Weight
+from rwkv7.weights.grouped import GroupLayout
 from rwkv7.weights.shape import ModelShape
 
 # With fewer rows a product is bound by reading its weights, and quantising its inputs would gain nothing.
@@ -35,6 +36,11 @@ class Matrix(ABC):
     """A weight matrix of (outputs, inputs), in some format."""
 
     stored: Weight  # as the kernels that are compiled for every format read it
+
+    @property
+    def kind(self) -> Hashable:
+        """Matrices of one kind can be stacked."""
+        return type(self)
 
     @classmethod
     @abstractmethod
@@ -99,6 +105,10 @@ class Format(ABC):
     @abstractmethod
     def matrix(self, weight: Tensor) -> Matrix:
         """Convert a contiguous matrix of `dense_dtype`."""
+
+    def layout(self, name: str, inputs: int) -> GroupLayout | None:
+        """Return a large matrix's layout if it is to be grouped. Otherwise `matrix` or `embedding` converts it."""
+        return None
 
     def embedding(self, table: Tensor, shape: ModelShape) -> Matrix:
         return self.matrix(table)

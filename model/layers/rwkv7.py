@@ -131,9 +131,9 @@ def _load_time_mix(reader: WeightReader, block: str) -> TimeMix:
 def _stack(matrices: list[Matrix], parts: list[ProjectionPart]) -> tuple[Projection[Matrix], ...]:
     """Join neighbours of one format, so that one launch multiplies by all of them."""
     projections = []
-    for matrix_type, run in groupby(zip(matrices, parts, strict=True), lambda pair: type(pair[0])):
+    for _, run in groupby(zip(matrices, parts, strict=True), lambda pair: pair[0].kind):
         run_matrices, run_parts = zip(*run, strict=True)
-        projections.append(Projection(matrix_type.stack(run_matrices), run_parts))
+        projections.append(Projection(run_matrices[0].stack(run_matrices), run_parts))
     return tuple(projections)
 
 

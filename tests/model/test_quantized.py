@@ -202,5 +202,5 @@ def test_refusals_name_the_alternative(monkeypatch):
         choose_format(None, "fp8", torch.device("cuda"))
     with pytest.raises(LoadError, match="On a CPU, use int8"):
         choose_format(None, "fp8", torch.device("cpu"))
-    with pytest.raises(LoadError, match="'int4': use int8, w8a8 or fp8"):
-        choose_format(None, "int4", torch.device("cpu"))
+    with pytest.raises(LoadError, match="'int3': use int8, w8a8, fp8, int6 or int4"):
+        choose_format(None, "int3", torch.device("cpu"))
