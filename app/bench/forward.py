@@ -6,11 +6,12 @@ from functools import partial
 from itertools import cycle
 
 import numpy as np
+import torch
 
 from rwkv7.bench.cases import Case, Result
 from rwkv7.bench.clock import median_seconds
 from rwkv7.bench.limits import add_shares
-from rwkv7.bench.peers import official_rates
+from rwkv7.bench.peers import forward_rates
 from rwkv7.engine.executor import Executor
 from rwkv7.engine.options import EngineOptions
 from rwkv7.kernels.feed import Feed
@@ -29,7 +30,8 @@ def time_forward(options: EngineOptions, cases: Sequence[Case], peers: bool) -> 
     release_memory(backend.device)  # the limit and the peer need it
     add_shares(results, backend, lambda ceilings, result: ceilings.forward_seconds(result.case, shape, backend))
     if peers:
-        for result, rates in zip(results, official_rates(options, backend.device, cases), strict=False):
+        threads = getattr(backend, "threads", torch.get_num_threads())
+        for result, rates in zip(results, forward_rates(options, backend.device, threads, cases), strict=True):
             result.peers = rates
     return results
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,9 +15,12 @@ import torch.nn.functional as F
 
 from rwkv7.bench.cases import Case
 from rwkv7.bench.clock import median_seconds
+from rwkv7.bench.llama_cpp import llama_cpp_rates
 from rwkv7.bench.official import official_model
 from rwkv7.engine.options import EngineOptions
 from rwkv7.kernels.wkv.common import FASTEST_LOG_DECAY
+from rwkv7.weights.checkpoint import Checkpoint
+from rwkv7.weights.gguf import GgufCheckpoint
 from rwkv7.weights.schema import tensor_shapes
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.source import open_model
@@ -24,11 +28,25 @@ from rwkv7.weights.source import open_model
 log = logging.getLogger(__name__)
 
 
-def official_rates(options: EngineOptions, device: torch.device, cases: Sequence[Case]) -> Iterator[dict[str, float]]:
+def forward_rates(
+    options: EngineOptions, device: torch.device, threads: int, cases: Sequence[Case]
+) -> list[dict[str, float]]:
+    """Time each peer that can run the model's weights as they are."""
+    checkpoint = open_model(options.model, options.tokenizer, "cpu").checkpoint
+    rates: list[dict[str, float]] = [{} for _ in cases]
+    if isinstance(checkpoint, GgufCheckpoint):
+        rates = [llama_cpp_rates(checkpoint.path, device, threads, case) for case in cases]
+    elif shutil.which("llama-bench"):
+        log.warning("llama.cpp is timed only if --model is a GGUF file.")
+    if checkpoint.layouts:  # the rwkv package would widen a quantised file several times over
+        return rates
+    return [found | official for found, official in zip(rates, _official_rates(checkpoint, device, cases), strict=True)]
+
+
+def _official_rates(checkpoint: Checkpoint, device: torch.device, cases: Sequence[Case]) -> Iterator[dict[str, float]]:
     """The `rwkv` package, which runs one sequence."""
     if device.type == "cuda" and os.environ.get("RWKV_CUDA_ON") != "1":
         log.warning("The rwkv package reads prompts far faster with its CUDA kernel: with nvcc, set RWKV_CUDA_ON=1")
-    checkpoint = open_model(options.model, options.tokenizer, "cpu").checkpoint
     shape = checkpoint.shape
     weights = {name: checkpoint.tensor(name).clone() for name in tensor_shapes(shape)}
     weights["blocks.0.att.r_k"] = weights["blocks.0.att.r_k"].view(shape.heads, -1)  # where it reads the head size

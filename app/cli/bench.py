@@ -28,6 +28,7 @@ _COLUMNS = {
     "longest_pause_ms": ("longest pause, ms", ",.1f"),
     "long_prompt_pause_ms": ("during the long prompt", ",.1f"),
     "rwkv": ("rwkv, tokens/s", ",.1f"),
+    "llama.cpp": ("llama.cpp, tokens/s", ",.1f"),
     "fla": ("fla, tokens/s", ",.1f"),
 }
 
@@ -56,7 +57,8 @@ def bench(
         bool, Option("--same-machine", help="With --url: the server runs --model here, so report shares of the limit.")
     ] = False,
     peers: Annotated[
-        bool, Option("--peers", help="Also time the rwkv package (forward) or flash-linear-attention (wkv).")
+        bool,
+        Option("--peers", help="Also time the rwkv package and llama.cpp (forward), or flash-linear-attention (wkv)."),
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print a JSON list in place of a table.")] = False,
     model: options.ModelOption = None,
