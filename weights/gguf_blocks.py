@@ -5,7 +5,7 @@ Each function takes (outputs, blocks, bytes), and its docstring lists the fields
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import GGMLQuantizationType
@@ -23,7 +23,7 @@ from rwkv7.weights.grouped import (
     pack_codes,
 )
 
-Bytes = NDArray[np.uint8]
+Bytes = NDArray[Any]  # of uint8, which NumPy's annotations lose in a shift
 
 
 class BlockType(NamedTuple):
@@ -41,7 +41,7 @@ def _q4_q5(blocks: Bytes, bits: int, has_minimums: bool) -> Grouped:
     packed = blocks[..., -16:]  # four-bit codes lie as the grouped format has them
     if bits == 5:
         fifth = np.unpackbits(blocks[..., -20:-16], axis=-1, bitorder="little")
-        packed = pack_codes(_split(packed, 16, 4) | fifth.reshape(len(blocks), -1) << 4, bits)
+        packed = pack_codes(_joined(_split(packed, 16, 4), fifth.reshape(len(blocks), -1)), bits)
     return Grouped(packed, GroupValues(_half(blocks, 0)), GroupValues(_half(blocks, 2)) if has_minimums else None)
 
 
@@ -49,7 +49,7 @@ def _q4_q5_k(blocks: Bytes, bits: int) -> Grouped:
     """Bases of the scales and the negated minimums, 12 bytes of multipliers, perhaps 32 of fifth bits, 128 of low."""
     codes = _split(blocks[..., -128:], 32, 4)
     if bits == 5:
-        codes |= _split(blocks[..., 16:48], 32, 1) << 4
+        codes = _joined(codes, _split(blocks[..., 16:48], 32, 1))
     multipliers = Q4_K.get_scale_min(blocks[..., 4:16].reshape(-1, 12))
     scales, minimums = (values.view(np.int8).reshape(len(blocks), -1) for values in multipliers)
     return Grouped(
@@ -59,9 +59,13 @@ def _q4_q5_k(blocks: Bytes, bits: int) -> Grouped:
 
 def _q6_k(blocks: Bytes) -> Grouped:
     """128 bytes of low bits, 64 of high bits, 16 signed multipliers, and their base."""
-    codes = _split(blocks[..., :128], 64, 4) | _split(blocks[..., 128:192], 32, 2) << 4
+    codes = _joined(_split(blocks[..., :128], 64, 4), _split(blocks[..., 128:192], 32, 2))
     multipliers = blocks[..., 192:208].view(np.int8).reshape(len(blocks), -1)
     return Grouped(pack_codes(codes, 6), GroupValues(_half(blocks, 208), multipliers))
+
+
+def _joined(low: Bytes, high: Bytes) -> Bytes:
+    return low | high << 4
 
 
 def _half(blocks: Bytes, offset: int) -> NDArray[np.float16]:

@@ -92,7 +92,7 @@ def renamed(name: str, renames: tuple[tuple[str, str], ...]) -> str:
 
 def split_mixes(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Separate the six token-shift mixes, which GGUF and older flash-linear-attention files stack."""
-    split = {}
+    split: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         if name.endswith(".att.x_x") and tensor.shape[:1] == (6,):
             split |= {name[:-1] + c: row for c, row in zip("rwkvag", tensor, strict=True)}

@@ -82,7 +82,8 @@ def _find(model: str, device: str) -> _Weights:
     if model and os.path.exists(_absolute(model)):
         return _local(_absolute(model))
     tagged = TAGGED_NAME.fullmatch(model)
-    place, tag = tagged.groups() if tagged else (model, None)
+    place = tagged["place"] if tagged else model
+    tag = tagged["tag"] if tagged else None
     if tag and os.path.isdir(_absolute(place)):
         return _local(_absolute(place), tag)
     match = HUB_NAME.fullmatch(place)

@@ -40,7 +40,7 @@ class GroupedWeight(NamedTuple):
 def dequantize_reference(weight: GroupedWeight) -> Tensor:
     """Return (outputs, inputs) in fp32."""
     scales = group_values(weight.scale_bases, weight.scale_multipliers)[..., None]
-    codes = unpack_codes(weight.packed).unflatten(1, (scales.shape[1], -1)).float()
+    codes = unpack_codes(weight.packed).view(len(scales), scales.shape[1], -1).float()
     if weight.minimum_bases is None:
         return codes.sub_(1 << weight.bits - 1).mul_(scales).flatten(1)
     minimums = group_values(weight.minimum_bases, weight.minimum_multipliers)[..., None]
@@ -51,12 +51,12 @@ def group_values(bases: Tensor, multipliers: Tensor | None) -> Tensor:
     """Return the scales or the minimums: (outputs, groups), in fp32."""
     if multipliers is None:
         return bases.float()
-    return (bases.float()[..., None] * multipliers.unflatten(1, (bases.shape[1], -1))).flatten(1)
+    return (bases.float()[..., None] * multipliers.view(*bases.shape, -1)).flatten(1)
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """Pack contiguous uint8 (outputs, inputs) into (outputs, runs, 4 × bits)."""
-    runs = codes.unflatten(1, (-1, RUN))
+    runs = codes.view(len(codes), -1, RUN)
     if bits == 8:
         return runs
     quads = runs.view(torch.int32).unbind(2)  # four neighbours' codes each

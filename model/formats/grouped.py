@@ -49,7 +49,8 @@ class GroupedMatrix(Matrix):
 
     def numpy(self) -> Grouped:
         """Return a view of a matrix on the CPU."""
-        packed, *values = (None if tensor is None else tensor.numpy() for tensor in self.stored)
+        arrays: list[Any] = [None if tensor is None else tensor.numpy() for tensor in self.stored]
+        packed, *values = arrays
         return Grouped(packed, GroupValues(*values[:2]), GroupValues(*values[2:]) if self.layout.has_minimums else None)
 
     def padded(self, outputs: int, inputs: int) -> Self:

@@ -3,6 +3,7 @@
 Every step is one correctly rounded operation, and sums have a fixed order, so a CPU and a GPU find the same codes.
 """
 
+from collections.abc import Sequence
 from itertools import product
 
 import torch
@@ -25,15 +26,12 @@ def quantize_grouped(weight: Tensor, layout: GroupLayout) -> GroupedWeight:
     """Quantise fp32 (outputs, inputs). The temporaries take about four times its size."""
     # (group size, outputs, groups), so that sums over a group add whole planes.
     groups = weight.unflatten(1, (-1, layout.group_size)).permute(2, 0, 1).contiguous()
-    if layout.has_minimums:
-        codes, stored = _with_minimums(groups, layout)
-    else:
-        codes, stored = _around_zero(groups, layout)
+    codes, scales, minimums = (_with_minimums if layout.has_minimums else _around_zero)(groups, layout)
     codes = codes.to(torch.uint8).permute(1, 2, 0).contiguous().flatten(1)
-    return GroupedWeight(pack_codes(codes, layout.bits), *stored)
+    return GroupedWeight(pack_codes(codes, layout.bits), *scales, *(minimums or (None, None)))
 
 
-def _with_minimums(groups: Tensor, layout: GroupLayout) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+def _with_minimums(groups: Tensor, layout: GroupLayout) -> tuple[Tensor, Stored, Stored | None]:
     """Try a few ways to assign the codes, fit a line through each by least squares, and keep the closest."""
     top, share = (1 << layout.bits) - 1, 1 / layout.group_size
     low = groups.amin(0)
@@ -54,10 +52,10 @@ def _with_minimums(groups: Tensor, layout: GroupLayout) -> tuple[Tensor, tuple[T
     scale = group_values(*scales)
     minimums = _store(low + mean * span - scale * mean_code, layout)
     codes = (groups - group_values(*minimums)).div_(scale + _TINY).round_().clamp_(0, top)
-    return codes, (*scales, *minimums)
+    return codes, scales, minimums
 
 
-def _around_zero(groups: Tensor, layout: GroupLayout) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+def _around_zero(groups: Tensor, layout: GroupLayout) -> tuple[Tensor, Stored, Stored | None]:
     zero = 1 << layout.bits - 1
     low, high = groups.amin(0), groups.amax(0)
     peak = torch.where(high > -low, high, low)
@@ -79,10 +77,10 @@ def _around_zero(groups: Tensor, layout: GroupLayout) -> tuple[Tensor, tuple[Ten
             fits.append((_sum(errors.mul_(errors)), candidate))
         multipliers = _least_error(fits)[0].to(torch.int8)
     codes = nearest_codes(groups / (group_values(bases, multipliers) + _TINY))
-    return codes.add_(zero), (bases, multipliers)
+    return codes.add_(zero), (bases, multipliers), None
 
 
-def _least_error(fits: list[tuple[Tensor, ...]]) -> list[Tensor]:
+def _least_error(fits: Sequence[tuple[Tensor, ...]]) -> list[Tensor]:
     """Each fit is an error and some values, for each group. Return the values of each group's first best fit."""
     least, *best = fits[0]
     for error, *values in fits[1:]:

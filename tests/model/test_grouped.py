@@ -127,7 +127,8 @@ def test_any_model_runs_as_its_rounded_weights_do(tmp_path, mode, width, hidden)
     runners = make_runner(checkpoint, ReferenceBackend(DEVICE, format, torch.float32)), make_runner(dense, EXACT)
     for runner in runners:
         runner.pool.clear([0])
-    assert error(*(read(runner, list(range(1, 60, 3))) for runner in runners)) < 1e-4
+    tokens = list(range(1, 200, 3))  # too many for the sparse product, which rounds to float16
+    assert error(*(read(runner, tokens) for runner in runners)) < 1e-4
 
 
 def test_the_fingerprint_follows_the_weights_and_the_mode_but_not_the_device(tmp_path):
