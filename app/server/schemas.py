@@ -53,7 +53,7 @@ class Fields(BaseModel):
 
     def _check_schemas(self, most: int) -> None:
         size = 0
-        for name in filter(self.given().get, self.schema_fields):
+        for name in filter(vars(self).get, self.schema_fields):
             text = json.dumps(getattr(self, name), separators=(",", ":"), ensure_ascii=False, default=vars)
             size += len(text.encode(errors="replace"))
             if size > most:

@@ -112,7 +112,7 @@ def _response_format(value: object) -> Json:
     match value:
         case {"type": "text"}:
             return {}
-        case {"schema": _} if value.get("type", "json_schema") == "json_schema":  # as Responses and Messages write it
+        case {"schema": _, **rest} if rest.get("type") in ("json_schema", None):  # as Responses and Messages write it
             return {"response_format": {"type": "json_schema", "json_schema": value}}
     return {"response_format": value}
 

@@ -60,8 +60,16 @@ class Body(Fields):
             raise renamed(error, top_level) from None
 
     def given(self) -> dict[str, object]:
-        fields = super().given() | self.sampling
-        return {name: value for name, value in fields.items() if name in self.names()}
+        """The fields that identify a request among its retries. Sessions store their digest, so keep their form."""
+        fields = {name: value for name, value in super().given().items() if name in self.names()}
+        params = self.params()  # which checks the numbers
+        for name, value in self.sampling.items():
+            fields[name] = float(value) if SAMPLING_FIELDS[name].kind is float else value
+        if params.logit_bias:
+            fields["logit_bias"] = {token: float(bias) for token, bias in params.logit_bias.items()}
+        if "max_completion_tokens" in fields:
+            del fields["max_tokens"]  # a copy of it
+        return fields
 
     @property
     def slow(self) -> bool:

@@ -73,7 +73,7 @@ class Toolset:
             case {"type": "function" | "custom" | "tool"}:
                 return self._references(choice)[0]
             case {"type": "allowed_tools"}:
-                allowed = _unwrapped(choice, "allowed_tools")
+                allowed = _unwrapped(as_object(choice, "tool_choice"), "allowed_tools")
                 listed = as_list(allowed.get("tools"), "tool_choice")
                 tools = [reference for tool in listed for reference in self._references(tool)]
                 return {"type": "allowed_tools", "allowed_tools": {"mode": allowed.get("mode"), "tools": tools}}
