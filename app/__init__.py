@@ -11,16 +11,16 @@ __all__ = ["LLM", "Completion", "EngineError", "LoadError", "RequestError", "Sam
 _HOMES = {
     "LLM": "rwkv7.llm",
     "Completion": "rwkv7.llm",
-    "EngineError": "rwkv7.engine.errors",
+    "EngineError": "rwkv7.errors",
     "LoadError": "rwkv7.weights.errors",
-    "RequestError": "rwkv7.engine.errors",
-    "SamplingParams": "rwkv7.engine.params",
+    "RequestError": "rwkv7.errors",
+    "SamplingParams": "rwkv7.sampling_params",
 }
 
 if TYPE_CHECKING:
-    from rwkv7.engine.errors import EngineError, RequestError
-    from rwkv7.engine.params import SamplingParams
+    from rwkv7.errors import EngineError, RequestError
     from rwkv7.llm import LLM, Completion
+    from rwkv7.sampling_params import SamplingParams
     from rwkv7.weights.errors import LoadError
 else:
     # Importing any subpackage runs this file, and `rwkv7 --help` should not wait for the engine.

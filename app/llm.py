@@ -10,14 +10,14 @@ from typing import Any, Literal, Self, overload
 
 from rwkv7.chat.prompts import is_batch, parse_prompts
 from rwkv7.chat.reply import Reply
-from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
-from rwkv7.engine.params import SamplingParams
 from rwkv7.engine.units import in_bytes
-from rwkv7.sessions.api import Sessions
-from rwkv7.sessions.context import Context
+from rwkv7.errors import RequestError
+from rwkv7.llm_sessions import Sessions
+from rwkv7.sampling_params import SamplingParams
+from rwkv7.service.request import Context
+from rwkv7.service.service import Service
 from rwkv7.sessions.options import SessionOptions, data_folder
-from rwkv7.sessions.service import Service
 from rwkv7.weights.errors import LoadError
 
 

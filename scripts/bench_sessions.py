@@ -22,7 +22,7 @@ import httpx
 
 from rwkv7.bench.client import Stream, stream
 from rwkv7.bench.generate import sampled
-from rwkv7.engine.state_cache import WRITE_DELAY
+from rwkv7.states.cache import WRITE_DELAY
 
 WORDS = re.findall(r"\w+", "the of and to in is was for on with as by at from that it his an are were")  # a token each
 TOKENS_IN, TOKENS_OUT, TURNS, SAMPLES = 64, 256, 10, 15

@@ -22,12 +22,13 @@ import valkey
 from rwkv7.chat.messages import Message
 from rwkv7.chat.recorded import record
 from rwkv7.chat.reply import Reply
-from rwkv7.engine.messages import Snapshot, Update
-from rwkv7.engine.s3_process import S3Process
-from rwkv7.engine.state_file import StoredState
-from rwkv7.engine.state_folder import StateFolder
-from rwkv7.sessions.log import Key, Mark, Receipt, Session, Setup, Turn, title_of
-from rwkv7.sessions.valkey_store import ValkeyStore
+from rwkv7.engine.messages import Update
+from rwkv7.sessions.records import Bookmark, Key, Receipt, Session, Setup, Turn, title_of
+from rwkv7.sessions.stores.valkey import ValkeyStore
+from rwkv7.states.file import StoredState
+from rwkv7.states.s3_process import S3Process
+from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.store import StateStore
 
 QUESTION, ANSWER, CHARACTERS = 64, 256, 4  # tokens, and characters in a token
 TURNS, THREADS, FILES = 10, 16, 64
@@ -53,7 +54,7 @@ def new_turn(keyed: bool) -> tuple[Turn, Receipt | None]:
     reply.add(Update(0, 1000, answer, "length", earlier=random.choices(range(65_530), k=ANSWER - 1)))
     receipt = Receipt(secrets.token_hex(16), record(reply), secrets.token_hex(16) if keyed else None)
     messages = [Message("user", question).to_json(), reply.message().to_json()]
-    mark = Mark(secrets.token_hex(16), secrets.token_hex(16), 10_000)
+    mark = Bookmark(secrets.token_hex(16), secrets.token_hex(16), 10_000)
     return Turn(messages, mark=mark, receipt=receipt if keyed else None), None if keyed else receipt
 
 
@@ -97,7 +98,7 @@ def bench_log(url: str, sessions: int, keyed: bool) -> None:
 
 
 def bench_files(location: str) -> None:
-    folder, rng = StateFolder(location), np.random.default_rng(0)
+    folder, rng = StateStore(location), np.random.default_rng(0)
     arrays = (rng.random(shape, np.float32).astype(np.float16) for shape in ((24, 2, 2048), (24, 32, 64, 64)))
     state, groups = StoredState("bench", 1, *arrays), [secrets.token_hex(16) for _ in range(FILES)]
     timed("Opening", folder.open_group, groups, 1)

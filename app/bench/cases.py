@@ -4,7 +4,7 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 
 class Case(NamedTuple):

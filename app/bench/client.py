@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from httptools import HttpParserError, HttpResponseParser
 
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 
 class Stream:

@@ -13,7 +13,7 @@ from httptools import HttpParserError
 from rwkv7.bench.cases import Case, LongPrompt, Result
 from rwkv7.bench.client import Stream, stream
 from rwkv7.bench.generate import ROUNDS, random_prompt, sampled
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 
 def time_server(

@@ -12,7 +12,7 @@ from rwkv7.chat.messages import compact_json
 from rwkv7.chat.schema_keywords import without_idle_keywords
 from rwkv7.chat.schemas import simplify
 from rwkv7.chat.trial import compile_error
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 MAX_SCHEMA_LENGTH = 2**20  # characters, as are the next two
 _MAX_GRAMMAR_LENGTH = 2**18

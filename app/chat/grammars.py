@@ -12,7 +12,7 @@ from rwkv7.chat.messages import compact_json
 from rwkv7.chat.schemas import simplify
 from rwkv7.chat.tools import CALL_OPENINGS, FENCED, CallForm, Tool
 from rwkv7.chat.trial import compile_error
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 _MAX_TOOLS_COST = 50_000  # of all of a request's tools, in the units of `schemas`
 _TOOL_COST = 10  # beside that of its schema

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 Role = Literal["system", "user", "assistant", "tool"]
 

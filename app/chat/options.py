@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rwkv7.chat.messages import as_list
 from rwkv7.chat.tools import Tool
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 # What each effort adds to the user's text. None is no thinking.
 _EFFORTS = {"none": None, "minimal": None, "low": " (think a bit)", "medium": ""}
@@ -25,7 +25,7 @@ class ToolChoice(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatOptions:
+class ReplyOptions:
     """The fields have OpenAI's names and JSON values. The methods check them."""
 
     reasoning_effort: object = None

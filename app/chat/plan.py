@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 
 from rwkv7.chat.formats import parse_format
 from rwkv7.chat.grammars import call_rules, calls_grammar, text_grammar
-from rwkv7.chat.options import ChatOptions, Thinking, ToolChoice
+from rwkv7.chat.options import ReplyOptions, Thinking, ToolChoice
 from rwkv7.chat.template import AFTER_TAG, CHAT_SAMPLING, REASONING_SAMPLING, GenerationPrompt, Preamble, Template
 from rwkv7.chat.tools import FENCED, TAGGED, CallForm, Tool
-from rwkv7.engine.errors import RequestError
-from rwkv7.engine.params import Sampling, SamplingParams
+from rwkv7.errors import RequestError
+from rwkv7.sampling_params import Sampling, SamplingParams
 
 _CALL_SAMPLING = replace(CHAT_SAMPLING, temperature=0.0)  # the model author makes calls greedily
 
@@ -53,7 +53,7 @@ class Plan:
 
 
 def plan_reply(
-    template: Template, options: ChatOptions, tools: Sequence[Tool], params: SamplingParams, prefix: str = ""
+    template: Template, options: ReplyOptions, tools: Sequence[Tool], params: SamplingParams, prefix: str = ""
 ) -> Plan:
     """Check `options`, and plan a new reply or the rest of one that begins with `prefix`."""
     thinking, choice = options.thinking(), options.choice_among(tools)

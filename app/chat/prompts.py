@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from numbers import Integral
 from operator import countOf
 
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
-Prompt = str | Sequence[int]
+RawPrompt = str | Sequence[int]
 
 
 def is_batch(prompts: object) -> bool:
@@ -14,14 +14,14 @@ def is_batch(prompts: object) -> bool:
     return isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
 
 
-def parse_prompts(prompts: object) -> list[Prompt]:
+def parse_prompts(prompts: object) -> list[RawPrompt]:
     """Check one prompt or a list of them. The engine checks the range of token ids."""
     if isinstance(prompts, list | tuple) and is_batch(prompts):
         return [_parse_prompt(prompt) for prompt in prompts]
     return [_parse_prompt(prompts)]
 
 
-def _parse_prompt(prompt: object) -> Prompt:
+def _parse_prompt(prompt: object) -> RawPrompt:
     if isinstance(prompt, str):
         return prompt
     if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):

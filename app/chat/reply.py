@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 from rwkv7.chat.calls import CallDelta
 from rwkv7.chat.messages import Message, ToolCall
 from rwkv7.chat.template import NO_PREAMBLE, Preamble
+from rwkv7.engine.detokenizer import Detokenizer
 from rwkv7.engine.messages import FinishReason, Logprobs, Update
-from rwkv7.engine.params import Sampling
-from rwkv7.engine.text import TextStream
+from rwkv7.sampling_params import Sampling
 
 Outcome = Literal["stop", "length", "tool_calls"]
 Score = tuple[int, Logprobs]  # a token, and how likely it and its rivals were
@@ -45,7 +45,7 @@ class Reply:
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self._preamble = preamble if preamble.literal or preamble.blanks else None
-        self._stopper = TextStream(own_stops) if own_stops else None
+        self._stopper = Detokenizer(own_stops) if own_stops else None
         self._taken: list[str] = []
         self._fresh = ""
         self._tokens_taken = 0

@@ -11,7 +11,7 @@ from rwkv7.chat.reply import FollowUp, Reply, Score
 from rwkv7.chat.template import END_THINK
 from rwkv7.chat.tools import CallForm
 from rwkv7.engine.messages import Update
-from rwkv7.engine.params import Sampling
+from rwkv7.sampling_params import Sampling
 from rwkv7.weights.tokenizer import Tokenizer
 
 _THOUGHT_ENDS = (f"\n{END_THINK}", END_THINK)

@@ -13,9 +13,9 @@ from itertools import groupby
 from rwkv7.chat.cleaning import clean_answer, clean_prose, without_turn_breaks
 from rwkv7.chat.messages import Message
 from rwkv7.chat.tools import Tool, render_call, render_result, render_tools
-from rwkv7.engine.errors import RequestError
 from rwkv7.engine.messages import END_OF_TEXT
-from rwkv7.engine.params import Sampling
+from rwkv7.errors import RequestError
+from rwkv7.sampling_params import Sampling
 from rwkv7.weights.tokenizer import Tokenizer
 
 END_OF_TURN = "\n\nUser:"

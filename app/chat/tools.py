@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rwkv7.chat.messages import ToolCall, as_list, as_object, compact_json
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 CALL_START = '{"name":"'
 

@@ -15,8 +15,8 @@ import sys
 from collections import deque
 from pathlib import Path
 
-from rwkv7.engine.errors import EngineError
-from rwkv7.engine.guides import PARSER_LIMITS
+from rwkv7.engine.grammar import PARSER_LIMITS
+from rwkv7.errors import EngineError
 
 _IDLE_WORKERS = 2
 _CACHED_RESULTS = 4096

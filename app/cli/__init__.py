@@ -13,7 +13,7 @@ from rwkv7.cli.serve import serve
 from rwkv7.cli.sessions import sessions
 from rwkv7.cli.terminal import notice, set_up_terminal
 from rwkv7.cli.tune import tune
-from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.errors import EngineError, RequestError
 from rwkv7.server.address import AddressError
 from rwkv7.weights.errors import LoadError
 

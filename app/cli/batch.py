@@ -12,14 +12,14 @@ from rwkv7.cli.batch_input import Batch, Task
 from rwkv7.cli.batch_output import Results
 from rwkv7.cli.progress import BatchProgress
 from rwkv7.cli.terminal import notice
-from rwkv7.engine.errors import EngineError, RequestError
-from rwkv7.engine.params import Sampling, SamplingParams
-from rwkv7.server.dialects.choices import CompletionBody
-from rwkv7.server.dialects.wire import Wire
-from rwkv7.sessions.context import Context
-from rwkv7.sessions.job import Job
-from rwkv7.sessions.names import digest
-from rwkv7.sessions.service import Service
+from rwkv7.errors import EngineError, RequestError
+from rwkv7.sampling_params import Sampling, SamplingParams
+from rwkv7.server.protocols.choices import CompletionBody
+from rwkv7.server.protocols.wire import Wire
+from rwkv7.service.generation import Job
+from rwkv7.service.request import Context
+from rwkv7.service.service import Service
+from rwkv7.states.names import digest
 
 Prepare = Callable[[Task], tuple[Job, Wire]]
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol
 
 from rwkv7.chat.reply import Reply
 from rwkv7.cli.records import Record
-from rwkv7.engine.errors import RequestError
-from rwkv7.server.dialects.wire import Wire
+from rwkv7.errors import RequestError
 from rwkv7.server.errors import code_of, describe
-from rwkv7.sessions.names import digest
+from rwkv7.server.protocols.wire import Wire
+from rwkv7.states.names import digest
 
 Json = dict[str, Any]
 

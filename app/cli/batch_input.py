@@ -12,11 +12,11 @@ from rwkv7.chat.messages import as_object, parse_messages
 from rwkv7.chat.prompts import parse_prompts
 from rwkv7.cli.layouts import Columns, Fields, Json
 from rwkv7.cli.records import Record, read_records
-from rwkv7.engine.errors import RequestError
-from rwkv7.server.dialects.body import Body
-from rwkv7.server.dialects.choices import ChatBody, CompletionBody
-from rwkv7.server.dialects.choices_input import chat_messages
-from rwkv7.server.dialects.responses import ResponsesBody
+from rwkv7.errors import RequestError
+from rwkv7.server.protocols.body import Body
+from rwkv7.server.protocols.choices import ChatBody, CompletionBody
+from rwkv7.server.protocols.choices_input import chat_messages
+from rwkv7.server.protocols.responses import ResponsesBody
 from rwkv7.server.settings import Limits
 
 _ROUTES: dict[str, type[Body]] = {

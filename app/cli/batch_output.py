@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from rwkv7.cli.batch_formats import Format, Model, OpenAIFormat, Outcome, OwnFormat
 from rwkv7.cli.batch_input import Batch
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 from rwkv7.private_files import make_private, private_opener
 
 _REMEDY = "Choose another --output, or delete that file to start again."

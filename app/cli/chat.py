@@ -9,9 +9,9 @@ from typer import Option
 
 from rwkv7.cli import options
 from rwkv7.cli.terminal import decode_input, notice
-from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.engine.options import EngineOptions
-from rwkv7.engine.params import SamplingParams
+from rwkv7.errors import EngineError, RequestError
+from rwkv7.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from rwkv7.cli.conversation import Conversation
@@ -45,8 +45,8 @@ def chat(
 ) -> None:
     """Talk to a model in the terminal."""
     from rwkv7.cli.conversation import Conversation
+    from rwkv7.service.service import Service
     from rwkv7.sessions.options import SessionOptions, data_folder
-    from rwkv7.sessions.service import Service
 
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
     engine_options = EngineOptions(
@@ -82,7 +82,7 @@ def chat(
 
 def _check_session(sessions: "SessionOptions", name: str) -> None:
     """Before a model takes its time to load."""
-    from rwkv7.sessions.log import LOCAL, make_key
+    from rwkv7.sessions.records import LOCAL, make_key
     from rwkv7.sessions.stores import check_store, open_store
 
     key = make_key(LOCAL, name, "--session")

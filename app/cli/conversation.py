@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 from rwkv7.cli.terminal import notice, print_reply
 from rwkv7.cli.transcript import count, transcript
-from rwkv7.engine.errors import RequestError
-from rwkv7.engine.params import SamplingParams
-from rwkv7.sessions.context import Context
+from rwkv7.errors import RequestError
+from rwkv7.sampling_params import SamplingParams
+from rwkv7.service.request import Context
+from rwkv7.service.service import Service
 from rwkv7.sessions.errors import SessionExists
-from rwkv7.sessions.log import LOCAL, Json, Key, Session, make_key
-from rwkv7.sessions.service import Service
+from rwkv7.sessions.records import LOCAL, Json, Key, Session, make_key
 
 _HELP = """\
 /retry        Answer the last message again
@@ -57,7 +57,7 @@ class Conversation:
     def questions(self, most: int) -> list[str]:
         """What the user wrote in the last `most` turns."""
         seen = self._seen
-        turns = self._service.catalog.turns(seen, max(seen.turns - most, 0), seen.turns) if seen else ()
+        turns = self._service.sessions.turns(seen, max(seen.turns - most, 0), seen.turns) if seen else ()
         return [message["content"] for turn in turns for message in turn.messages if message["role"] == "user"]
 
     def recap(self) -> None:
@@ -78,7 +78,7 @@ class Conversation:
         self._retries = 0
 
     def _load(self) -> Session | None:
-        return self._service.catalog.store.load(self._key)
+        return self._service.sessions.store.load(self._key)
 
     def _say(self, messages: Sequence[Json]) -> None:
         self._unanswered, self._retries = messages, 0
@@ -119,7 +119,7 @@ class Conversation:
         else:
             session = self._latest("undo")
             dropped = self._last_turn(session)
-            self._seen = self._service.catalog.rewind(self._key, session.turns - 1)
+            self._seen = self._service.sessions.rewind(self._key, session.turns - 1)
         notice(f"[Dropped {transcript(dropped[:1], 60)!r}.]")
 
     def _fork(self, name: str | None) -> None:
@@ -127,9 +127,9 @@ class Conversation:
             raise RequestError("There is nothing to fork yet.")
         new = self._free_key(name)
         if self._name is None:
-            self._saved.catalog.restore(new, self._unsaved.catalog.export(self._key))
+            self._saved.sessions.restore(new, self._unsaved.sessions.export(self._key))
         else:
-            self._saved.catalog.fork(self._key, new)
+            self._saved.sessions.fork(self._key, new)
         self._move_to(new.id)
 
     def _new(self, name: str | None) -> None:
@@ -137,7 +137,7 @@ class Conversation:
             self._move_to(self._free_key(name).id)
             return
         if self._load():
-            self._unsaved.catalog.delete(self._key)
+            self._unsaved.sessions.delete(self._key)
         self._open(None)
         notice("[New conversation.]")
 
@@ -154,7 +154,7 @@ class Conversation:
 
     def _free_key(self, name: str | None) -> Key:
         """Without a name, ada is followed by ada-2 and ada-3."""
-        store = self._saved.catalog.store
+        store = self._saved.sessions.store
         if name is None:
             stem = re.sub(r"-\d{1,3}$", "", self._key.id)[:120]
             keys = (Key(LOCAL, f"{stem}-{number}") for number in itertools.count(2))
@@ -174,4 +174,4 @@ class Conversation:
         return self._seen
 
     def _last_turn(self, session: Session) -> Sequence[Json]:
-        return self._service.catalog.turns(session, session.turns - 1, session.turns)[0].messages
+        return self._service.sessions.turns(session, session.turns - 1, session.turns)[0].messages

@@ -10,8 +10,8 @@ from rwkv7.cli import options
 from rwkv7.cli.lines import read_text
 from rwkv7.cli.progress import reading_bar
 from rwkv7.cli.transcript import count
-from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
+from rwkv7.errors import RequestError
 
 
 def evaluate(

@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from rwkv7.cli import options
 from rwkv7.cli.terminal import decode_input, notice, print_reply
-from rwkv7.engine.errors import RequestError
 from rwkv7.engine.options import EngineOptions
-from rwkv7.engine.params import SamplingParams
+from rwkv7.errors import RequestError
+from rwkv7.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from rwkv7.cli.batch_input import InputOptions
@@ -93,7 +93,7 @@ def generate(
 def _run_prompt(
     text: str, chat: bool, params: SamplingParams, engine_options: EngineOptions, template: str | None
 ) -> None:
-    from rwkv7.sessions.service import Service
+    from rwkv7.service.service import Service
 
     with closing(Service.load(dataclasses.replace(engine_options, max_batch=1), template)) as service:
         if chat:
@@ -113,7 +113,7 @@ def _run_file(
     from rwkv7.cli.batch import run_batch
     from rwkv7.cli.batch_input import read_batch
     from rwkv7.cli.batch_output import open_results
-    from rwkv7.sessions.service import Service
+    from rwkv7.service.service import Service
 
     batch = read_batch(source, reading)
     total = len(batch.tasks)

@@ -8,7 +8,7 @@ from typing import Any
 from rwkv7.chat.messages import as_list, as_object
 from rwkv7.cli.records import Record
 from rwkv7.cli.tables import plain_name
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 from rwkv7.tuning.examples import THOUGHT_NAMES
 
 Json = dict[str, Any]

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 # Not `str.splitlines`, which also splits at form feeds and Unicode separators, and so inside JSON strings.
 _LINE_END = re.compile(r"\r*\n|\r")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rwkv7.cli.lines import Line, line_error, read_text, split_lines
 from rwkv7.cli.tables import is_header, plain_name, read_table
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")

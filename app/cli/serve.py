@@ -106,8 +106,8 @@ def serve(
             raise BadParameter(f"{name!r} is the model's name", param_hint="--state")
     with bind(host, port) as listener:
         from rwkv7.server.run import run
+        from rwkv7.service.service import Service
         from rwkv7.sessions.options import SessionOptions, data_folder
-        from rwkv7.sessions.service import Service
         from rwkv7.sessions.stores import check_store
 
         sessions = SessionOptions(

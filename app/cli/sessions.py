@@ -13,12 +13,12 @@ from typer import Argument, BadParameter, Option, Typer
 from rwkv7.cli.options import AllowLossyStoreOption, DataDirOption, SessionStoreOption, StateStoreOption
 from rwkv7.cli.terminal import notice, printable
 from rwkv7.cli.transcript import count, transcript
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 from rwkv7.private_files import make_descriptor_private, private_opener
-from rwkv7.sessions.log import LOCAL, DamagedSession, Session, make_key
+from rwkv7.sessions.records import LOCAL, DamagedSession, Session, make_key
 
 if TYPE_CHECKING:
-    from rwkv7.sessions.catalog import Catalog
+    from rwkv7.sessions.manager import SessionManager
 
 sessions = Typer(
     help="List, show, export, import and delete saved sessions and stored responses.", no_args_is_help=True
@@ -56,8 +56,8 @@ def list_(
     state_store: StateStoreOption = None,
 ) -> None:
     """List the sessions, the latest first."""
-    with _catalog(data_dir, session_store, state_store) as catalog:
-        found = sorted(catalog.every(owner), key=lambda session: session.updated, reverse=True)
+    with _sessions(data_dir, session_store, state_store) as manager:
+        found = sorted(manager.every(owner), key=lambda session: session.updated, reverse=True)
     if as_json:
         print(json.dumps([session.describe() for session in found], indent=2))
     elif not found and owner != LOCAL:
@@ -81,8 +81,8 @@ def show(
     state_store: StateStoreOption = None,
 ) -> None:
     """Print a session's transcript."""
-    with _catalog(data_dir, session_store, state_store) as catalog:
-        described = catalog.read(make_key(owner, session_id, "the id")).describe()
+    with _sessions(data_dir, session_store, state_store) as manager:
+        described = manager.read(make_key(owner, session_id, "the id")).describe()
     _keep_output_private()
     if as_json:
         print(json.dumps(described, indent=2))
@@ -104,8 +104,8 @@ def export(
     """Write a session's log and state to one file."""
     if file == _STREAM and sys.stdout.isatty():
         raise RequestError("An export is not text: name a file, or redirect standard output.")
-    with _catalog(data_dir, session_store, state_store) as catalog:
-        data = catalog.export(make_key(owner, session_id, "the id"))
+    with _sessions(data_dir, session_store, state_store) as manager:
+        data = manager.export(make_key(owner, session_id, "the id"))
     if file == _STREAM:
         _keep_output_private()
         sys.stdout.buffer.write(data)
@@ -138,8 +138,8 @@ def import_(
         key = make_key(owner, file.stem, "Give an id after the file's name. An id")
     else:
         key = make_key(owner, session_id, "the id")
-    with _catalog(data_dir, session_store, state_store, allow_lossy_store) as catalog:
-        session = catalog.restore(key, data)
+    with _sessions(data_dir, session_store, state_store, allow_lossy_store) as manager:
+        session = manager.restore(key, data)
     notice(f"Imported {key.id}, with {count(session.turns, 'turn')}.")
 
 
@@ -153,11 +153,11 @@ def delete(
 ) -> None:
     """Erase sessions: their logs and their states."""
     keys = [make_key(owner, session_id, "the id") for session_id in dict.fromkeys(session_ids)]
-    with _catalog(data_dir, session_store, state_store) as catalog:
+    with _sessions(data_dir, session_store, state_store) as manager:
         for key in keys:
-            catalog.entry(key)  # so that one mistyped id erases nothing
+            manager.entry(key)  # so that one mistyped id erases nothing
         for key in keys:
-            catalog.delete(key)
+            manager.delete(key)
     notice(f"Erased {count(len(keys), 'session')}.")
 
 
@@ -172,8 +172,8 @@ def list_stored_responses(
     """List what /v1/responses has stored, the latest first."""
     from rwkv7.sessions.response_list import list_responses
 
-    with _catalog(data_dir, session_store, state_store) as catalog:
-        found = [listed.summary for listed in list_responses(catalog, owner)]
+    with _sessions(data_dir, session_store, state_store) as manager:
+        found = [listed.summary for listed in list_responses(manager, owner)]
     found.sort(key=lambda summary: summary["created_at"])
     found.reverse()  # which also puts the later of two in one second first
     if as_json:
@@ -205,20 +205,20 @@ def delete_stored_responses(
     if bool(ids) == everything:
         raise RequestError("Give either the ids of responses or --all.")
     # Erasing one may rewrite its chain, but adds no turn that a store could lose.
-    with _catalog(data_dir, session_store, state_store, allow_lossy_store=True) as catalog:
+    with _sessions(data_dir, session_store, state_store, allow_lossy_store=True) as manager:
         for response_id in ids:
-            locate(catalog, owner, response_id)  # so that one mistyped id erases nothing
+            locate(manager, owner, response_id)  # so that one mistyped id erases nothing
         for response_id in ids:
             with suppress(UnknownResponse):  # a damaged chain goes as a whole
-                delete_response(catalog, owner, response_id)
-        erased = delete_all_responses(catalog, owner)[0] if everything else len(ids)
+                delete_response(manager, owner, response_id)
+        erased = delete_all_responses(manager, owner)[0] if everything else len(ids)
     notice(f"Erased {count(erased, 'response')}.")
 
 
-def _catalog(
+def _sessions(
     data_dir: str | None, session_store: str | None, state_store: str | None, allow_lossy_store: bool = False
-) -> "closing[Catalog]":
-    from rwkv7.sessions.catalog import Catalog
+) -> "closing[SessionManager]":
+    from rwkv7.sessions.manager import SessionManager
     from rwkv7.sessions.options import SessionOptions, data_folder
 
     options = SessionOptions(
@@ -227,7 +227,7 @@ def _catalog(
         state_store=state_store,
         allow_lossy_store=allow_lossy_store,
     )
-    return closing(Catalog.without_model(options))
+    return closing(SessionManager.without_model(options))
 
 
 def _row(session: Session) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rwkv7.cli.lines import line_error
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from rwkv7.cli.progress import reading_bar
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 if TYPE_CHECKING:
-    from rwkv7.sessions.job import Job
+    from rwkv7.service.generation import Job
 
 _CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n\r"}
 

@@ -8,7 +8,7 @@ from typing import Any
 from rwkv7.chat.messages import parse_messages
 from rwkv7.cli.layouts import Columns, Fields, Json, as_text, to_messages
 from rwkv7.cli.records import read_records
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 from rwkv7.tuning.examples import Example, parse_conversation, refuse_unread
 
 log = logging.getLogger(__name__)

@@ -9,14 +9,12 @@ from operator import attrgetter
 
 import torch
 
-from rwkv7.engine.guides import index_vocabulary
+from rwkv7.engine.grammar import index_vocabulary
 from rwkv7.engine.logprobs import ROWS, Scores
-from rwkv7.engine.messages import ModelInfo, Snapshot
+from rwkv7.engine.messages import ModelInfo
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.parking import RESERVED_SLOTS
 from rwkv7.engine.sampler import Sampler
-from rwkv7.engine.state_cache import Move, Route, StateCache
-from rwkv7.engine.state_file import StoredState
 from rwkv7.engine.step import Limits, Outcome, Scoring, Step
 from rwkv7.model.backends.choice import choose_backend
 from rwkv7.model.device import choose_device
@@ -28,6 +26,9 @@ from rwkv7.model.runner import Runner
 from rwkv7.model.self_check import checked
 from rwkv7.model.state import StatePool
 from rwkv7.model.transfer import double_buffer, to_device
+from rwkv7.states.cache import Move, Route, StateCache
+from rwkv7.states.file import StoredState
+from rwkv7.states.snapshot import Snapshot
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.source import open_model
 from rwkv7.weights.tuned import load_tuned_states

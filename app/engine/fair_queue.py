@@ -5,7 +5,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from rwkv7.engine.job import Job
+from rwkv7.engine.sequence import Job
 
 # A call without a slot takes one from an equal after waiting this long, if that has had its slot for as long.
 TIME_SLICE = 0.5  # seconds

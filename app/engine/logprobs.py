@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from rwkv7.engine.messages import Logprobs
-from rwkv7.engine.params import MAX_LOGPROBS
+from rwkv7.sampling_params import MAX_LOGPROBS
 
 ROWS = 128  # at a time, so that memory does not grow with a prompt or a batch
 

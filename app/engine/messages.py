@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from rwkv7.engine.params import Sampling
+from rwkv7.sampling_params import Sampling
+from rwkv7.states.snapshot import Room, Snapshot
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.tokenizer import Tokenizer
 
@@ -13,31 +14,10 @@ STATE_MISSING = "the state to resume from is not cached"  # an `Update.error`: s
 BAD_GRAMMAR = "the grammar cannot be followed"  # begins an `Update.error` that is the request's fault
 
 FinishReason = Literal["stop", "length"]
-StateKey = tuple[int, str, str]
-
-
-class Snapshot(NamedTuple):
-    """A state that has read `position` tokens, named by the caller.
-
-    Attributes:
-        group: Lower-case hex. States that are erased together.
-        name: Lower-case hex. A hash of the starting state and the exact tokens, so that a hit never changes the answer.
-        durable: It also goes to a file, in the background. It replaces the group's earlier file, and makes the group's
-            other states the first to be evicted.
-    """
-
-    position: int
-    group: str
-    name: str
-    durable: bool = False
-
-    @property
-    def key(self) -> StateKey:
-        return self.position, self.group, self.name
 
 
 @dataclass(frozen=True)
-class Request:
+class EngineRequest:
     """Read `prompt`, then generate. With `max_tokens` 0 it only reads, and the prompt may be empty.
 
     Attributes:
@@ -91,11 +71,6 @@ class Progress(NamedTuple):
     positions: dict[int, int]  # of the requests that are part of the way through their prompts
 
 
-class Room(NamedTuple):
-    used: int  # bytes
-    budget: int
-
-
 class Usage(NamedTuple):
     free_slots: int
     slots: int
@@ -106,7 +81,7 @@ class Usage(NamedTuple):
 
 
 class Submit(NamedTuple):
-    requests: dict[int, Request]  # by id
+    requests: dict[int, EngineRequest]  # by id
 
 
 class Cancel(NamedTuple):

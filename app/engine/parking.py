@@ -1,7 +1,7 @@
 """Host memory for the states of sequences that have given up their slot for a while."""
 
-from rwkv7.engine.job import Job
-from rwkv7.engine.state_cache import Move, Route, StateCache
+from rwkv7.engine.sequence import Job
+from rwkv7.states.cache import Move, Route, StateCache
 
 RESERVED_SLOTS = 8  # of host memory, after those of the state cache, so that no cache budget rules out parking
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from rwkv7.engine.job import Job
 from rwkv7.engine.messages import END_OF_TEXT
+from rwkv7.engine.sequence import Job
 from rwkv7.kernels.sample import FAINTEST, IN_PROMPT, SamplerState, Settings
 from rwkv7.model.runner import Runner
 from rwkv7.model.transfer import to_device

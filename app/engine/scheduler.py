@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 
 from rwkv7.engine.fair_queue import FairQueue
-from rwkv7.engine.job import NOT_FINITE, Job
-from rwkv7.engine.messages import STATE_MISSING, Request, Snapshot, StateKey, Update
+from rwkv7.engine.messages import STATE_MISSING, EngineRequest, Update
 from rwkv7.engine.parking import Parking
-from rwkv7.engine.state_cache import Move, Route, StateCache
+from rwkv7.engine.sequence import NOT_FINITE, Job
 from rwkv7.engine.step import Limits, Outcome, Scoring, Search, Step
 from rwkv7.kernels.feed import SAMPLED, Feed
+from rwkv7.states.cache import Move, Route, StateCache
+from rwkv7.states.snapshot import Snapshot, StateKey
 
 _OWN_TOKEN = (SAMPLED,)
 # Any prompt, however short, slows a step of many streams by a third. So beside those, prompts gather for a few steps.
@@ -56,7 +57,7 @@ class Scheduler:
     def jobs(self) -> list[Job]:
         return [*self.waiting.values(), *self.reading.values(), *self._running.values()]
 
-    def add(self, request_id: int, request: Request) -> Job:
+    def add(self, request_id: int, request: EngineRequest) -> Job:
         job = Job(request_id, request)
         for group in {snapshot.group for snapshot in job.saves if snapshot.durable}:
             for earlier in (*self.waiting.values(), *self.reading.values()):

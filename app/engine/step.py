@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rwkv7.engine.job import Job
-from rwkv7.engine.messages import Logprobs, Snapshot
-from rwkv7.engine.state_cache import Move
+from rwkv7.engine.messages import Logprobs
+from rwkv7.engine.sequence import Job
 from rwkv7.kernels.feed import Feed
+from rwkv7.states.cache import Move
+from rwkv7.states.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

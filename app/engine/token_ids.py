@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 
 def in_vocabulary(ids: Sequence[int], vocab_size: int) -> bool:

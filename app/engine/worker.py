@@ -9,11 +9,11 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Protocol
 
-from rwkv7.engine.child_process import UnrecoverableError
+from rwkv7.engine.background import Callback
 from rwkv7.engine.messages import Command, ModelInfo, Report
 from rwkv7.engine.options import EngineOptions
-from rwkv7.engine.side import Callback
-from rwkv7.engine.state_folder import StateFolder
+from rwkv7.ipc.child_process import UnrecoverableError
+from rwkv7.states.store import StateStore
 
 log = logging.getLogger(__name__)
 
@@ -57,19 +57,19 @@ class ThreadWorker:
 
         _limit_onednn_caches()
         self._executor = Executor(options)
-        self._folder = StateFolder(options.state_folder, options.disk_cache) if options.state_folder else None
+        self._folder = StateStore(options.state_folder, options.disk_cache) if options.state_folder else None
         self._report = report
         self._inbox = inbox or SimpleQueue()
         self.info = self._executor.info
         self.on_cpu = self._executor.backend.device.type == "cpu"
 
     def run(self) -> None:
-        from rwkv7.engine.loop import Loop
+        from rwkv7.engine.core import EngineCore
         from rwkv7.model.memory import release_memory
 
         device = self._executor.backend.device
         try:
-            Loop(self._executor, self._folder, self._inbox, self._report).run()
+            EngineCore(self._executor, self._folder, self._inbox, self._report).run()
         except Exception:
             log.exception("The engine has stopped")
             raise

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from starlette.types import Scope
 
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 from rwkv7.server.settings import Settings
-from rwkv7.sessions.log import LOCAL
+from rwkv7.sessions.records import LOCAL
 
 Headers = Mapping[bytes, bytes]
 

@@ -10,27 +10,27 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from rwkv7 import web
-from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.errors import EngineError, RequestError
 from rwkv7.server.bodies import Bodies
 from rwkv7.server.calls import answer, attempt_of, owner_of, read_body
-from rwkv7.server.dialects.body import Body
-from rwkv7.server.dialects.choices import ChatBody, CompletionBody
-from rwkv7.server.dialects.messages import MessagesBody
-from rwkv7.server.dialects.responses import ResponsesBody
 from rwkv7.server.errors import handle_error, json_response
 from rwkv7.server.front import Front
 from rwkv7.server.limits import Overloaded, ShuttingDown
 from rwkv7.server.metrics import Metrics
 from rwkv7.server.models import Models
+from rwkv7.server.protocols.body import Body
+from rwkv7.server.protocols.choices import ChatBody, CompletionBody
+from rwkv7.server.protocols.messages import MessagesBody
+from rwkv7.server.protocols.responses import ResponsesBody
 from rwkv7.server.reference.routes import add_reference_routes
 from rwkv7.server.request_log import RequestLog
 from rwkv7.server.response import JobResponse, Shared
 from rwkv7.server.session_routes import add_session_routes
 from rwkv7.server.settings import Limits, Settings
 from rwkv7.server.token_routes import add_token_routes
-from rwkv7.sessions.context import Context, TakesTime
+from rwkv7.service.request import Context, TakesTime
+from rwkv7.service.service import Service
 from rwkv7.sessions.errors import StoreError
-from rwkv7.sessions.service import Service
 
 # A body up to this size is tokenised in the event loop, in a millisecond or two. A larger one goes to a thread.
 _INLINE_BYTES = 4096
@@ -114,7 +114,7 @@ class _Routes:
             raise ShuttingDown
         if not self._service.engine.healthy:
             raise EngineError("The engine has stopped or stalled.")
-        if failure := self._service.catalog.store.failure:
+        if failure := self._service.sessions.store.failure:
             raise StoreError(failure)
         return json_response({"status": "ok"})
 

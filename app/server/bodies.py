@@ -6,7 +6,7 @@ from collections import Counter
 
 from starlette.types import Receive
 
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 from rwkv7.server.exchange import Exchange
 from rwkv7.server.limits import Overloaded, TooLarge
 from rwkv7.server.quota import Quota

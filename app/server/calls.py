@@ -7,12 +7,12 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 from rwkv7.server.bodies import Bodies, check_length
 from rwkv7.server.errors import json_response
 from rwkv7.server.exchange import Exchange
-from rwkv7.sessions.names import digest
-from rwkv7.sessions.retries import Attempt
+from rwkv7.sessions.idempotency import Attempt
+from rwkv7.states.names import digest
 
 
 def owner_of(request: Request) -> str:

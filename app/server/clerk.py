@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from rwkv7.sessions.job import Job
+from rwkv7.service.generation import Job
 
 _BATCH = 32  # so the first of a crowd start their next turns while the rest are committed
 

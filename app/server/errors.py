@@ -8,10 +8,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from rwkv7.engine.errors import EngineError, PromptTooLong, RequestError
+from rwkv7.errors import EngineError, PromptTooLong, RequestError
 from rwkv7.server.access import Forbidden, Unauthorized
 from rwkv7.server.exchange import CLIENT_LEFT, Exchange
 from rwkv7.server.limits import Overloaded, ShuttingDown, TooLarge
+from rwkv7.service.resent import HistoryDiffers
 from rwkv7.sessions.errors import (
     DamagedRecord,
     SessionConflict,
@@ -22,7 +23,6 @@ from rwkv7.sessions.errors import (
     UnknownSession,
     UnknownState,
 )
-from rwkv7.sessions.resent import HistoryDiffers
 from rwkv7.sessions.responses import UnknownResponse
 
 

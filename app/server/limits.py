@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from rwkv7.engine.errors import EngineError, PromptTooLong, RequestError
+from rwkv7.errors import EngineError, PromptTooLong, RequestError
 from rwkv7.server import results
 from rwkv7.server.exchange import Exchange
 from rwkv7.server.quota import Quota
 from rwkv7.server.settings import Limits
 from rwkv7.server.sweep import Sweep
-from rwkv7.sessions.job import Job
+from rwkv7.service.generation import Job
 
 
 class TooLarge(RequestError):

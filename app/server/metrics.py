@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rwkv7.engine.engine import Engine
+from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import Usage
 from rwkv7.server.exchange import Exchange
 

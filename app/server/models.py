@@ -3,8 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from rwkv7.engine.engine import Engine
-from rwkv7.engine.errors import RequestError
+from rwkv7.engine.client import Engine
+from rwkv7.errors import RequestError
 from rwkv7.server.errors import UnknownModel
 
 ALIASES = ("rwkv", "rwkv7")

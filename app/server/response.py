@@ -10,16 +10,16 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from rwkv7.chat.reply import Reply
-from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.errors import EngineError, RequestError
 from rwkv7.server.clerk import Clerk
-from rwkv7.server.dialects.wire import Wire, compact, compact_in_steps
 from rwkv7.server.errors import code_of
 from rwkv7.server.exchange import Exchange
 from rwkv7.server.limits import Gate, Overloaded
+from rwkv7.server.protocols.wire import Wire, compact, compact_in_steps
 from rwkv7.server.settings import Settings
 from rwkv7.server.sweep import Sweep
-from rwkv7.server.waker import Waker
-from rwkv7.sessions.job import INLINE_TOKENS, Job
+from rwkv7.service.generation import INLINE_TOKENS, Job
+from rwkv7.service.waiters import Waker
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),

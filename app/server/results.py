@@ -1,7 +1,7 @@
 """Estimating the memory that a job's results take, at their peak while they are written as JSON."""
 
-from rwkv7.engine.messages import Request
-from rwkv7.sessions.job import Job
+from rwkv7.engine.messages import EngineRequest
+from rwkv7.service.generation import Job
 
 # Bytes. Those of scores were measured with tracemalloc.
 _TOKEN = 100
@@ -34,12 +34,12 @@ def present_bytes(job: Job, echo_size: int) -> int:
     return size
 
 
-def _token_bytes(request: Request) -> int:
+def _token_bytes(request: EngineRequest) -> int:
     alternatives = request.sampling.logprobs
     return _TOKEN if alternatives is None else _SCORE + alternatives * _ALTERNATIVE
 
 
-def _prompt_bytes(request: Request) -> int:
+def _prompt_bytes(request: EngineRequest) -> int:
     if not request.score_prompt:
         return 0
     return len(request.prompt) * (_PROMPT_SCORE + (request.sampling.logprobs or 0) * _PROMPT_ALTERNATIVE)

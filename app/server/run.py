@@ -15,7 +15,7 @@ from typing import cast
 
 import uvicorn
 
-from rwkv7.engine.errors import EngineError
+from rwkv7.errors import EngineError
 from rwkv7.server.address import listen
 from rwkv7.server.app import create_app
 from rwkv7.server.connection import Connection, Unsent
@@ -23,7 +23,7 @@ from rwkv7.server.models import ALIASES
 from rwkv7.server.request_log import RequestLog, on_standard_error
 from rwkv7.server.response import Shared
 from rwkv7.server.settings import Settings
-from rwkv7.sessions.service import Service
+from rwkv7.service.service import Service
 
 logger = logging.getLogger(__name__)
 

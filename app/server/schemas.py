@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import from_json
 
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 from rwkv7.server.limits import TooLarge
 from rwkv7.server.settings import Limits
 

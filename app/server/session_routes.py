@@ -8,21 +8,21 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 from rwkv7.server.calls import answer, attempt_of, owner_of, read_body
-from rwkv7.server.dialects.choices_wire import usage
 from rwkv7.server.errors import json_response
 from rwkv7.server.exchange import Exchange
 from rwkv7.server.models import named_state
+from rwkv7.server.protocols.choices_wire import usage
 from rwkv7.server.response import JobRunner, Shared
 from rwkv7.server.schemas import Fields
 from rwkv7.server.settings import Limits
-from rwkv7.sessions.catalog import PAGE
-from rwkv7.sessions.context import Context
-from rwkv7.sessions.job import Job
-from rwkv7.sessions.log import Key, make_key
+from rwkv7.service.generation import Job
+from rwkv7.service.request import Context
+from rwkv7.service.service import Service
+from rwkv7.sessions.manager import PAGE
+from rwkv7.sessions.records import Key, make_key
 from rwkv7.sessions.response_list import delete_all_responses, page_responses
-from rwkv7.sessions.service import Service
 
 
 class AppendBody(Fields):
@@ -63,7 +63,7 @@ def add_session_routes(app: Starlette, service: Service, shared: Shared, limits:
 class _Routes:
     def __init__(self, service: Service, shared: Shared, limits: Limits) -> None:
         self._service = service
-        self._catalog = service.catalog
+        self._sessions = service.sessions
         self._shared = shared
         self._limits = limits
 
@@ -73,7 +73,7 @@ class _Routes:
         limit = _limit(request)
 
         def page() -> object:
-            sessions, more = self._catalog.page(owner, after, limit, query.get("order", "id"))
+            sessions, more = self._sessions.page(owner, after, limit, query.get("order", "id"))
             data = [session.describe() for session in sessions]
             return {"object": "list", "data": data, "has_more": more, "last_id": data[-1]["id"] if data else None}
 
@@ -83,11 +83,11 @@ class _Routes:
         key = _key(request)
         if request.method == "PUT":
             data = await read_body(request, self._limits.max_import)
-            return await answer(lambda: self._catalog.restore(key, data).describe())
+            return await answer(lambda: self._sessions.restore(key, data).describe())
         if request.method == "DELETE":
-            scrubbed = await run_in_threadpool(self._catalog.delete, key)
+            scrubbed = await run_in_threadpool(self._sessions.delete, key)
             return _deleted({"id": key.id, "object": "session"}, scrubbed)
-        return await answer(lambda: self._catalog.read(key).describe())
+        return await answer(lambda: self._sessions.read(key).describe())
 
     async def append(self, request: Request) -> Response:
         key, data = _key(request), await read_body(request, self._limits.max_body)
@@ -97,21 +97,21 @@ class _Routes:
         with self._shared.gate.holding(job, runner.interrupt, exchange):
             exchange.replies = job.replies
             await runner.finish()
-        return await answer(lambda: self._catalog.load(key).describe() | {"usage": usage(job.replies)})
+        return await answer(lambda: self._sessions.load(key).describe() | {"usage": usage(job.replies)})
 
     async def fork(self, request: Request) -> Response:
         key, body = _key(request), ForkBody.parse(await read_body(request, self._limits.max_body), self._limits)
         new = make_key(key.owner, body.id, "id")
-        return await answer(lambda: self._catalog.fork(key, new, body.turn).describe())
+        return await answer(lambda: self._sessions.fork(key, new, body.turn).describe())
 
     async def rewind(self, request: Request) -> Response:
         key, body = _key(request), RewindBody.parse(await read_body(request, self._limits.max_body), self._limits)
-        return await answer(lambda: self._catalog.rewind(key, body.turn).describe())
+        return await answer(lambda: self._sessions.rewind(key, body.turn).describe())
 
     async def export(self, request: Request) -> Response:
         key = _key(request)
         headers = {"content-disposition": f'attachment; filename="{key.id}.safetensors"'}
-        data = await run_in_threadpool(self._catalog.export, key)
+        data = await run_in_threadpool(self._sessions.export, key)
         return Response(data, headers=headers, media_type="application/octet-stream")
 
     async def responses(self, request: Request) -> Response:
@@ -119,12 +119,12 @@ class _Routes:
         if request.method == "DELETE":
             if query.get("all") != "true":  # or a client whose id is empty by mistake would erase everything
                 raise RequestError("name a response in the path, or add ?all=true to erase all of them", "all")
-            count, scrubbed = await run_in_threadpool(delete_all_responses, self._catalog, owner)
+            count, scrubbed = await run_in_threadpool(delete_all_responses, self._sessions, owner)
             return _deleted({"object": "list", "count": count}, scrubbed)
         limit = _limit(request)
 
         def page() -> object:
-            listed, more = page_responses(self._catalog, owner, query.get("after"), limit)
+            listed, more = page_responses(self._sessions, owner, query.get("after"), limit)
             data = [each.summary for each in listed]
             return {"object": "list", "data": data, "has_more": more, "last_id": listed[-1].cursor if listed else None}
 

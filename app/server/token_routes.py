@@ -8,19 +8,19 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rwkv7.engine.errors import PromptTooLong, RequestError
 from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.token_ids import checked_ids
+from rwkv7.errors import PromptTooLong, RequestError
 from rwkv7.server.calls import answer, owner_of, read_body
-from rwkv7.server.dialects.choices import ChatBody
-from rwkv7.server.dialects.logprobs import END_OF_TEXT_NAME
 from rwkv7.server.errors import json_response
 from rwkv7.server.limits import TooLarge
 from rwkv7.server.models import Models
+from rwkv7.server.protocols.choices import ChatBody
+from rwkv7.server.protocols.logprobs import END_OF_TEXT_NAME
 from rwkv7.server.schemas import Fields
 from rwkv7.server.settings import Limits
-from rwkv7.sessions.context import Context
-from rwkv7.sessions.service import Service
+from rwkv7.service.request import Context
+from rwkv7.service.service import Service
 from rwkv7.weights.tokenizer import TooManyTokens
 
 

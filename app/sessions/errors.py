@@ -1,7 +1,7 @@
 """How a request about a session can fail."""
 
-from rwkv7.engine.errors import EngineError, RequestError
-from rwkv7.sessions.log import Log
+from rwkv7.errors import EngineError, RequestError
+from rwkv7.sessions.records import Log
 
 
 class UnknownSession(RequestError):

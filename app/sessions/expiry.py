@@ -4,8 +4,8 @@ import logging
 import threading
 import time
 
-from rwkv7.sessions.catalog import Catalog
 from rwkv7.sessions.errors import StoreError
+from rwkv7.sessions.manager import SessionManager
 
 logger = logging.getLogger(__name__)
 
@@ -13,8 +13,8 @@ _LONGEST_PAUSE = 60
 
 
 class Expiry:
-    def __init__(self, catalog: Catalog, ttl: float) -> None:
-        self._catalog = catalog
+    def __init__(self, manager: SessionManager, ttl: float) -> None:
+        self._sessions = manager
         self._ttl = ttl
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rwkv7-expiry", daemon=True)
@@ -29,7 +29,7 @@ class Expiry:
         while not self._closed.wait(pause):
             pause = min(self._ttl / 4, _LONGEST_PAUSE)
             try:
-                if self._catalog.expire(time.time() - self._ttl):
+                if self._sessions.expire(time.time() - self._ttl):
                     pause = 0  # there may be more
             except StoreError as error:
                 logger.warning("Cannot erase idle sessions: %s", error)

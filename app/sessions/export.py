@@ -11,11 +11,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from rwkv7.chat.messages import parse_messages
 from rwkv7.chat.tools import parse_tools
-from rwkv7.engine import state_file
-from rwkv7.engine.errors import RequestError
-from rwkv7.engine.state_file import StateFileError, StoredState
-from rwkv7.sessions.log import Log, Mark, Setup, Turn
-from rwkv7.sessions.records import encode
+from rwkv7.errors import RequestError
+from rwkv7.sessions.encoding import encode
+from rwkv7.sessions.records import Bookmark, Log, Setup, Turn
+from rwkv7.states import file as state_file
+from rwkv7.states.file import StateFileError, StoredState
 
 FORMAT = 1
 
@@ -91,7 +91,7 @@ def _checked(turn: Turn, setup: Setup) -> Turn:
     return dataclasses.replace(turn, messages=messages, receipt=None, note=None)
 
 
-def _is_plausible(mark: Mark) -> bool:
+def _is_plausible(mark: Bookmark) -> bool:
     # The name becomes that of a file, unless the state has read nothing.
     return mark.position == 0 or (bool(_NAME.fullmatch(mark.name)) and 0 < mark.position < 2**31)
 

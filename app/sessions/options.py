@@ -5,7 +5,7 @@ from pathlib import Path
 
 import platformdirs
 
-from rwkv7.engine.state_folder import is_url
+from rwkv7.states.store import is_url
 
 STATES_FOLDER = "states"  # in the data folder
 

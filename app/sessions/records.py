@@ -1,106 +1,167 @@
-"""The log as JSON, the way that stores and exports hold it. Fields at their defaults are left out.
+"""A session's log of turns. The log is the truth; recurrent states are only a cache of it.
 
-These are stored formats: a field's name and meaning never change, and a new one needs a default.
+It holds text, so that it outlives the weights, the template and the tokenizer. What depends on those is in its marks.
 """
 
-import dataclasses
-import json
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
-from rwkv7.sessions.errors import DamagedRecord
-from rwkv7.sessions.log import DamagedSession, DamagedTurn, Json, Key, Log, Mark, Receipt, Session, Setup, Turn
+from rwkv7.errors import RequestError
+from rwkv7.states.snapshot import Snapshot
 
-# What a damaged turn becomes when the turns around it are written again. Neither decodes, so it stays damaged.
-_DAMAGED, _DAMAGED_WITHOUT_NOTE = '"damaged"', "null"
-_DECODING_ERRORS = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
-_JSON_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("title", "text", "system", "state", "reading", "name", "request"), str),
-    **dict.fromkeys(("turns", "position"), int),
-    **dict.fromkeys(("created", "updated"), int | float),
-    **dict.fromkeys(("messages", "token_ids", "tools", "unread"), list),
-    **dict.fromkeys(("note", "reply"), dict),
-}
+Json = dict[str, Any]
+Kind = Literal["chat", "raw"]
+
+LOCAL = "local"  # the owner where there are no API keys
+
+_ID = re.compile(r"(?!\.)[A-Za-z0-9._:-]{1,128}")
+_TITLE_LENGTH = 80
 
 
-class Row(NamedTuple):
-    """A session as a store holds it: what its index says, and the record."""
-
+class Key(NamedTuple):
     owner: str
     id: str
-    group: str
-    version: object
-    updated: float
-    record: str | None
 
 
-def encode(record: object) -> str:
-    if isinstance(record, DamagedTurn):
-        return _DAMAGED_WITHOUT_NOTE if record.note is None else _DAMAGED
-    # Escaped to ASCII, so that half a surrogate pair is stored like any other text.
-    return json.dumps(record, separators=(",", ":"), default=_fields)
+@dataclass(frozen=True)
+class Setup:
+    """What comes before the turns."""
+
+    kind: Kind
+    add_special_tokens: bool = True
+    system: str = ""
+    tools: Sequence[Json] = ()  # in OpenAI's form
+    state: str = ""  # the name of a tuned starting state
 
 
-def decode_session(row: Row) -> Session:
-    """The session, or a `DamagedSession` if its record cannot be decoded or contradicts the index."""
-    key = Key(row.owner, row.id)
-    try:
-        fields = _parse(row.record)
-        session = Session(Key(*fields.pop("key")), Setup(**_checked(fields.pop("setup"))), **fields)
-        session.describe()  # which a list has to be able to do
-        if (session.key, session.group, str(session.version)) == (key, row.group, str(row.version)):
-            return session
-    except _DECODING_ERRORS:
-        pass
-    group = row.group if re.fullmatch("[0-9a-f]{32}", row.group) else ""
-    return DamagedSession(key, Setup("chat"), group, created=row.updated, updated=row.updated)
+@dataclass(frozen=True)
+class Bookmark:
+    """The state at the end of a turn. With it the next turn needs nothing else of the history."""
+
+    reading: str  # a hash of what turned the log into tokens; under any other, the mark is void
+    name: str  # a hash of the tokens that the state has read
+    position: int  # their number
+    unread: Sequence[int] = ()  # the history's tokens after those
+
+    @property
+    def tokens(self) -> int:
+        return self.position + len(self.unread)
 
 
-def decode_turn(record: str | None) -> Turn:
-    """The turn, or a `DamagedTurn` if its record is missing or cannot be decoded."""
-    try:
-        turn = Turn(**_parse(record))
-        if all(isinstance(message["role"], str) and "content" in message for message in turn.messages):
-            return turn
-    except _DECODING_ERRORS:
-        pass
-    return DamagedTurn(note=None if record == _DAMAGED_WITHOUT_NOTE else {})
+@dataclass(frozen=True)
+class Receipt:
+    """What it takes to answer a repeated request without a second turn."""
+
+    request: str  # a hash of it
+    reply: Json
+    key: str | None = None  # a hash of the client's idempotency key
+    by_retry: bool = False  # the client had sent the request before
 
 
-def decode_log(row: Row, turns: Mapping[int, str | None], start: int, stop: int) -> Log:
-    """A session with its turns from `start` to `stop`, given their records by number. Raises `DamagedRecord`."""
-    session = decode_session(row)
-    numbers = range(start, min(stop, session.turns))
-    log = Log(session, [decode_turn(turns.get(number)) for number in numbers])
-    if log.is_damaged:
-        raise DamagedRecord(log)
-    return log
+@dataclass(frozen=True)
+class Turn:
+    """One request with its reply, or one append: `messages` in a chat session, and the next three in a raw one."""
+
+    messages: Sequence[Json] = ()  # in OpenAI's form
+    text: str = ""
+    token_ids: Sequence[int] = ()
+    vocabulary: str = ""  # a hash of the one that `token_ids` belong to
+    mark: Bookmark | None = None
+    receipt: Receipt | None = None  # if the request had an idempotency key
+    note: Json | None = None  # whatever else a front end has to remember
 
 
-def decode_receipt(session: Session, record: str) -> Receipt | None:
-    """The receipt in the record of a turn. Raises `DamagedRecord`, as None would let the turn happen twice."""
-    turn = decode_turn(record)
-    if isinstance(turn, DamagedTurn):
-        raise DamagedRecord(Log(session, [turn]))
-    return turn.receipt
+@dataclass(frozen=True)
+class Session:
+    """All of a session but its turns, so its size does not grow with them."""
+
+    key: Key
+    setup: Setup
+    # Names the session's states. It is random, so that an id that is used again shares nothing with its past.
+    group: str = field(default_factory=lambda: secrets.token_hex(16))
+    version: int = 0  # the number of commits so far
+    created: float = field(default_factory=time.time)
+    updated: float = 0.0
+    turns: int = 0
+    title: str = ""  # from the first turn
+    mark: Bookmark | None = None  # that of the last turn
+    receipt: Receipt | None = None  # of the last commit, if that was a request without an idempotency key
+
+    def next(self, **changes: Any) -> "Session":
+        """The version that follows this one."""
+        return replace(replace(self, version=self.version + 1, updated=time.time(), receipt=None), **changes)
+
+    def snapshot(self, mark: Bookmark, *, durable: bool = True) -> Snapshot:
+        return Snapshot(mark.position, self.group, mark.name, durable)
+
+    def describe(self) -> Json:
+        return {
+            "id": self.key.id,
+            "object": "session",
+            "kind": self.setup.kind,
+            "turns": self.turns,
+            "tokens": self.mark.tokens if self.mark else 0,
+            "created": int(self.created),
+            "updated": int(self.updated),
+            "title": self.title,
+        }
 
 
-def _fields(record: Any) -> Json:
-    values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
-    return {field.name: value for field, value in values if value != field.default and value != []}
+class DamagedSession(Session):
+    """Stands in for a session whose record cannot be decoded, so that it can be listed and erased.
+
+    It has what the store's index knows: the key, the time of the last change, and the group, or "" if that is lost too.
+    """
+
+    def describe(self) -> Json:
+        return super().describe() | {"damaged": True}
 
 
-def _parse(record: str | None) -> Json:
-    if not (record and record.isascii()):
-        raise ValueError("a record is ASCII")
-    fields = _checked(json.loads(record))
-    parts = {"mark": Mark, "receipt": Receipt}
-    return fields | {name: kind(**_checked(fields[name])) for name, kind in parts.items() if name in fields}
+class DamagedTurn(Turn):
+    """Stands in for a turn whose record cannot be decoded. Its note is empty, or None once that has been deleted."""
 
 
-def _checked(fields: Json) -> Json:
-    for name, value in fields.items():
-        if not isinstance(value, _JSON_TYPES.get(name, object)):
-            raise TypeError(name)
-    return fields
+class Log(NamedTuple):
+    session: Session
+    turns: Sequence[Turn]
+
+    @property
+    def is_damaged(self) -> bool:
+        return isinstance(self.session, DamagedSession) or any(isinstance(turn, DamagedTurn) for turn in self.turns)
+
+    def describe(self) -> Json:
+        """The session with its transcript."""
+        setup = self.session.setup
+        messages = [{"role": "system", "content": setup.system}] if setup.system else []
+        starts, characters = [], 0
+        for turn in self.turns:
+            starts.append(len(messages) if setup.kind == "chat" else characters)
+            messages += turn.messages
+            characters += len(turn.text)
+        content: Json = {"messages": messages, "tools": list(setup.tools)}
+        if setup.kind == "raw":
+            content = {"text": "".join(turn.text for turn in self.turns)}
+        return self.session.describe() | {"state": setup.state or None, "turn_starts": starts} | content
+
+
+def make_key(owner: str, session_id: object, param: str = "session_id") -> Key:
+    if not isinstance(session_id, str) or not _ID.fullmatch(session_id):
+        raise RequestError(f"{param} must be 1 to 128 letters, digits and ._:- and must not start with a dot", param)
+    return Key(owner, session_id)
+
+
+def check_turn(session_turns: int, turn: object, param: str = "turn") -> int:
+    """`turn`, as a number of a session's first turns."""
+    if isinstance(turn, bool) or not isinstance(turn, int) or not 0 <= turn <= session_turns:
+        raise RequestError(f"{param} must be a whole number from 0 to {session_turns}, not {turn!r:.40}", param)
+    return turn
+
+
+def title_of(turn: Turn) -> str:
+    """The start of what the user wrote."""
+    text = next((message["content"] for message in turn.messages if message["role"] == "user"), turn.text)
+    return " ".join(text.lstrip()[: 4 * _TITLE_LENGTH].split())[:_TITLE_LENGTH]

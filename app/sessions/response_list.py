@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from rwkv7.engine.errors import RequestError
-from rwkv7.sessions.catalog import PAGE, Catalog, check_limit
-from rwkv7.sessions.log import DamagedSession, DamagedTurn, Json, Key, Session, Turn, title_of
+from rwkv7.errors import RequestError
+from rwkv7.sessions.manager import PAGE, SessionManager, check_limit
+from rwkv7.sessions.records import DamagedSession, DamagedTurn, Json, Key, Session, Turn, title_of
 from rwkv7.sessions.responses import chain_key, chain_owner, id_at, parse_id
 
 
@@ -15,7 +15,7 @@ class Listed(NamedTuple):
     cursor: str  # the `after` that continues from here: its id, unless it is the first response of a spare chain
 
 
-def list_responses(catalog: Catalog, owner: str, after: str | None = None) -> Iterator[Listed]:
+def list_responses(manager: SessionManager, owner: str, after: str | None = None) -> Iterator[Listed]:
     """Chain by chain, and the oldest first within each. The response `after` need not exist any more."""
     chain = None
     if after:
@@ -24,31 +24,31 @@ def list_responses(catalog: Catalog, owner: str, after: str | None = None) -> It
             raise RequestError("after must be the last_id of a page of responses", "after")
         name, number = position
         chain = chain_key(owner, name)
-        yield from _in_chain(catalog, chain, number + 1)
-    for session in catalog.every(chain_owner(owner), chain):
-        yield from _in_chain(catalog, session.key)
+        yield from _in_chain(manager, chain, number + 1)
+    for session in manager.every(chain_owner(owner), chain):
+        yield from _in_chain(manager, session.key)
 
 
-def page_responses(catalog: Catalog, owner: str, after: str | None, limit: int) -> tuple[list[Listed], bool]:
+def page_responses(manager: SessionManager, owner: str, after: str | None, limit: int) -> tuple[list[Listed], bool]:
     """Responses, and whether there are more."""
     check_limit(limit)
-    found = list(islice(list_responses(catalog, owner, after), limit + 1))
+    found = list(islice(list_responses(manager, owner, after), limit + 1))
     return found[:limit], len(found) > limit
 
 
-def delete_all_responses(catalog: Catalog, owner: str) -> tuple[int, bool]:
-    """Returns how many there were, and whether their text has left the disk, as `Catalog.scrub` does."""
+def delete_all_responses(manager: SessionManager, owner: str) -> tuple[int, bool]:
+    """Returns how many there were, and whether their text has left the disk, as `SessionManager.scrub` does."""
     count = 0
-    for chain in catalog.every(chain_owner(owner)):
-        count += sum(1 for _ in _in_chain(catalog, chain.key))
+    for chain in manager.every(chain_owner(owner)):
+        count += sum(1 for _ in _in_chain(manager, chain.key))
         session: Session | None = chain
-        while session and not catalog.erase(session):  # it has just been continued
-            session = catalog.find(chain.key)
-    return count, catalog.scrub(owner)
+        while session and not manager.erase(session):  # it has just been continued
+            session = manager.find(chain.key)
+    return count, manager.scrub(owner)
 
 
-def _in_chain(catalog: Catalog, chain: Key, start: int = 0) -> Iterator[Listed]:
-    while log := catalog.salvage(chain, start, start + PAGE):
+def _in_chain(manager: SessionManager, chain: Key, start: int = 0) -> Iterator[Listed]:
+    while log := manager.salvage(chain, start, start + PAGE):
         if isinstance(log.session, DamagedSession):  # one entry stands for the whole chain
             if start == 0:
                 yield _listed(log.session, 0, DamagedTurn())

@@ -17,14 +17,14 @@ from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
 from rwkv7.chat.reply import Reply
-from rwkv7.engine.errors import RequestError
-from rwkv7.sessions.catalog import Catalog
-from rwkv7.sessions.context import Context
-from rwkv7.sessions.drafts import Draft, first_setup
+from rwkv7.errors import RequestError
+from rwkv7.service.prompt import Draft, first_setup
+from rwkv7.service.request import Context
+from rwkv7.service.turn import Desk, Writer
 from rwkv7.sessions.errors import DamagedRecord, SessionConflict
-from rwkv7.sessions.log import DamagedSession, DamagedTurn, Json, Key, Log, Session, Turn
-from rwkv7.sessions.names import digest
-from rwkv7.sessions.writer import Desk, Writer
+from rwkv7.sessions.manager import SessionManager
+from rwkv7.sessions.records import DamagedSession, DamagedTurn, Json, Key, Log, Session, Turn
+from rwkv7.states.names import digest
 
 # The chain; a random part, as a turn's number is used again after a delete or a disconnect; and that number.
 _ID = re.compile(r"resp_([0-9a-f]{24})[0-9a-f]{8}([0-9a-f]{1,8})")
@@ -56,7 +56,7 @@ class Responses:
     """Its methods use the store, and so block, except for `place` without a previous response."""
 
     def __init__(self, desk: Desk) -> None:
-        self._catalog = desk.catalog
+        self._sessions = desk.sessions
         self._lock = threading.Lock()
         self._claims: WeakValueDictionary[tuple[str, str], _Claim] = WeakValueDictionary()
 
@@ -66,16 +66,16 @@ class Responses:
             return Place(_new_id(chain, 0), chain, None, 0, {}, claim)
         with self._lock:  # before the chain is read, so that it does not grow in between
             first = stored and self._claims.setdefault((owner, previous_id), claim) is claim
-        number, (source, turns) = _find(self._catalog, owner, previous_id, "previous_response_id")
+        number, (source, turns) = _find(self._sessions, owner, previous_id, "previous_response_id")
         if first and source.turns == number + 1:
             chain = source.key
         return Place(_new_id(chain, number + 1), chain, source, number + 1, turns[0].note or {}, claim)
 
     def note(self, owner: str, response_id: str) -> Json:
-        return read_note(self._catalog, owner, response_id)
+        return read_note(self._sessions, owner, response_id)
 
     def delete(self, owner: str, response_id: str) -> bool:
-        return delete_response(self._catalog, owner, response_id)
+        return delete_response(self._sessions, owner, response_id)
 
 
 class ResponseWriter(Writer):
@@ -113,7 +113,7 @@ class ResponseWriter(Writer):
 
     def _start(self, chain: Key, turn: Turn) -> Session:
         # No sooner, since a first response is prepared in the server's event loop, which must not wait for a store.
-        self._desk.catalog.check_room(chain.owner, "chains of stored responses", "delete some, or set store to false")
+        self._desk.sessions.check_room(chain.owner, "chains of stored responses", "delete some, or set store to false")
         if not self._place.source:
             return self._extend(self._session, [turn])
         earlier = [replace(each, note=None) for each in self._turns(0)]
@@ -121,7 +121,7 @@ class ResponseWriter(Writer):
 
     def _extend(self, session: Session, turns: Sequence[Turn]) -> Session:
         session = session.next(setup=self._setup, turns=self._place.turns + 1, mark=turns[-1].mark)
-        self._desk.catalog.commit(session, turns)
+        self._desk.sessions.commit(session, turns)
         return session
 
     def _turns(self, start: int) -> Sequence[Turn]:
@@ -129,40 +129,40 @@ class ResponseWriter(Writer):
         place = self._place
         if not place.turns:
             return ()
-        return _find(self._desk.catalog, self._owner, place.previous["id"], "previous_response_id", start)[1].turns
+        return _find(self._desk.sessions, self._owner, place.previous["id"], "previous_response_id", start)[1].turns
 
 
-def read_note(catalog: Catalog, owner: str, response_id: str) -> Json:
-    return _find(catalog, owner, response_id)[1].turns[0].note or {}
+def read_note(manager: SessionManager, owner: str, response_id: str) -> Json:
+    return _find(manager, owner, response_id)[1].turns[0].note or {}
 
 
-def delete_response(catalog: Catalog, owner: str, response_id: str) -> bool:
-    """Erase a response, and return what `Catalog.scrub` does. Its text stays while a later one has it as history."""
+def delete_response(manager: SessionManager, owner: str, response_id: str) -> bool:
+    """Erase a response, and return what `SessionManager.scrub` does. Its text stays while a later one has it as history."""
     while True:
-        number, (session, _) = locate(catalog, owner, response_id)
+        number, (session, _) = locate(manager, owner, response_id)
         with contextlib.suppress(SessionConflict):  # the chain has just changed
-            _drop(catalog, session, number)
+            _drop(manager, session, number)
             break
-    return catalog.scrub(owner)
+    return manager.scrub(owner)
 
 
-def _drop(catalog: Catalog, session: Session, number: int) -> None:
-    log = catalog.salvage(session.key)
+def _drop(manager: SessionManager, session: Session, number: int) -> None:
+    log = manager.salvage(session.key)
     if not log or (log.session.group, log.session.version) != (session.group, session.version):
         raise SessionConflict(session.key.id)
     turns = [replace(turn, note=None) if at == number else turn for at, turn in enumerate(log.turns)]
     while turns and turns[-1].note is None:
         turns.pop()
     if not turns:
-        if not catalog.erase(session):
+        if not manager.erase(session):
             raise SessionConflict(session.key.id)
         return
     shorter = len(turns) < session.turns
     if shorter:
-        catalog.erase_states(session)  # first too, so that the response is still there to delete if this fails
-    catalog.commit(session.next(turns=len(turns), mark=turns[-1].mark), turns[number:], shortens=True)
+        manager.erase_states(session)  # first too, so that the response is still there to delete if this fails
+    manager.commit(session.next(turns=len(turns), mark=turns[-1].mark), turns[number:], shortens=True)
     if shorter:
-        catalog.erase_states(session)
+        manager.erase_states(session)
 
 
 def chain_owner(owner: str) -> str:
@@ -192,7 +192,7 @@ def parse_id(response_id: str) -> tuple[str, int] | None:
 
 
 def locate(
-    catalog: Catalog, owner: str, response_id: str, param: str = "id", start: int | None = None
+    manager: SessionManager, owner: str, response_id: str, param: str = "id", start: int | None = None
 ) -> tuple[int, Log]:
     """The number of a response's turn, and its chain with that turn, or with those from `start` to it.
 
@@ -204,7 +204,7 @@ def locate(
     name, number = position
     first, damaged = number if start is None else start, None
     for chain in (chain_key(owner, name), _spare_chain(owner, response_id)):
-        log = catalog.salvage(chain, first, number + 1)
+        log = manager.salvage(chain, first, number + 1)
         if not log:
             continue
         turn = log.turns[-1] if first + len(log.turns) > number else Turn()
@@ -218,10 +218,10 @@ def locate(
 
 
 def _find(
-    catalog: Catalog, owner: str, response_id: str, param: str = "id", start: int | None = None
+    manager: SessionManager, owner: str, response_id: str, param: str = "id", start: int | None = None
 ) -> tuple[int, Log]:
     """Like `locate`, for a response that has to be readable."""
-    number, log = locate(catalog, owner, response_id, param, start)
+    number, log = locate(manager, owner, response_id, param, start)
     if log.is_damaged:
         raise DamagedRecord(log, f"Response {response_id!r}")
     return number, log

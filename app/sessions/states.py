@@ -7,25 +7,24 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 
-from rwkv7.engine.engine import Engine
-from rwkv7.engine.errors import EngineError
-from rwkv7.engine.messages import Request, Snapshot
-from rwkv7.engine.params import Sampling
-from rwkv7.engine.state_file import StoredState
-from rwkv7.engine.state_folder import StateFolder
+from rwkv7.engine.client import Engine
+from rwkv7.engine.messages import EngineRequest
+from rwkv7.errors import EngineError
+from rwkv7.sampling_params import READ_ONLY
 from rwkv7.sessions.errors import StoreError, UnknownState
-from rwkv7.sessions.log import Log, Mark, Session
-from rwkv7.sessions.reader import Reader
+from rwkv7.sessions.history import HistoryEncoder
+from rwkv7.sessions.records import Bookmark, Log, Session
+from rwkv7.states.file import StoredState
+from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.store import StateStore
 
 logger = logging.getLogger(__name__)
-
-READ_ONLY = Sampling(max_tokens=0)
 
 _LOOKBACK = 32  # turns whose states may still be cached
 _COPY_SECONDS = 1  # to wait for a copy, which needs a free slot; after that it goes on in the background
 
 
-def turn_ends(session: Session, marks: Sequence[Mark]) -> tuple[Snapshot, ...]:
+def turn_ends(session: Session, marks: Sequence[Bookmark]) -> tuple[Snapshot, ...]:
     """Where a reading of the whole history might resume."""
     return tuple(session.snapshot(mark) for mark in marks[-_LOOKBACK:] if mark.position)
 
@@ -35,7 +34,7 @@ class FiledStates:
 
     def __init__(self, location: str | None) -> None:
         # Only an engine knows the budget, and trims.
-        self._folder = StateFolder(location, sys.maxsize) if location else None
+        self._folder = StateStore(location, sys.maxsize) if location else None
         self.is_at_hand = not (self._folder and self._folder.url)
         self._failing = False
 
@@ -84,7 +83,7 @@ class FiledStates:
 
 
 class LiveStates(FiledStates):
-    def __init__(self, location: str | None, engine: Engine, reader: Reader) -> None:
+    def __init__(self, location: str | None, engine: Engine, reader: HistoryEncoder) -> None:
         super().__init__(location)
         self._engine = engine
         self._reader = reader
@@ -96,7 +95,7 @@ class LiveStates(FiledStates):
 
     def copy(self, source: Session, target: Session) -> None:
         if (mark := target.mark) and mark.position:
-            request = Request((), READ_ONLY, mark.position, (source.snapshot(mark),), (target.snapshot(mark),))
+            request = EngineRequest((), READ_ONLY, mark.position, (source.snapshot(mark),), (target.snapshot(mark),))
             self._run(request, _COPY_SECONDS)
 
     def take(self, log: Log) -> tuple[Log, StoredState | None]:
@@ -114,7 +113,9 @@ class LiveStates(FiledStates):
                 return log, state
             resume = turn_ends(session, [turn.mark for turn in log.turns if turn.mark])
             initial = session.setup.state or None
-            self._run(Request(token_ids[: mark.position], READ_ONLY, resume=resume, save=(saved,), initial=initial))
+            self._run(
+                EngineRequest(token_ids[: mark.position], READ_ONLY, resume=resume, save=(saved,), initial=initial)
+            )
             return log, self._engine.read_state(saved)
         except EngineError:  # the log can be rescued all the same
             return log, None
@@ -135,7 +136,7 @@ class LiveStates(FiledStates):
         token_ids, (_, *marks) = self._reader.replay(log.session.setup, log.turns)
         return _with_marks(log, marks), token_ids
 
-    def _run(self, request: Request, timeout: float | None = None) -> None:
+    def _run(self, request: EngineRequest, timeout: float | None = None) -> None:
         """If it fails, there is a miss later."""
         ended = threading.Event()
         with contextlib.suppress(EngineError):
@@ -143,7 +144,7 @@ class LiveStates(FiledStates):
             ended.wait(timeout)
 
 
-def _with_marks(log: Log, marks: Sequence[Mark | None]) -> Log:
+def _with_marks(log: Log, marks: Sequence[Bookmark | None]) -> Log:
     turns = [dataclasses.replace(turn, mark=mark) for turn, mark in zip(log.turns, marks, strict=True)]
     return Log(dataclasses.replace(log.session, mark=marks[-1] if marks else None), turns)
 

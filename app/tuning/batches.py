@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from random import Random
 
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 from rwkv7.model.training.objective import Sample
 
 _MOST_HELD_OUT = 100  # by default; they are read again at every check

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rwkv7.chat.messages import Message, parse_messages
 from rwkv7.chat.template import END_THINK, THINK, clean
 from rwkv7.chat.tools import Tool, parse_tools
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 THOUGHT_NAMES = (
     *("reasoning_content", "reasoning", "reasoning_text", "reasoning_trace", "thinking", "think"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from rwkv7.engine.errors import EngineError
+from rwkv7.errors import EngineError
 from rwkv7.model.training.objective import Objective, Sample
 
 _MEAN_DECAY, _SQUARE_DECAY, _EPSILON = 0.9, 0.99, 1e-8

@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 from rwkv7 import SamplingParams
-from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.options import ReplyOptions
 from rwkv7.engine.options import EngineOptions
-from rwkv7.sessions.service import Service
+from rwkv7.service.service import Service
 
 GREEDY = SamplingParams(temperature=0, max_tokens=80)
 NUMBER = {"type": "number"}
@@ -30,7 +30,7 @@ def service():
 
 
 def ask(service, question, *later, params=GREEDY, **options):
-    job = service.chat([{"role": "user", "content": question}, *later], params, options=ChatOptions(**options))
+    job = service.chat([{"role": "user", "content": question}, *later], params, options=ReplyOptions(**options))
     return job.wait()[0]
 
 
@@ -64,7 +64,7 @@ def test_chat_and_raw_text_keep_to_a_format(service, kind, value, options):
 
 
 def test_the_scores_of_a_reply_are_those_of_reading_its_ids_after_its_prompt(service):
-    options = ChatOptions(tools=[{"function": WEATHER}], tool_choice="required", thinking_budget=4, logprobs=0)
+    options = ReplyOptions(tools=[{"function": WEATHER}], tool_choice="required", thinking_budget=4, logprobs=0)
     job = service.chat([{"role": "user", "content": "What is the weather in Paris?"}], GREEDY, options=options)
     (reply,) = job.wait()
     assert re.search("\n</think>\n<tool_call>\n.*Paris", service.engine.tokenizer.decode(reply.token_ids))

@@ -8,7 +8,7 @@ import pytest
 from grammar_walks import allows, random_text
 
 from rwkv7 import RequestError, SamplingParams
-from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.plan import plan_reply, raw_sampling
 from rwkv7.chat.template import TEMPLATES
 
@@ -51,7 +51,7 @@ def raw(kind, value):
 def test_what_a_format_allows(kind, value, good, bad):
     assert [text for text in good + bad if allows(raw(kind, value), text)] == good
     for template, preamble in (("g1", ">\n"), ("world", " ")):
-        options = ChatOptions(response_format={"type": kind, kind: value})
+        options = ReplyOptions(response_format={"type": kind, kind: value})
         grammar = plan_reply(TEMPLATES[template], options, (), SamplingParams()).text.grammar
         assert [text for text in good + bad if allows(grammar, preamble + text)] == good
 

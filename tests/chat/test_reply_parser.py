@@ -9,14 +9,14 @@ import pytest
 from scripted_engine import ScriptedEngine
 
 from rwkv7 import SamplingParams
-from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.plan import plan_reply
 from rwkv7.chat.reply_parser import new_reply
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.chat.tools import FENCED, TAGGED, form_of, parse_tools
-from rwkv7.engine.job import Job
-from rwkv7.engine.messages import Logprobs, Request
-from rwkv7.sessions.service import Service
+from rwkv7.engine.messages import EngineRequest, Logprobs
+from rwkv7.engine.sequence import Job
+from rwkv7.service.service import Service
 from rwkv7.weights.tokenizer import ByteTokenizer
 from rwkv7.weights.world import world_tokenizer
 
@@ -41,14 +41,14 @@ def run(request):
         ]
 
     def run(*scripts, params=None, **options):
-        options = ChatOptions(**options)
+        options = ReplyOptions(**options)
         plan = plan_reply(TEMPLATES["g1"], options, parse_tools(options.tools), SamplingParams(**params or {}))
         reply, sampling = new_reply(0, 1, plan, tokenizer), plan.first
         seen = SimpleNamespace(reply=reply, read=[], samplings=[], reasoning="", text="", calls=[], ids=[], scores=[])
         context, fed = [], 0
         for script in scripts:
             seen.samplings.append(sampling)
-            job = Job(0, Request([0], sampling))
+            job = Job(0, EngineRequest([0], sampling))
             job.prompt_logprobs = [Logprobs(-9.0, ()), *[FED] * fed] if fed else None
             for token in [*encode(script), 0]:
                 scores = None if sampling.logprobs is None else WRITTEN
@@ -196,7 +196,7 @@ def test_ids_and_scores_cover_what_was_fed_and_the_calls(run):
 @pytest.mark.parametrize("limit", range(6, 20))
 def test_fed_tokens_count_towards_max_tokens(limit):
     engine = ScriptedEngine([">" + " hm" * 20, "> " + "yes " * 20])
-    options, question = ChatOptions(thinking_budget=5), [{"role": "user", "content": "Hi"}]
+    options, question = ReplyOptions(thinking_budget=5), [{"role": "user", "content": "Hi"}]
     (reply,) = Service(engine, TEMPLATES["g1"]).chat(question, SamplingParams(max_tokens=limit), options=options).wait()
     assert reply.outcome == "length"
     assert len(reply.token_ids) == (limit if limit > 5 + len("\n</think") else 5)

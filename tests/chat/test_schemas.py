@@ -18,7 +18,7 @@ from jsonschema import Draft202012Validator
 from pydantic import AnyUrl, BaseModel, Field, SecretStr, TypeAdapter, create_model
 
 from rwkv7 import RequestError, SamplingParams
-from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.plan import plan_reply, raw_sampling
 from rwkv7.chat.schemas import simplify
 from rwkv7.chat.template import TEMPLATES
@@ -29,7 +29,7 @@ START, END = '\n{"name":"f","arguments":', "}\n```"
 
 def grammar_of(*functions):
     tools = parse_tools([{"function": function} for function in functions])
-    return plan_reply(TEMPLATES["g1"], ChatOptions(), tools, SamplingParams()).calls[FENCED].grammar
+    return plan_reply(TEMPLATES["g1"], ReplyOptions(), tools, SamplingParams()).calls[FENCED].grammar
 
 
 def calling(parameters, strict=False):

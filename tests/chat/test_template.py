@@ -9,12 +9,12 @@ from scripted_engine import ScriptedEngine
 from rwkv7 import SamplingParams
 from rwkv7.chat import template as template_module
 from rwkv7.chat.messages import Message
-from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.template import TEMPLATES, template_for
 from rwkv7.chat.tools import FENCED
-from rwkv7.sessions.context import Context
+from rwkv7.service.request import Context
+from rwkv7.service.service import Service
 from rwkv7.sessions.options import SessionOptions
-from rwkv7.sessions.service import Service
 from rwkv7.weights.world import world_tokenizer
 
 world = functools.cache(world_tokenizer)
@@ -126,7 +126,7 @@ def test_a_session_that_another_release_rendered_differently_is_read_again(rule,
             service.append(context, history, tools=tools).wait()
     with open_service() as service:
         service.chat(question, SamplingParams(), context).wait()
-        service.chat(history + question, SamplingParams(), options=ChatOptions(tools=tools)).wait()
+        service.chat(history + question, SamplingParams(), options=ReplyOptions(tools=tools)).wait()
     assert engine.prompts[-2] == engine.prompts[-1]
 
 

@@ -8,11 +8,11 @@ from llguidance import LLMatcher
 
 from rwkv7 import RequestError, SamplingParams
 from rwkv7.chat.messages import parse_messages
-from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.plan import plan_reply
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.chat.tools import FENCED, TAGGED, parse_tools
-from rwkv7.engine.guides import index_vocabulary
+from rwkv7.engine.grammar import index_vocabulary
 from rwkv7.weights.world import world_tokenizer
 
 G1 = TEMPLATES["g1"]
@@ -42,7 +42,7 @@ F, G = '{"name":"f","arguments":{"x":1}}', '{"name":"g","arguments":{}}'
 
 def plan(tools=TOOLS, template="g1", begun="", params=None, **options):
     params = params or SamplingParams()
-    return plan_reply(TEMPLATES[template], ChatOptions(**options), parse_tools(tools), params, begun)
+    return plan_reply(TEMPLATES[template], ReplyOptions(**options), parse_tools(tools), params, begun)
 
 
 def allows(sampling, text):

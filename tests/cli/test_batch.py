@@ -19,9 +19,9 @@ from rwkv7.cli import app
 from rwkv7.cli.batch import run_in_order
 from rwkv7.cli.batch_input import Task
 from rwkv7.cli.records import Record
-from rwkv7.engine.errors import EngineError, RequestError
 from rwkv7.engine.options import EngineOptions
-from rwkv7.sessions.service import Service
+from rwkv7.errors import EngineError, RequestError
+from rwkv7.service.service import Service
 
 PROMPTS = "A river is\nThe café\nA dog is\n"
 OPTIONS = EngineOptions(model="demo", device="cpu", dtype="float32", max_batch=2)

@@ -7,7 +7,7 @@ import pytest
 from rwkv7.chat.messages import Message
 from rwkv7.cli.layouts import Columns
 from rwkv7.cli.tune_input import read_examples
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 USER, REPLY = {"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Ada"}
 SYSTEM = {"role": "system", "content": "Be brief."}

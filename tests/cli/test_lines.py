@@ -5,7 +5,7 @@ import codecs
 import pytest
 
 from rwkv7.cli.lines import read_text, split_lines
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 LINES = ["café", "河 \u2028\x0c\x85 is one line", "🙂"]
 TEXT = "".join(f"{line}\n" for line in LINES)

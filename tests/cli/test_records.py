@@ -6,7 +6,7 @@ import pytest
 
 from rwkv7.cli.layouts import Columns
 from rwkv7.cli.records import read_records
-from rwkv7.engine.errors import RequestError
+from rwkv7.errors import RequestError
 
 ROWS = [{"question": "Café, or thé?", "answer": 'A "small"\none; black'}, {"question": "2 + 2", "answer": "4"}]
 CSV = 'question,answer\n"Café, or thé?","A ""small""\none; black"\n2 + 2,4\n'

@@ -14,9 +14,9 @@ from random_model import write_random_model
 from server import RWKV7, environment
 
 from rwkv7 import LLM, SamplingParams
-from rwkv7.sessions.catalog import Catalog
-from rwkv7.sessions.log import Key, Session, Setup
+from rwkv7.sessions.manager import SessionManager
 from rwkv7.sessions.options import SessionOptions
+from rwkv7.sessions.records import Key, Session, Setup
 
 SAMPLE = Path(__file__).parents[1] / "data/formats/1"
 EXACT = {"device": "cpu", "dtype": "float32"}
@@ -79,8 +79,8 @@ def test_a_chat_resumes_from_its_saved_state(chat, llm):
 def test_a_call_to_a_sessions_tool_is_shown(run, data):
     parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     function = {"name": "get_weather", "description": "Get the weather in a city.", "parameters": parameters}
-    with closing(Catalog.without_model(SessionOptions(data_dir=data))) as catalog:
-        catalog.commit(
+    with closing(SessionManager.without_model(SessionOptions(data_dir=data))) as manager:
+        manager.commit(
             Session(Key("local", "ada"), Setup("chat", tools=[{"type": "function", "function": function}])).next()
         )
     options = ["--model", "demo", "--session", "ada", "--temperature", 0]

@@ -13,7 +13,7 @@ from server import serve, serve_in_thread
 from tokenizers import Tokenizer
 
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.sessions.service import Service
+from rwkv7.service.service import Service
 
 # The clients read these when they are imported. They are to talk to the test's server and to nothing else.
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

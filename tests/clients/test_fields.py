@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rwkv7.engine.params import NO_LIMIT
+from rwkv7.sampling_params import NO_LIMIT
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "Hi"}]

@@ -11,7 +11,7 @@ from scripted_engine import ScriptedEngine
 
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.server.app import create_app
-from rwkv7.sessions.service import Service
+from rwkv7.service.service import Service
 
 HI = [{"role": "user", "content": "Hi"}]
 SMALLEST = {

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 import numpy as np
 import pytest
 
-from rwkv7.engine.channel import Channel, NonBlockingChannel, Receiver, encode
+from rwkv7.ipc.channel import Channel, NonBlockingChannel, Receiver, encode
 
 
 def wire(*messages):

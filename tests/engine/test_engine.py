@@ -10,10 +10,10 @@ from official import official_model
 from random_model import random_weights, write_random_model
 from rig import HAS_FP8
 
-from rwkv7.engine.engine import Engine
-from rwkv7.engine.errors import EngineError, RequestError
+from rwkv7.engine.client import Engine
 from rwkv7.engine.executor import Executor
 from rwkv7.engine.options import EngineOptions
+from rwkv7.errors import EngineError, RequestError
 from rwkv7.weights.errors import LoadError
 
 

@@ -8,8 +8,8 @@ import pytest
 from pretend_device import LIMITS, Rig, next_token, snapshot
 
 from rwkv7.engine.fair_queue import TIME_SLICE
-from rwkv7.engine.messages import Request
-from rwkv7.engine.params import Sampling
+from rwkv7.engine.messages import EngineRequest
+from rwkv7.sampling_params import Sampling
 
 ROOMY = replace(LIMITS, sequences=12, host=40, rows=64, prompts=12, slice=32)
 
@@ -17,7 +17,7 @@ ROOMY = replace(LIMITS, sequences=12, host=40, rows=64, prompts=12, slice=32)
 def submit(rig, first_id, count, owner="", tokens=10**6, prompt=(1,)):
     for request_id in range(first_id, first_id + count):
         sampling = Sampling(max_tokens=tokens, ignore_eos=True)
-        rig.scheduler.add(request_id, Request(prompt, sampling, owner=owner, call=first_id))
+        rig.scheduler.add(request_id, EngineRequest(prompt, sampling, owner=owner, call=first_id))
 
 
 def shares(rig, steps=12):
@@ -95,9 +95,9 @@ def test_a_newcomer_does_not_wait_for_a_state_that_another_call_may_never_get_to
     rig, prompt = Rig(ROOMY), [2] * 20
     submit(rig, 0, 50)
     shared = {"resume": (snapshot(prompt[:10]),), "save": (snapshot(prompt[:10]),)}
-    rig.scheduler.add(50, Request(prompt, Sampling(), call=0, **shared))
+    rig.scheduler.add(50, EngineRequest(prompt, Sampling(), call=0, **shared))
     shares(rig)
-    rig.scheduler.add(51, Request(prompt, Sampling(), **shared))
+    rig.scheduler.add(51, EngineRequest(prompt, Sampling(), **shared))
     shares(rig, 4)
     assert rig.tokens(51)
 
@@ -111,7 +111,7 @@ def test_any_mix_of_owners_calls_and_cancels_equals_each_request_alone(seed):
         prompt = [rng.randrange(2) for _ in range(rng.choice([1, 4, 50]))]
         states = (snapshot(prompt[:3], "01", durable=rng.random() < 0.5),)
         sampling = Sampling(max_tokens=rng.choice([0, 1, 5, 30]), ignore_eos=True)
-        request = Request(prompt, sampling, 0, states, states, owner=rng.choice("aab"), call=call)
+        request = EngineRequest(prompt, sampling, 0, states, states, owner=rng.choice("aab"), call=call)
         for _ in range(rng.choice([1, 1, 7])):
             rig.scheduler.add(len(requests), request)
             requests[len(requests)] = request

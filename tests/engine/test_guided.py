@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from official import official_model
 from random_model import write_random_model
 
-from rwkv7.engine.engine import Engine
+from rwkv7.engine.client import Engine
 from rwkv7.engine.options import EngineOptions
 
 LIMIT = 0.05  # fp16

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from rwkv7.engine import guides
-from rwkv7.engine.job import Job
-from rwkv7.engine.messages import Request
-from rwkv7.engine.params import Sampling
+from rwkv7.engine import grammar as guides
+from rwkv7.engine.messages import EngineRequest
+from rwkv7.engine.sequence import Job
+from rwkv7.sampling_params import Sampling
 from rwkv7.weights.tokenizer import ByteTokenizer
 
 GRAMMAR = 'start: "abcd"'
@@ -27,7 +27,7 @@ class Bench:
         self.inbox, self.failed = SimpleQueue(), []
         vocabulary = guides.index_vocabulary(ByteTokenizer())
         self.guides = guides.Guides(vocabulary, self.inbox.put, lambda job, error: self.failed.append(job))
-        self.jobs = [Job(index, Request([1], Sampling(grammar=GRAMMAR))) for index in range(jobs)]
+        self.jobs = [Job(index, EngineRequest([1], Sampling(grammar=GRAMMAR))) for index in range(jobs)]
         for job in self.jobs:
             self.guides.begin(job, GRAMMAR)
             self.take()
@@ -94,7 +94,7 @@ def test_a_job_that_had_a_very_slow_mask_shares_no_later_task(bench, monkeypatch
 
 
 def start(bench, grammar, fallback=None):
-    job = Job(len(bench.jobs), Request([1], Sampling(grammar=grammar, fallback_grammar=fallback)))
+    job = Job(len(bench.jobs), EngineRequest([1], Sampling(grammar=grammar, fallback_grammar=fallback)))
     bench.jobs.insert(0, job)
     bench.guides.begin(job, grammar)
     return job

@@ -4,11 +4,11 @@ from contextlib import nullcontext
 from queue import SimpleQueue
 from types import SimpleNamespace
 
-from rwkv7.engine.loop import Loop
-from rwkv7.engine.messages import Request, Submit
-from rwkv7.engine.pace import Pace
-from rwkv7.engine.params import Sampling
+from rwkv7.engine.core import EngineCore
+from rwkv7.engine.messages import EngineRequest, Submit
 from rwkv7.engine.step import Limits, Outcome
+from rwkv7.engine.update_pacing import Pace
+from rwkv7.sampling_params import Sampling
 from rwkv7.weights.tokenizer import ByteTokenizer
 
 
@@ -18,7 +18,7 @@ def test_the_pace_hears_of_a_long_step_at_the_end_of_the_one_before(monkeypatch)
     def launch(step):
         sizes.append(step.tokens)
         if len(sizes) == 2:
-            inbox.put(Submit({1: Request([1] * 99, Sampling(max_tokens=0))}))
+            inbox.put(Submit({1: EngineRequest([1] * 99, Sampling(max_tokens=0))}))
         if len(sizes) == 4:
             inbox.put(None)
         return lambda: Outcome([1] * len(step.predicting))
@@ -32,7 +32,7 @@ def test_the_pace_hears_of_a_long_step_at_the_end_of_the_one_before(monkeypatch)
         launch=launch,
     )
     monkeypatch.setattr(Pace, "is_due", lambda self, streams, now, growth: growths.append(growth))
-    inbox.put(Submit({0: Request([1], Sampling(max_tokens=10))}))
-    Loop(executor, None, inbox, lambda report: None).run()
+    inbox.put(Submit({0: EngineRequest([1], Sampling(max_tokens=10))}))
+    EngineCore(executor, None, inbox, lambda report: None).run()
     assert sizes == [1, 1, 100, 1]
     assert growths == [1, 100, 0.01]

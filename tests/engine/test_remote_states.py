@@ -9,9 +9,9 @@ from calls import Call, exact, named
 from random_model import write_random_model
 from server import wait_until
 
-from rwkv7.engine.engine import Engine
-from rwkv7.engine.s3_process import S3Process
-from rwkv7.engine.state_folder import StateFolder
+from rwkv7.engine.client import Engine
+from rwkv7.states.s3_process import S3Process
+from rwkv7.states.store import StateStore
 
 pytestmark = pytest.mark.replicas
 HISTORIES = [[seed, 1, 2] for seed in range(60)]
@@ -25,7 +25,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def folder(s3):
-    folder = StateFolder(s3.new_url())
+    folder = StateStore(s3.new_url())
     for state in STATES:
         folder.open_group(state.group)
     return folder

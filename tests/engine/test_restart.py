@@ -13,13 +13,14 @@ from calls import Call, exact, named
 from random_model import random_weights, write_random_model
 from server import wait_until
 
-from rwkv7.engine import child_process, watchdog
-from rwkv7.engine.child_process import RestartLimit, UnrecoverableError
-from rwkv7.engine.engine import Engine
-from rwkv7.engine.errors import EngineError
-from rwkv7.engine.messages import Request
-from rwkv7.engine.params import Sampling
-from rwkv7.engine.state_folder import StateFolder
+from rwkv7.engine import watchdog
+from rwkv7.engine.client import Engine
+from rwkv7.engine.messages import EngineRequest
+from rwkv7.errors import EngineError
+from rwkv7.ipc import child_process
+from rwkv7.ipc.child_process import RestartLimit, UnrecoverableError
+from rwkv7.sampling_params import Sampling
+from rwkv7.states.store import StateStore
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def child():
 
 
 def test_a_killed_engine_comes_back_with_its_states_and_closing_cuts_a_restart_short(model, tmp_path):
-    saved, folder = named([1, 2, 3], durable=True), StateFolder(tmp_path / "states")
+    saved, folder = named([1, 2, 3], durable=True), StateStore(tmp_path / "states")
     folder.open_group(saved.group)
 
     def resume():
@@ -53,7 +54,9 @@ def test_a_killed_engine_comes_back_with_its_states_and_closing_cuts_a_restart_s
         wait_until(lambda: engine.healthy, 120)
         assert resume() == expected
         threads = SimpleQueue()
-        engine.submit(Request([1], Sampling(max_tokens=1)), lambda update: threads.put(threading.current_thread()))
+        engine.submit(
+            EngineRequest([1], Sampling(max_tokens=1)), lambda update: threads.put(threading.current_thread())
+        )
         assert threads.get(timeout=60) is threading.main_thread()
 
     async def serve():

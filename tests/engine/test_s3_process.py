@@ -9,11 +9,11 @@ import psutil
 import pytest
 from calls import named
 
-from rwkv7.engine import s3_process
-from rwkv7.engine.child_process import UnrecoverableError
-from rwkv7.engine.s3_process import S3Process
-from rwkv7.engine.state_file import StoredState
-from rwkv7.engine.state_folder import StateFolder
+from rwkv7.ipc.child_process import UnrecoverableError
+from rwkv7.states import s3_process
+from rwkv7.states.file import StoredState
+from rwkv7.states.s3_process import S3Process
+from rwkv7.states.store import StateStore
 
 SNAPSHOT = named([1, 2, 3])
 STATE = StoredState("weights", 3, np.ones((2, 2, 8), np.float16), np.arange(2**18, dtype=np.float32))
@@ -25,7 +25,7 @@ def child():
 
 
 def test_calls_survive_two_deaths_of_the_process_and_fail_from_the_third(tmp_path):
-    StateFolder(tmp_path).open_group(SNAPSHOT.group)
+    StateStore(tmp_path).open_group(SNAPSHOT.group)
     with closing(S3Process(str(tmp_path), 4)) as files, ThreadPoolExecutor(4) as pool:
         files.write(SNAPSHOT, STATE)
         with pytest.raises(FileNotFoundError):

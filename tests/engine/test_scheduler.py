@@ -7,12 +7,12 @@ from itertools import pairwise
 import pytest
 from pretend_device import LIMITS, Rig, next_token, snapshot
 
-from rwkv7.engine import state_cache
-from rwkv7.engine.job import Job
-from rwkv7.engine.messages import STATE_MISSING, Request
-from rwkv7.engine.pace import Pace
-from rwkv7.engine.params import Sampling
+from rwkv7.engine.messages import STATE_MISSING, EngineRequest
+from rwkv7.engine.sequence import Job
 from rwkv7.engine.step import Limits
+from rwkv7.engine.update_pacing import Pace
+from rwkv7.sampling_params import Sampling
+from rwkv7.states import cache as state_cache
 
 READ = Sampling(max_tokens=0)
 
@@ -41,7 +41,7 @@ def test_any_mix_of_arrivals_cancels_evictions_and_erasures_equals_each_request_
             for _ in range(2)
         )
         sampling = Sampling(max_tokens=rng.choice([0, 1, 2, 9]))
-        requests[request_id] = Request(prompt, sampling, 0, resume, save, merge=rng.random() < 0.5)
+        requests[request_id] = EngineRequest(prompt, sampling, 0, resume, save, merge=rng.random() < 0.5)
         rig.merge = rng.random() < 0.5
         rig.scheduler.add(request_id, requests[request_id])
         for action in rng.choices([rig.step, rig.serve_disk], [3, 1], k=rng.randrange(6)):
@@ -66,7 +66,7 @@ def test_any_mix_of_arrivals_cancels_evictions_and_erasures_equals_each_request_
 
 
 def endless(prompt, **fields):
-    return Request(prompt, Sampling(max_tokens=50, ignore_eos=True), **fields)
+    return EngineRequest(prompt, Sampling(max_tokens=50, ignore_eos=True), **fields)
 
 
 def test_streams_advance_in_every_step_while_a_long_prompt_is_read():
@@ -95,11 +95,11 @@ def test_beside_many_streams_prompts_gather_but_a_lone_one_does_not_wait():
 
 def saving(length, *also_at):
     prompt = [2] * length
-    return Request(prompt, READ, save=tuple(snapshot(prompt[:end]) for end in (*also_at, length)))
+    return EngineRequest(prompt, READ, save=tuple(snapshot(prompt[:end]) for end in (*also_at, length)))
 
 
 def asking(length):
-    return Request([3] * length, Sampling(max_tokens=1))
+    return EngineRequest([3] * length, Sampling(max_tokens=1))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def asking(length):
         ([saving(70)], [[70]]),  # a small step
         ([saving(20), asking(130)], [[20, 130]]),  # it has too few tokens to give up
         ([asking(150)], [[150]]),
-        ([Request([2] * 150, READ)], [[150]]),  # as when a prompt is scored
+        ([EngineRequest([2] * 150, READ)], [[150]]),  # as when a prompt is scored
     ],
 )
 def test_only_a_read_that_saves_a_state_gives_up_tokens_to_fit_a_graph(requests, reads):
@@ -136,7 +136,7 @@ def test_merging_holds_back_neither_the_first_token_nor_the_last():
 
 @pytest.mark.parametrize("text", ["山", "</a"], ids=["a character", "nearly a stop string"])
 def test_text_that_was_not_ready_when_it_was_due_does_not_wait_for_the_next_time(text):
-    job = Job(0, Request([1], Sampling(max_tokens=50, stop=("</s>",)), merge=True))
+    job = Job(0, EngineRequest([1], Sampling(max_tokens=50, stop=("</s>",)), merge=True))
     pieces = [bytes([byte]) for byte in range(256)]
     due = [False, True, False, False, False]
     updates = [job.receive(byte, pieces, None, not now) for byte, now in zip(f"a{text}b".encode(), due, strict=True)]
@@ -168,7 +168,7 @@ def test_a_short_prompt_overtakes_a_long_one_which_still_advances():
 
 def test_a_request_waits_for_a_state_that_is_about_to_be_saved():
     rig = Rig()
-    rig.scheduler.add(0, Request([1] * 40, READ, save=(snapshot([1] * 40),)))
+    rig.scheduler.add(0, EngineRequest([1] * 40, READ, save=(snapshot([1] * 40),)))
     rig.scheduler.add(1, endless([1] * 40 + [2], resume=(snapshot([1] * 40),)))
     rig.finish()
     assert rig.updates[1][-1].cached_tokens == 40
@@ -188,7 +188,7 @@ def test_states_that_led_to_a_failure_are_not_kept():
 def test_a_request_without_its_history_needs_the_state():
     rig, known = Rig(), snapshot([1, 2, 3])
     rig.scheduler.add(0, endless([4], offset=3, resume=(known,)))
-    rig.scheduler.add(1, Request([1, 2, 3], READ, save=(known,)))
+    rig.scheduler.add(1, EngineRequest([1, 2, 3], READ, save=(known,)))
     rig.scheduler.add(2, endless([4], offset=3, resume=(known,)))
     rig.finish()
     assert [update.error for update in rig.updates[0]] == [STATE_MISSING]
@@ -201,7 +201,7 @@ def test_with_room_for_one_and_a_slow_disk_no_durable_state_is_lost_and_streams_
     rig.scheduler.add(9, endless([1]))
     states = [snapshot([token] * 3, f"0{token}", durable=True) for token in range(6)]
     for token, state in enumerate(states):
-        rig.scheduler.add(token, Request([token] * 3, READ, save=(state,)))
+        rig.scheduler.add(token, EngineRequest([token] * 3, READ, save=(state,)))
     for _ in range(60):
         rig.step()
     assert (len(rig.tokens(9)), files) == (50, {})
@@ -219,7 +219,7 @@ def test_with_room_for_one_and_a_slow_disk_no_durable_state_is_lost_and_streams_
 def test_a_state_that_is_replaced_in_time_is_never_written():
     rig = Rig(files={})
     for length in range(1, 9):
-        rig.scheduler.add(length, Request([1] * length, READ, save=(snapshot([1] * length, durable=True),)))
+        rig.scheduler.add(length, EngineRequest([1] * length, READ, save=(snapshot([1] * length, durable=True),)))
         rig.finish()
     assert (rig.files, rig.host) == ({}, {})
     rig.scheduler.cache.hurry()
@@ -239,7 +239,7 @@ def files_after_closing(rig):
 def test_a_save_that_is_overtaken_does_not_replace_the_later_one():
     rig = Rig(files={})
     for number, (tokens, group) in enumerate([([1] * 60, "00"), ([1] * 60, "01"), ([2] * 3, "00")]):
-        rig.scheduler.add(number, Request(tokens, READ, save=(snapshot(tokens, group, durable=True),)))
+        rig.scheduler.add(number, EngineRequest(tokens, READ, save=(snapshot(tokens, group, durable=True),)))
     rig.finish()
     assert files_after_closing(rig) == {"00": [2] * 3, "01": [1] * 60}
 
@@ -248,12 +248,12 @@ def test_closing_finishes_a_replaced_save_that_forks_wait_for_and_nothing_else()
     rig, reply = Rig(files={}), [1] * 60
     source, fork, second_fork = (snapshot(reply, group, durable=True) for group in ("00", "01", "02"))
     requests = [
-        Request(reply, READ, save=(source,)),
-        Request((), READ, 60, (source,), (fork,)),
-        Request((), READ, 60, (fork,), (second_fork,)),
-        Request([2], READ, save=(snapshot([2], "00", durable=True),)),  # both sources are rewound
-        Request([3], READ, save=(snapshot([3], "01", durable=True),)),
-        Request([4] * 9, READ, save=(snapshot([4] * 9, "03"),)),
+        EngineRequest(reply, READ, save=(source,)),
+        EngineRequest((), READ, 60, (source,), (fork,)),
+        EngineRequest((), READ, 60, (fork,), (second_fork,)),
+        EngineRequest([2], READ, save=(snapshot([2], "00", durable=True),)),  # both sources are rewound
+        EngineRequest([3], READ, save=(snapshot([3], "01", durable=True),)),
+        EngineRequest([4] * 9, READ, save=(snapshot([4] * 9, "03"),)),
         endless([5]),
     ]
     for number, request in enumerate(requests):
@@ -264,10 +264,10 @@ def test_closing_finishes_a_replaced_save_that_forks_wait_for_and_nothing_else()
 
 def test_a_second_reading_of_a_cached_state_does_not_replace_the_one_that_follows_it():
     rig, first = Rig(files={}), snapshot([1] * 60, durable=True)
-    rig.scheduler.add(0, Request([1] * 60, READ, save=(first,)))
+    rig.scheduler.add(0, EngineRequest([1] * 60, READ, save=(first,)))
     rig.finish()
-    rig.scheduler.add(1, Request([1] * 60, READ, save=(first,)))  # a retry with the same reply
-    rig.scheduler.add(2, Request([2], READ, 60, (first,), (snapshot([1] * 60 + [2], durable=True),)))
+    rig.scheduler.add(1, EngineRequest([1] * 60, READ, save=(first,)))  # a retry with the same reply
+    rig.scheduler.add(2, EngineRequest([2], READ, 60, (first,), (snapshot([1] * 60 + [2], durable=True),)))
     rig.finish()
     assert files_after_closing(rig) == {"00": [1] * 60 + [2]}
 
@@ -276,7 +276,7 @@ def test_an_erased_group_is_not_brought_back_by_work_under_way():
     state = snapshot([1] * 40, durable=True)
     rig = Rig(files={"00": (state.key, [1] * 40)})
     rig.scheduler.add(0, endless([1] * 41, resume=(state,)))
-    rig.scheduler.add(1, Request([1] * 40, READ, save=(state,)))
+    rig.scheduler.add(1, EngineRequest([1] * 40, READ, save=(state,)))
     rig.step()
     rig.scheduler.forget("00")
     rig.finish()
@@ -292,7 +292,7 @@ def test_sessions_that_fit_on_the_device_are_never_copied_to_the_host():
         rig.finish()
         history += [4, 6]
         after = snapshot(history, group, durable=True)
-        rig.scheduler.add(2 * turn + 1, Request(history, READ, resume=(checkpoint,), save=(after,)))
+        rig.scheduler.add(2 * turn + 1, EngineRequest(history, READ, resume=(checkpoint,), save=(after,)))
         rig.finish()
     assert rig.updates[22][-1].cached_tokens == 7
     assert rig.host == {}

@@ -8,11 +8,11 @@ import pytest
 import safetensors.numpy
 from backends import eventually
 
-from rwkv7.engine import state_file
-from rwkv7.engine.errors import EngineError
-from rwkv7.engine.messages import Snapshot
-from rwkv7.engine.state_file import StateFileError, StoredState
-from rwkv7.engine.state_folder import StateFolder
+from rwkv7.errors import EngineError
+from rwkv7.states import file as state_file
+from rwkv7.states.file import StateFileError, StoredState
+from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.store import StateStore
 
 RNG = np.random.default_rng(0)
 STATE = StoredState("f0", 9, RNG.random((2, 2, 8), np.float32), RNG.random((2, 2, 4, 4)).astype(np.float16))
@@ -50,7 +50,7 @@ def test_a_newer_format_and_another_kind_of_file_are_named():
 
 
 def test_an_interrupted_write_keeps_the_old_state_and_a_finished_one_replaces_it(tmp_path, monkeypatch):
-    folder, old, new = StateFolder(tmp_path), Snapshot(9, "aa", "01"), Snapshot(9, "aa", "02")
+    folder, old, new = StateStore(tmp_path), Snapshot(9, "aa", "01"), Snapshot(9, "aa", "02")
     folder.open_group("aa")
     folder.write(old, STATE)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
@@ -73,7 +73,7 @@ def place(request, tmp_path):
 
 def test_what_one_process_writes_another_reads_and_replaces(place):
     location, files = place
-    ours, theirs = StateFolder(location), StateFolder(location)
+    ours, theirs = StateStore(location), StateStore(location)
     old, new, neighbour = Snapshot(9, "aa", "01"), Snapshot(9, "aa", "02"), Snapshot(9, "aab", "01")
     ours.check()
     assert not files()
@@ -89,10 +89,10 @@ def test_what_one_process_writes_another_reads_and_replaces(place):
 
 def test_a_late_write_cannot_undo_an_erase(place):
     location, files = place
-    folder = StateFolder(location)
+    folder = StateStore(location)
     folder.open_group("aa")
     folder.write(Snapshot(9, "aa", "01"), STATE)
-    StateFolder(location).erase("aa")
+    StateStore(location).erase("aa")
     with pytest.raises(FileNotFoundError):
         folder.write(Snapshot(9, "aa", "02"), STATE)
     assert not files()
@@ -108,7 +108,7 @@ def test_in_a_bucket_an_erase_wins_wherever_it_meets_a_write(s3, outer, inner):
     actions = {"write": write, "erase": lambda folder: folder.erase("aa")}
     for interrupted in range(4):  # each of the two makes four requests
         url, calls = s3.new_url(), itertools.count()
-        ours, theirs = StateFolder(url), StateFolder(url)
+        ours, theirs = StateStore(url), StateStore(url)
         ours.open_group("aa")
         ours.write(Snapshot(9, "aa", "01"), STATE)
 
@@ -124,7 +124,7 @@ def test_in_a_bucket_an_erase_wins_wherever_it_meets_a_write(s3, outer, inner):
 
 @pytest.mark.replicas
 def test_a_hung_bucket_is_a_miss_and_refuses_to_erase_until_it_is_back(s3):
-    folder, snapshot = StateFolder(s3.new_url()), Snapshot(9, "aa", "01")
+    folder, snapshot = StateStore(s3.new_url()), Snapshot(9, "aa", "01")
     folder.open_group("aa")
     folder.write(snapshot, STATE)
     s3.hang()
@@ -140,18 +140,18 @@ def test_a_hung_bucket_is_a_miss_and_refuses_to_erase_until_it_is_back(s3):
 @pytest.mark.parametrize("url", ["s3://key:hunter2@states", "s3://states?key=hunter2", "s3://", "ftp://hunter2"])
 def test_a_wrong_url_is_refused_without_being_repeated(url):
     with pytest.raises(EngineError, match="must be a folder, or s3://") as caught:
-        StateFolder(url)
+        StateStore(url)
     assert "hunter2" not in str(caught.value)
 
 
 def test_trimming_leaves_the_other_files_of_a_folder(tmp_path):
     (theirs := tmp_path / "hf/model/weights.safetensors").parent.mkdir(parents=True)
     theirs.write_bytes(b"weights")
-    assert StateFolder(tmp_path, budget=0).room().used == 0 and theirs.exists()
+    assert StateStore(tmp_path, budget=0).room().used == 0 and theirs.exists()
 
 
 def test_the_files_used_longest_ago_make_room(tmp_path):
-    folder, snapshots = StateFolder(tmp_path, budget=4 * SIZE), [Snapshot(9, f"{i:02x}", "01") for i in range(12)]
+    folder, snapshots = StateStore(tmp_path, budget=4 * SIZE), [Snapshot(9, f"{i:02x}", "01") for i in range(12)]
     for age, snapshot in enumerate(snapshots):
         folder.open_group(snapshot.group)
         folder.write(snapshot, STATE)
@@ -164,7 +164,7 @@ def test_the_files_used_longest_ago_make_room(tmp_path):
 @pytest.mark.parametrize("group", ["..", "a/b", ""])
 def test_only_hex_names_a_folder(tmp_path, group):
     with pytest.raises(ValueError, match="cannot name a state"):
-        StateFolder(tmp_path).erase(group)
+        StateStore(tmp_path).erase(group)
 
 
 def test_files_and_folders_are_private_and_older_ones_become_so(tmp_path):
@@ -172,7 +172,7 @@ def test_files_and_folders_are_private_and_older_ones_become_so(tmp_path):
     older.touch()
     older.chmod(0o644)
     for root in (tmp_path / "data/states", tmp_path / "new/states"):
-        folder = StateFolder(root)
+        folder = StateStore(root)
         folder.open_group("aa")
         folder.write(Snapshot(9, "aa", "01"), STATE)
     private = [older, older.parent, tmp_path / "new", *(tmp_path / "new").rglob("*")]

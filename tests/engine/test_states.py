@@ -15,13 +15,13 @@ from calls import Call, exact, named
 from official import official_model
 from random_model import random_weights, write_random_model
 
-from rwkv7.engine.engine import Engine
-from rwkv7.engine.errors import RequestError
-from rwkv7.engine.loop import Loop
+from rwkv7.engine.client import Engine
+from rwkv7.engine.core import EngineCore
 from rwkv7.engine.messages import STATE_MISSING
 from rwkv7.engine.options import EngineOptions
-from rwkv7.engine.state_folder import StateFolder
 from rwkv7.engine.worker import ThreadWorker
+from rwkv7.errors import RequestError
+from rwkv7.states.store import StateStore
 from rwkv7.weights.errors import LoadError
 
 HISTORIES = [[seed, *range(seed, seed + 70)] for seed in range(12)]
@@ -39,7 +39,7 @@ def options(model, tmp_path):
 
 
 def save(engine, options, index):
-    StateFolder(options.state_folder).open_group(STATES[index].group)
+    StateStore(options.state_folder).open_group(STATES[index].group)
     return Call(engine, HISTORIES[index], fields={"save": (STATES[index],)}, max_tokens=0)
 
 
@@ -78,12 +78,12 @@ def test_closing_a_child_process_finishes_and_writes_what_was_under_way(options)
     with Engine(options, isolated=True) as engine:
         for index in range(len(STATES)):
             save(engine, options, index)
-    assert StateFolder(options.state_folder).present(STATES) == STATES
+    assert StateStore(options.state_folder).present(STATES) == STATES
 
 
 @pytest.mark.parametrize(("seconds_a_step", "finishes"), [(10, True), (70, False)])
 def test_closing_reads_for_a_minute_and_says_what_it_left(options, monkeypatch, caplog, seconds_a_step, finishes):
-    clock, closing, launch = SimpleNamespace(now=1), threading.Event(), Loop._launch
+    clock, closing, launch = SimpleNamespace(now=1), threading.Event(), EngineCore._launch
 
     def launch_slowly(self, step):
         closing.wait()
@@ -92,12 +92,12 @@ def test_closing_reads_for_a_minute_and_says_what_it_left(options, monkeypatch, 
 
     stop = ThreadWorker.stop
     monkeypatch.setattr(ThreadWorker, "stop", lambda self: (stop(self), closing.set()))
-    monkeypatch.setattr(Loop, "_launch", launch_slowly)
-    monkeypatch.setattr("rwkv7.engine.loop.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(EngineCore, "_launch", launch_slowly)
+    monkeypatch.setattr("rwkv7.engine.core.time", SimpleNamespace(monotonic=lambda: clock.now))
     with Engine(options) as engine:
         for index in range(len(STATES)):
             save(engine, options, index)
-    left = len(STATES) - len(StateFolder(options.state_folder).present(STATES))
+    left = len(STATES) - len(StateStore(options.state_folder).present(STATES))
     assert (left == 0) == finishes
     assert re.findall(r"save the states of (\d+) sessions", caplog.text) == ([] if finishes else [str(left)])
 
@@ -123,8 +123,10 @@ def test_a_damaged_or_foreign_file_is_a_miss_that_harms_no_other(options, tmp_pa
 
 
 def test_forgetting_need_not_wait_for_a_loop_that_is_held_up(options, monkeypatch):
-    returned, in_time, handle = threading.Event(), [], Loop._handle
-    monkeypatch.setattr(Loop, "_handle", lambda *arguments: in_time.append(returned.wait(30)) or handle(*arguments))
+    returned, in_time, handle = threading.Event(), [], EngineCore._handle
+    monkeypatch.setattr(
+        EngineCore, "_handle", lambda *arguments: in_time.append(returned.wait(30)) or handle(*arguments)
+    )
     with Engine(options) as engine:
         engine.forget(STATES[0].group, wait=False)
         returned.set()
@@ -163,7 +165,7 @@ def test_a_state_moves_to_another_engine_once_checked(options, tmp_path):
         assert engine.read_state(STATES[1]) is None
     other = replace(options, state_folder=str(tmp_path / "other"), device="cpu")
     with Engine(other) as engine:
-        StateFolder(other.state_folder).open_group(STATES[0].group)
+        StateStore(other.state_folder).open_group(STATES[0].group)
         for wrong in ({"fingerprint": "0"}, {"position": 3}, {"wkv": state.wkv[1:]}, {"wkv": state.wkv * np.nan}):
             with pytest.raises(RequestError):
                 engine.write_state(STATES[0], state._replace(**wrong))

@@ -14,7 +14,7 @@ from rwkv7.server import run
 from rwkv7.server.keys import Keys, own_owner, read_owners
 from rwkv7.server.reference.operations import OPERATIONS
 from rwkv7.server.settings import Settings
-from rwkv7.sessions.service import Service
+from rwkv7.service.service import Service
 
 CHAT = "/v1/chat/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}

@@ -14,13 +14,13 @@ from rwkv7 import SamplingParams
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.server.app import create_app
 from rwkv7.server.clerk import Clerk
-from rwkv7.sessions.context import Context
+from rwkv7.service.generation import INLINE_TOKENS, Answered
+from rwkv7.service.request import Context
+from rwkv7.service.service import Service
 from rwkv7.sessions.errors import SessionConflict, StoreFull
-from rwkv7.sessions.job import INLINE_TOKENS, Answered
-from rwkv7.sessions.log import LOCAL, Key
+from rwkv7.sessions.idempotency import Attempt
 from rwkv7.sessions.options import SessionOptions
-from rwkv7.sessions.retries import Attempt
-from rwkv7.sessions.service import Service
+from rwkv7.sessions.records import LOCAL, Key
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -62,7 +62,7 @@ def stored(folder):
 
 def test_a_crowd_over_http_takes_few_transactions_and_each_turn_is_stored_before_its_reply(service, tmp_path):
     statements, engine = [], service.engine
-    service.catalog.store._database._writer.set_trace_callback(statements.append)
+    service.sessions.store._database._writer.set_trace_callback(statements.append)
     engine.script = None
 
     async def ask(client, name):
@@ -98,7 +98,7 @@ def test_a_turn_that_fails_or_is_given_up_leaves_the_rest_of_its_batch_alone(ser
 def test_a_turn_of_an_erased_session_fails_without_waiting_for_the_engine(service, tmp_path, monkeypatch):
     service.chat(HELLO, SamplingParams(), Context(session_id="erased")).wait()
     jobs, waits = [ended_turn(service, name) for name in ("erased", "b")], []
-    service.catalog.delete(Key(LOCAL, "erased"))
+    service.sessions.delete(Key(LOCAL, "erased"))
     monkeypatch.setattr(service.engine, "forget", lambda group, wait=True: waits.append(wait))
     assert commit_together(jobs) == [SessionConflict, None]
     assert waits == [False] and stored(tmp_path) == {"b"}
@@ -107,7 +107,7 @@ def test_a_turn_of_an_erased_session_fails_without_waiting_for_the_engine(servic
 def test_a_turn_that_ended_before_its_session_was_erased_names_that_cause(service):
     service.chat(HELLO, SamplingParams(), Context(session_id="erased")).wait()
     job = ended_turn(service, "erased")
-    service.catalog.delete(Key(LOCAL, "erased"))
+    service.sessions.delete(Key(LOCAL, "erased"))
     with pytest.raises(SessionConflict, match="was deleted"):
         job.begin_commit()()
 
@@ -137,7 +137,7 @@ def test_a_turn_is_committed_while_the_loops_threads_are_taken_and_none_can_star
 
 def test_a_full_disk_fails_every_turn_of_the_batch(service, tmp_path):
     jobs = [ended_turn(service, name) for name in "abc"]
-    service.catalog.store._database._writer.execute("PRAGMA max_page_count = 1")
+    service.sessions.store._database._writer.execute("PRAGMA max_page_count = 1")
     assert commit_together(jobs) == [StoreFull] * 3
     assert not stored(tmp_path)
 

@@ -12,12 +12,12 @@ from scripted_engine import ScriptedEngine
 from server import open_request, serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.engine.messages import Request
+from rwkv7.engine.messages import EngineRequest
 from rwkv7.engine.options import EngineOptions
-from rwkv7.engine.params import Sampling
+from rwkv7.sampling_params import Sampling
 from rwkv7.server.app import create_app
+from rwkv7.service.service import Service
 from rwkv7.sessions.options import SessionOptions
-from rwkv7.sessions.service import Service
 
 
 def test_requests_that_arrive_together_start_a_few_at_a_time_and_in_order():
@@ -62,7 +62,7 @@ def test_tokens_reach_the_event_loop_without_a_thread_between(service, url):
     httpx.get(f"{url}/health", timeout=60, trust_env=False).raise_for_status()
     service.engine.usage()  # the engine's thread may take one more message
     in_a_loop = SimpleQueue()
-    request = Request([1], Sampling(max_tokens=3, ignore_eos=True))
+    request = EngineRequest([1], Sampling(max_tokens=3, ignore_eos=True))
     service.engine.submit(request, lambda update: in_a_loop.put(asyncio.get_running_loop().is_running()))
     assert all(in_a_loop.get(timeout=60) for _ in range(3))
 

@@ -19,8 +19,8 @@ from server import open_request, read_metrics, serve, serve_in_thread
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.server.request_log import RequestLog
 from rwkv7.server.settings import Limits
+from rwkv7.service.service import Service
 from rwkv7.sessions.errors import StoreError, TooManySessions
-from rwkv7.sessions.service import Service
 
 TEXT = "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]

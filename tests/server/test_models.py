@@ -6,7 +6,7 @@ from scripted_engine import ScriptedEngine
 from server import serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.sessions.service import Service
+from rwkv7.service.service import Service
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 HI = [{"role": "user", "content": "Hi"}]

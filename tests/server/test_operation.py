@@ -19,7 +19,7 @@ from random_model import random_weights
 from server import RWKV7, engine_of, environment, load, open_request, read_metrics, serve, wait_until
 
 from rwkv7.cli.serve_options import _parse_port
-from rwkv7.engine import state_file
+from rwkv7.states import file as state_file
 
 pytestmark = [
     pytest.mark.skipif(sys.platform == "win32", reason="sends signals"),

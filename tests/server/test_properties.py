@@ -11,11 +11,11 @@ from calls import exact
 from random_model import write_random_model
 from server import read_metrics, serve_in_thread, wait_until
 
-from rwkv7.engine import state_file
 from rwkv7.server.reference.fields import DESCRIPTIONS
 from rwkv7.server.reference.operations import OPERATIONS
+from rwkv7.service.service import Service
 from rwkv7.sessions.options import SessionOptions
-from rwkv7.sessions.service import Service
+from rwkv7.states import file as state_file
 
 ROUNDS = 600
 CHAT = "/v1/chat/completions"

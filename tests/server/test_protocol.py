@@ -11,7 +11,7 @@ from scripted_engine import ScriptedEngine
 from server import open_request, serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.sessions.service import Service
+from rwkv7.service.service import Service
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "Hi"}]

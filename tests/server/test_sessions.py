@@ -12,9 +12,9 @@ from scripted_engine import ScriptedEngine
 from server import serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.sessions import retries
+from rwkv7.service.service import Service
+from rwkv7.sessions import idempotency as retries
 from rwkv7.sessions.options import SessionOptions
-from rwkv7.sessions.service import Service
 
 FINE = {"role": "assistant", "content": "Fine."}
 FIRST, RETRY = {"x-stainless-retry-count": "0"}, {"x-stainless-retry-count": "1"}
@@ -290,7 +290,7 @@ def test_the_official_client_loses_a_response_and_retries(http, engine):
 def test_a_full_disk_fails_the_turn_and_loses_nothing(running, http, engine, stream):
     say(http, "One")
     # SQLite reports this limit as it does a full disk.
-    connection = running[0].catalog.store._database._writer
+    connection = running[0].sessions.store._database._writer
     connection.execute("PRAGMA max_page_count = 1")
     try:
         response = say(http, "Two " * 200_000, stream=stream)

@@ -12,7 +12,7 @@ from server import open_request, serve_in_thread, wait_until
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.server.keys import Keys
 from rwkv7.server.settings import Limits
-from rwkv7.sessions.service import Service
+from rwkv7.service.service import Service
 
 TEXT = "/v1/completions"
 KEYS = Keys([("ada", "ada"), ("bob", "bob")])

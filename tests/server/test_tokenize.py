@@ -7,7 +7,7 @@ from server import serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.server.settings import Limits
-from rwkv7.sessions.service import Service
+from rwkv7.service.service import Service
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "get_time", "parameters": {"type": "object"}}}]

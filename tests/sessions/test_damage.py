@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 from stored import listed, on_disk, respond, said, say, serving
 
-from rwkv7.sessions.catalog import Catalog
+from rwkv7.sessions.manager import SessionManager
 from rwkv7.sessions.options import SessionOptions
 
 RESPONSES = "responses of local"
@@ -115,8 +115,8 @@ def test_expiry_erases_a_damaged_session_with_the_rest(http, records):
     for name in "abc":
         say(http, "SECRET", name)
     records.damage(DAMAGES[0], "local", "a")
-    with closing(Catalog.without_model(records.options)) as catalog:
-        assert catalog.expire(time.time()) == 3
+    with closing(SessionManager.without_model(records.options)) as manager:
+        assert manager.expire(time.time()) == 3
     assert not listed(http, "sessions") and not records.hold("SECRET")
 
 

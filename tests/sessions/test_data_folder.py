@@ -14,12 +14,12 @@ from backends import eventually
 from server import RWKV7, environment
 from stored import listed, on_disk, respond, said, say, serving
 
-from rwkv7.sessions import sqlite_store
 from rwkv7.sessions.errors import StoreError
-from rwkv7.sessions.log import Key, Session, Setup, Turn
 from rwkv7.sessions.options import SessionOptions
-from rwkv7.sessions.sqlite_store import SQLiteStore
+from rwkv7.sessions.records import Key, Session, Setup, Turn
 from rwkv7.sessions.stores import check_store, open_store
+from rwkv7.sessions.stores import sqlite as sqlite_store
+from rwkv7.sessions.stores.sqlite import SQLiteStore
 
 SAMPLE = Path(__file__).parents[1] / "data/formats/1/data"
 LOG = "sessions.sqlite3"
@@ -115,8 +115,8 @@ def test_a_restart_finishes_the_erasing_of_a_killed_process(data):
     program = """
 import os, sys
 from pathlib import Path
-from rwkv7.sessions.log import Key, Session, Setup, Turn
-from rwkv7.sessions.sqlite_store import SQLiteStore
+from rwkv7.sessions.records import Key, Session, Setup, Turn
+from rwkv7.sessions.stores.sqlite import SQLiteStore
 
 store, session = SQLiteStore(Path(sys.argv[1])), Session(Key("local", "s"), Setup("raw")).next(turns=1)
 assert store.begin_commit(session, [Turn(text="SECRET")])() and store.delete(session)
@@ -213,9 +213,9 @@ def test_a_server_does_not_start_on_a_folder_that_it_cannot_write(tmp_path):
 ON_A_SMALL_DISK = """
 import contextlib, shutil, sys
 from pathlib import Path
-from rwkv7.engine.local_files import LocalFiles
+from rwkv7.states.local import LocalFiles
 from rwkv7.sessions.errors import StoreFull
-from rwkv7.sessions.log import Key, Session, Setup, Turn
+from rwkv7.sessions.records import Key, Session, Setup, Turn
 from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.stores import open_store
 

@@ -15,8 +15,8 @@ from backends import Valkey
 from server import serve_in_thread
 
 from rwkv7.engine.options import EngineOptions
+from rwkv7.service.service import Service
 from rwkv7.sessions.options import SessionOptions
-from rwkv7.sessions.service import Service
 
 SAMPLES = Path(__file__).parents[1] / "data/formats"
 GREEDY = {"max_tokens": 8, "temperature": 0}

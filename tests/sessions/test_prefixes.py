@@ -6,11 +6,11 @@ import pytest
 from random_model import write_random_model
 
 from rwkv7 import SamplingParams
-from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.engine.options import EngineOptions
+from rwkv7.service.service import Service
 from rwkv7.sessions.options import SessionOptions
-from rwkv7.sessions.service import Service
 
 PARAMS = SamplingParams(max_tokens=8, seed=1, top_p=1, ignore_eos=True)
 
@@ -33,7 +33,7 @@ def message(role, text):
 
 @pytest.mark.parametrize("effort", ["none", "low", "medium"])
 def test_the_next_turn_a_regenerate_an_edit_and_a_shared_system_prompt_resume(warm, cold, effort):
-    options = ChatOptions(reasoning_effort=effort, thinking_budget=3)
+    options = ReplyOptions(reasoning_effort=effort, thinking_budget=3)
 
     def ask(*messages):
         hit, miss = (service.chat(messages, PARAMS, options=options).wait()[0] for service in (warm, cold))

@@ -4,11 +4,11 @@ import pytest
 from scripted_engine import ScriptedEngine
 
 from rwkv7 import RequestError, SamplingParams
-from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.sessions.context import Context
-from rwkv7.sessions.log import LOCAL, Key
-from rwkv7.sessions.service import Service
+from rwkv7.service.request import Context
+from rwkv7.service.service import Service
+from rwkv7.sessions.records import LOCAL, Key
 
 DEFAULTS, SESSION = SamplingParams(), Context(session_id="s")
 
@@ -23,7 +23,7 @@ def said(*texts):
 
 
 def stored(service):
-    return service.catalog.read(Key(LOCAL, "s")).describe()
+    return service.sessions.read(Key(LOCAL, "s")).describe()
 
 
 def test_only_the_new_messages_are_stored_and_read(service):
@@ -41,7 +41,7 @@ def test_only_the_new_messages_are_stored_and_read(service):
 
 def test_a_call_is_recognised_under_another_id_and_spacing(service):
     service.engine.script = ['\n{"name":"f","arguments":{"x":1}}\n</tool_call>', ">\nFine."]
-    tools = ChatOptions(tools=[{"function": {"name": "f"}}], tool_choice="required")
+    tools = ReplyOptions(tools=[{"function": {"name": "f"}}], tool_choice="required")
     service.chat(said("Go"), DEFAULTS, SESSION, tools).wait()
     call = {"id": "other", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
     result = {"role": "tool", "tool_call_id": "other", "content": "2"}

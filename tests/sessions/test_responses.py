@@ -9,15 +9,15 @@ from stored import on_disk, said, say, serving
 
 from rwkv7 import SamplingParams
 from rwkv7.chat.messages import Message
-from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.sessions.context import Context
+from rwkv7.service.request import Context
+from rwkv7.service.service import Service
 from rwkv7.sessions.errors import TooManySessions
-from rwkv7.sessions.log import LOCAL
 from rwkv7.sessions.options import SessionOptions
+from rwkv7.sessions.records import LOCAL
 from rwkv7.sessions.response_list import page_responses
 from rwkv7.sessions.responses import UnknownResponse
-from rwkv7.sessions.service import Service
 
 
 def open_service(options):
@@ -41,7 +41,7 @@ def prepare(service, text, previous=None, owner=LOCAL, stored=True):
     if stored:
         place = replace(place, note=lambda reply: {"asked": text})
     messages = [Message("user", text)]
-    return place.id, service.respond(messages, SamplingParams(), Context(owner=owner), ChatOptions(), place)
+    return place.id, service.respond(messages, SamplingParams(), Context(owner=owner), ReplyOptions(), place)
 
 
 def respond(service, *arguments, **named):
@@ -55,7 +55,7 @@ def asked(service):
 
 
 def test_a_chain_grows_by_one_turn_and_reads_only_the_last(service, monkeypatch):
-    store, sizes, last = service.catalog.store, [], None
+    store, sizes, last = service.sessions.store, [], None
     read, commit = store.read, store.begin_commit
     monkeypatch.setattr(store, "read", lambda *args: sizes.append(len((log := read(*args)).turns)) or log)
     monkeypatch.setattr(store, "begin_commit", lambda s, new, **kw: sizes.append(len(new)) or commit(s, new, **kw))
@@ -127,7 +127,7 @@ def test_another_owner_finds_nothing(service):
     for attempt in (service.responses.note, service.responses.delete, lambda *_: respond(service, "b", first)):
         with pytest.raises(UnknownResponse):
             attempt(LOCAL, first)
-    assert service.catalog.page("ada") == ([], False)
+    assert service.sessions.page("ada") == ([], False)
 
 
 def test_text_is_erased_once_no_response_builds_on_it(service, options, tmp_path, request):
@@ -171,7 +171,7 @@ def test_pages_list_each_response_once_even_as_they_are_deleted(service, options
             job.wait()
     seen, after, more = [], None, True
     while more:
-        (listed,), more = page_responses(service.catalog, LOCAL, after, 1)
+        (listed,), more = page_responses(service.sessions, LOCAL, after, 1)
         seen.append((listed.summary["title"], listed.summary["id"]))
         service.responses.delete(LOCAL, listed.summary["id"])
         after = listed.cursor

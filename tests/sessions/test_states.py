@@ -11,10 +11,10 @@ from random_model import write_random_model
 from rig import HAS_FP8
 
 from rwkv7 import LLM, RequestError, SamplingParams
-from rwkv7.engine import state_file
-from rwkv7.sessions.catalog import Catalog
-from rwkv7.sessions.log import Key
+from rwkv7.sessions.manager import SessionManager
 from rwkv7.sessions.options import SessionOptions
+from rwkv7.sessions.records import Key
+from rwkv7.states import file as state_file
 
 EXACT = {"device": "cpu", "dtype": "float32"}
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
@@ -151,7 +151,7 @@ def test_only_idle_sessions_expire(llm, tmp_path):
         llm.stream_chat([user("On")], SamplingParams(max_tokens=10**9, ignore_eos=True), session_id="answering")
     ) as stream:
         next(stream)
-        assert llm._service.catalog.expire(limit) == 1
+        assert llm._service.sessions.expire(limit) == 1
     assert [session["id"] for session in llm.sessions.list()] == ["answering", "resumed"]
     llm.close()
     assert len(files(tmp_path)) == 2
@@ -215,8 +215,8 @@ def test_an_import_whose_text_was_edited_answers_from_the_text(llm, tmp_path, wi
     if with_model:
         llm.sessions.import_("t", data)
     else:
-        with closing(Catalog.without_model(SessionOptions(data_dir=tmp_path))) as catalog:
-            catalog.restore(Key("local", "t"), data)
+        with closing(SessionManager.without_model(SessionOptions(data_dir=tmp_path))) as manager:
+            manager.restore(Key("local", "t"), data)
     assert reused(llm, "t") == 0
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 
 from rwkv7.sessions.errors import StoreError
-from rwkv7.sessions.log import Key, Mark, Receipt, Session, Setup, Turn
 from rwkv7.sessions.options import SessionOptions
-from rwkv7.sessions.sqlite_store import SQLiteStore
+from rwkv7.sessions.records import Bookmark, Key, Receipt, Session, Setup, Turn
 from rwkv7.sessions.stores import open_store
+from rwkv7.sessions.stores.sqlite import SQLiteStore
 
 KEY, RAW = Key("ada", "s"), Setup("raw")
 VALKEY = pytest.param("valkey", marks=pytest.mark.replicas)
@@ -54,7 +54,7 @@ def texts(store, *bounds):
 
 
 def test_every_field_comes_back(store):
-    mark, receipt = Mark("aa", "bb", 0, [7]), Receipt("cc", {"text": "é"}, "dd")
+    mark, receipt = Bookmark("aa", "bb", 0, [7]), Receipt("cc", {"text": "é"}, "dd")
     setup = Setup("chat", False, "\0\ud83e", [{"type": "function"}], "poet")
     session = Session(KEY, setup).next(turns=1, title="t", mark=mark, receipt=receipt)
     turn = Turn([{"role": "user", "content": ""}], "a", [0, 1], "ee", mark, receipt, {"a": None})
@@ -161,7 +161,7 @@ def test_two_processes_write_one_session_of_a_new_store(shared, tmp_path):
     program = """
 import sys
 from pathlib import Path
-from rwkv7.sessions.log import Key, Session, Setup, Turn
+from rwkv7.sessions.records import Key, Session, Setup, Turn
 from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.stores import open_store
 

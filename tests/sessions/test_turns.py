@@ -4,15 +4,15 @@ import pytest
 from scripted_engine import ScriptedEngine
 
 from rwkv7 import EngineError, RequestError, SamplingParams
-from rwkv7.chat.options import ChatOptions
+from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.sessions.context import Context, TakesTime
+from rwkv7.service.generation import INLINE_TOKENS
+from rwkv7.service.request import Context, TakesTime
+from rwkv7.service.service import Service
 from rwkv7.sessions.errors import SessionConflict, TooManySessions, UnknownSession
-from rwkv7.sessions.job import INLINE_TOKENS
-from rwkv7.sessions.log import LOCAL, Key
+from rwkv7.sessions.idempotency import Attempt
 from rwkv7.sessions.options import SessionOptions
-from rwkv7.sessions.retries import Attempt
-from rwkv7.sessions.service import Service
+from rwkv7.sessions.records import LOCAL, Key
 from rwkv7.weights.tokenizer import ByteTokenizer
 
 DEFAULTS = SamplingParams()
@@ -67,7 +67,7 @@ def test_a_session_feeds_the_ids_of_the_whole_history(service, engine):
 
 
 def test_a_turn_sends_only_what_is_new_and_loads_no_history(service, engine, monkeypatch):
-    monkeypatch.setattr(service.catalog.store, "read", None)
+    monkeypatch.setattr(service.sessions.store, "read", None)
     for text in ("One", "Two", "Three"):
         say(service, system("Be brief."), user(text))
     assert [request.sampling.max_tokens for request in engine.requests] == [4096, 0] * 3
@@ -93,13 +93,13 @@ def test_an_earlier_turn_is_replaced_only_by_one_that_commits(service, engine):
     job = service.chat([user("Lost")], DEFAULTS, Context(session_id="s", session_turn=1))
     job.start(lambda: None, streaming=True)
     job.close()
-    assert service.catalog.load(KEY).turns == 3
+    assert service.sessions.load(KEY).turns == 3
 
     engine.script = script
     say(service, user("Other"), session_turn=1)
     assert engine.last_prompt == f"User: One\n\nAssistant: Fine.\n\nUser: Other\n\n{CUE}"
     assert all(request.offset for request in engine.generating[1:])
-    assert [turn.messages[0]["content"] for turn in service.catalog.read(KEY).turns] == ["One", "Other"]
+    assert [turn.messages[0]["content"] for turn in service.sessions.read(KEY).turns] == ["One", "Other"]
 
 
 def test_owners_share_neither_sessions_nor_prefixes(service, engine):
@@ -107,7 +107,7 @@ def test_owners_share_neither_sessions_nor_prefixes(service, engine):
     say(service, user("Hi"), owner="bob")
     assert "Secret" not in engine.last_prompt
     with pytest.raises(UnknownSession):
-        service.catalog.read(KEY)
+        service.sessions.read(KEY)
     for owner in ("ada", "bob"):
         say(service, user("The same long message from both"), session_id=None, owner=owner)
     ada, bob = ({snapshot.key for snapshot in request.save + request.resume} for request in engine.generating[-2:])
@@ -118,8 +118,8 @@ def test_owners_share_neither_sessions_nor_prefixes(service, engine):
 def test_a_turn_cannot_bring_back_a_session_that_was_erased_under_it(service, engine, made_again):
     say(service, user("Secret"))
     job = service.chat([user("Late")], DEFAULTS, S)
-    group = service.catalog.load(KEY).group
-    service.catalog.delete(KEY)
+    group = service.sessions.load(KEY).group
+    service.sessions.delete(KEY)
     if made_again:  # and so has the same version as before
         say(service, user("New"))
     with pytest.raises(SessionConflict, match="was deleted"):
@@ -216,7 +216,7 @@ def test_bad_ids_are_refused(service, session_id):
 def test_the_log_keeps_a_thought_that_the_model_never_reads_again(service, engine):
     engine.script = [">\nHm.\n</think>\nFine.", ">\nFine."]
     question = "A long question " * 9 + "?"
-    service.chat([user(question)], DEFAULTS, S, ChatOptions(reasoning_effort="high")).wait()
+    service.chat([user(question)], DEFAULTS, S, ReplyOptions(reasoning_effort="high")).wait()
     assert engine.last_prompt == f"User: {question} (think a lot)\n\nAssistant: <think"
     (checkpoint,) = engine.requests[0].save
     assert checkpoint.position == len(f"\0User: {question}") and checkpoint in engine.requests[1].resume
@@ -224,13 +224,13 @@ def test_the_log_keeps_a_thought_that_the_model_never_reads_again(service, engin
     say(service, user("Two"))
     assert engine.last_prompt == f"User: {question}\n\nAssistant: Fine.\n\nUser: Two\n\n{CUE}"
     assert engine.generating[-1].offset
-    assert service.catalog.read(KEY).turns[0].messages[1]["reasoning_content"] == "Hm."
+    assert service.sessions.read(KEY).turns[0].messages[1]["reasoning_content"] == "Hm."
 
 
 def test_a_state_that_is_lost_between_a_thought_and_its_call_is_rebuilt(service, engine):
-    service.chat([user("One")], DEFAULTS, S, ChatOptions(tools=TOOLS)).wait()
+    service.chat([user("One")], DEFAULTS, S, ReplyOptions(tools=TOOLS)).wait()
     engine.script = [">\nHm.\n</think>\nSo:\n<tool_call>", CALL]
-    job = service.chat([user("Two")], DEFAULTS, S, ChatOptions(reasoning_effort="low"))
+    job = service.chat([user("Two")], DEFAULTS, S, ReplyOptions(reasoning_effort="low"))
     job.start(lambda: None, streaming=True)
     engine.cache.clear()
     while not job.done:
@@ -239,13 +239,13 @@ def test_a_state_that_is_lost_between_a_thought_and_its_call_is_rebuilt(service,
             job.proceed()
     assert engine.prompts[-1] == [*engine.prompts[-2], *engine.tokenizer.encode(">\nHm.\n</think>\nSo:\n<tool_call")]
     assert (job.replies[0].outcome, job.replies[0].prompt_tokens) == ("tool_calls", len(engine.prompts[-2]))
-    assert service.catalog.read(KEY).turns[1].messages[1]["tool_calls"][0]["function"]["name"] == "f"
+    assert service.sessions.read(KEY).turns[1].messages[1]["tool_calls"][0]["function"]["name"] == "f"
 
 
 def test_tools_persist_until_replaced_and_can_be_hidden_for_a_turn(service, engine):
     shown = []
     for options in ({"tools": TOOLS}, {}, {"tool_choice": "none"}, {}, {"tools": []}, {}):
-        service.chat([user("Hi")], DEFAULTS, S, ChatOptions(**options)).wait()
+        service.chat([user("Hi")], DEFAULTS, S, ReplyOptions(**options)).wait()
         shown.append(engine.last_prompt.startswith("System: Tools:"))
     assert shown == [True, True, False, True, False, False]
 
@@ -256,14 +256,14 @@ def test_each_choices_call_resumes_from_the_prompt_and_keeps_its_seed(engine, pr
     service = Service(engine, TEMPLATES["g1"], SessionOptions(prefix_cache=prefix_cache))
     for n in (1, 2):
         engine.__init__([">\n<tool_call>"] * n + [CALL] * n, engine.tokenizer)
-        job = service.chat([user("a" * length)], SamplingParams(seed=5), options=ChatOptions(tools=TOOLS), n=n)
+        job = service.chat([user("a" * length)], SamplingParams(seed=5), options=ReplyOptions(tools=TOOLS), n=n)
         assert [reply.outcome for reply in job.wait()] == ["tool_calls"] * n
         assert [request.sampling.seed for request in engine.requests] == [5, 6][:n] * 2
         assert all(resumed >= len(engine.prompts[0]) - len(CUE) for resumed in engine.resumed[1:])
 
 
 def test_a_resent_history_resumes_though_it_lacks_the_thought_and_its_suffix(service, engine):
-    history, options = [], ChatOptions(tools=TOOLS, reasoning_effort="high")
+    history, options = [], ReplyOptions(tools=TOOLS, reasoning_effort="high")
     engine.script = ">\nHm.\n</think>\nFine."
     for text in ("The first long question", "The second long question", "The third long question"):
         (reply,) = service.chat([*history, user(text)], DEFAULTS, options=options).wait()
@@ -274,23 +274,23 @@ def test_a_resent_history_resumes_though_it_lacks_the_thought_and_its_suffix(ser
 
 def test_an_owner_at_the_limit_can_only_continue(engine):
     service = Service(engine, TEMPLATES["g1"], SessionOptions(max_sessions=2))
-    catalog, new = service.catalog, Key(LOCAL, "new")
+    manager, new = service.sessions, Key(LOCAL, "new")
     say(service, user("One"))
-    catalog.fork(KEY, Key(LOCAL, "fork"))
-    exported, asked = catalog.export(KEY), len(engine.requests)
+    manager.fork(KEY, Key(LOCAL, "fork"))
+    exported, asked = manager.export(KEY), len(engine.requests)
     for create in (
         lambda: say(service, user("One"), session_id="new"),
         lambda: service.append(Context(session_id="new"), text="One"),
-        lambda: catalog.fork(KEY, new),
-        lambda: catalog.restore(new, exported),
+        lambda: manager.fork(KEY, new),
+        lambda: manager.restore(new, exported),
     ):
         with pytest.raises(TooManySessions, match="limit of 2 sessions"):
             create()
     assert len(engine.requests) == asked
     say(service, user("Two"))
     say(service, user("One"), owner="bob")
-    catalog.delete(KEY)
-    assert catalog.restore(new, exported).turns == 1
+    manager.delete(KEY)
+    assert manager.restore(new, exported).turns == 1
 
 
 def test_a_state_folder_that_fails_costs_no_turn(engine, tmp_path, caplog):
@@ -298,7 +298,7 @@ def test_a_state_folder_that_fails_costs_no_turn(engine, tmp_path, caplog):
     service = Service(engine, TEMPLATES["g1"], SessionOptions(state_store=str(tmp_path / "file/states")))
     for text in ("One", "Two"):
         say(service, user(text))
-    assert service.catalog.load(KEY).turns == 2 and caplog.text.count("Cannot write state files") == 1
+    assert service.sessions.load(KEY).turns == 2 and caplog.text.count("Cannot write state files") == 1
 
 
 def test_what_a_session_cannot_take(service):
@@ -329,16 +329,16 @@ def test_a_turn_that_is_wanted_at_once_reads_no_turns_and_writes_nothing(engine,
 
     def chat(messages, request, key=None, options=None, **context):
         context = Context(**{"session_id": "s", "attempt": Attempt(request, key), "at_once": True} | context)
-        return service.chat(messages, DEFAULTS, context, options or ChatOptions())
+        return service.chat(messages, DEFAULTS, context, options or ReplyOptions())
 
     with pytest.raises(TakesTime):  # to open the file may mean waiting for another process
         chat([user("One")], "1")
     chat([user("One")], "1", at_once=False).wait()
-    chat([user("One")], "1", options=ChatOptions(tools=TOOLS), session_id="tools", at_once=False).wait()
+    chat([user("One")], "1", options=ReplyOptions(tools=TOOLS), session_id="tools", at_once=False).wait()
     chat([user("Two")], "2").wait()
     chat([user("One")], "1", session_id="new").wait()
     for name in ("read", "receipt", "drop_receipt"):
-        monkeypatch.setattr(service.catalog.store, name, None)
+        monkeypatch.setattr(service.sessions.store, name, None)
     for slow in (
         lambda: chat([user("Two")], "2"),
         lambda: chat([user("Three")], "3", key="k"),
@@ -348,4 +348,4 @@ def test_a_turn_that_is_wanted_at_once_reads_no_turns_and_writes_nothing(engine,
     ):
         with pytest.raises(TakesTime):
             slow()
-    assert service.catalog.load(KEY).turns == 2
+    assert service.sessions.load(KEY).turns == 2

@@ -13,8 +13,8 @@ from backends import PASSWORD, Valkey, eventually
 
 from rwkv7 import EngineError
 from rwkv7.sessions.errors import StoreDown, StoreError, StoreFull
-from rwkv7.sessions.log import Key, Session, Setup, Turn
 from rwkv7.sessions.options import SessionOptions
+from rwkv7.sessions.records import Key, Session, Setup, Turn
 from rwkv7.sessions.stores import check_store, open_store
 
 pytestmark = pytest.mark.replicas
@@ -204,7 +204,7 @@ def test_a_store_that_was_down_at_the_start_is_checked_before_its_first_commit(v
 
 
 def test_a_setting_that_changes_later_is_noticed(valkey, store, monkeypatch):
-    monkeypatch.setattr("rwkv7.sessions.valkey_store._SETTINGS_SECONDS", 0)
+    monkeypatch.setattr("rwkv7.sessions.stores.valkey._SETTINGS_SECONDS", 0)
     valkey.client.config_set("maxmemory-policy", "allkeys-lru")
     with pytest.raises(StoreError, match="noeviction"):
         add(store, "refused")
@@ -267,7 +267,7 @@ def test_a_server_may_start_during_an_outage(valkey, caplog):
     [("valkey", {"session_store": "redis://127.0.0.1"}), ("s3fs", {"state_store": "s3://states"})],
 )
 def test_a_missing_client_names_the_extra(monkeypatch, package, options):
-    for name in ("rwkv7.sessions.valkey_store", "rwkv7.sessions.valkey_link", "rwkv7.engine.bucket_files"):
+    for name in ("rwkv7.sessions.stores.valkey", "rwkv7.sessions.stores.valkey_connection", "rwkv7.states.s3"):
         monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(EngineError, match="`replicas` extra"):

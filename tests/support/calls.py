@@ -3,9 +3,10 @@
 import hashlib
 import queue
 
-from rwkv7.engine.messages import Request, Snapshot
+from rwkv7.engine.messages import EngineRequest
 from rwkv7.engine.options import EngineOptions
-from rwkv7.engine.params import Sampling
+from rwkv7.sampling_params import Sampling
+from rwkv7.states.snapshot import Snapshot
 
 
 def exact(model, **options):
@@ -17,13 +18,13 @@ def named(tokens, group="00", durable=False):
 
 
 class Call:
-    """`cache` has the lengths of prefixes to resume from and to save, and `fields` the rest of the `Request`."""
+    """`cache` has the lengths of prefixes to resume from and to save, and `fields` the rest of the `EngineRequest`."""
 
     def __init__(self, engine, prompt, cache=(), fields=None, **sampling):
         self.queue = queue.SimpleQueue()
         sampling = Sampling(**{"max_tokens": 20, "ignore_eos": True} | sampling)
         snapshots = tuple(named(prompt[:length]) for length in cache)
-        request = Request(prompt, sampling, **{"resume": snapshots, "save": snapshots} | (fields or {}))
+        request = EngineRequest(prompt, sampling, **{"resume": snapshots, "save": snapshots} | (fields or {}))
         self.id = engine.submit(request, self.queue.put)
         self.updates = []
 

@@ -2,7 +2,7 @@
 
 import functools
 
-from rwkv7.engine.guides import compile_grammar, index_vocabulary
+from rwkv7.engine.grammar import compile_grammar, index_vocabulary
 from rwkv7.weights.tokenizer import ByteTokenizer
 
 vocabulary = functools.cache(lambda: index_vocabulary(ByteTokenizer()))

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from rwkv7.engine.messages import Snapshot
 from rwkv7.engine.scheduler import Scheduler
-from rwkv7.engine.state_cache import Route
 from rwkv7.engine.step import Limits, Outcome
 from rwkv7.kernels.feed import SAMPLED
+from rwkv7.states.cache import Route
+from rwkv7.states.snapshot import Snapshot
 
 PIECES = [bytes([97 + token]) for token in range(8)]
 LIMITS = Limits(sequences=4, cached=3, host=2, rows=16, prompts=2, slice=6)

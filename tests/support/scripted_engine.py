@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import queue
 
-from rwkv7.engine.errors import EngineError
 from rwkv7.engine.messages import STATE_MISSING, Update
+from rwkv7.errors import EngineError
 from rwkv7.weights.tokenizer import ByteTokenizer
 
 

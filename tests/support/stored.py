@@ -8,7 +8,7 @@ from scripted_engine import ScriptedEngine
 from server import serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.sessions.service import Service
+from rwkv7.service.service import Service
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from rwkv7.engine.errors import EngineError
+from rwkv7.errors import EngineError
 from rwkv7.model.training.objective import Sample
 from rwkv7.tuning.plot import plot_losses
 from rwkv7.tuning.trainer import History, Trainer, _Adam

@@ -9,7 +9,7 @@ from scripted_engine import ScriptedEngine
 from server import serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.sessions.service import Service
+from rwkv7.service.service import Service
 
 pytestmark = pytest.mark.browser
 

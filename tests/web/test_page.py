@@ -10,7 +10,7 @@ from server import serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.server.keys import Keys
-from rwkv7.sessions.service import Service
+from rwkv7.service.service import Service
 
 pytestmark = pytest.mark.browser
 

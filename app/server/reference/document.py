@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from rwkv7.engine.params import SAMPLING_FIELDS
-from rwkv7.server.dialects.body import Body
+from rwkv7.sampling_params import SAMPLING_FIELDS
+from rwkv7.server.protocols.body import Body
 from rwkv7.server.reference.fields import DESCRIPTIONS, TYPES
 from rwkv7.server.reference.operations import OPERATIONS, Operation
 from rwkv7.server.schemas import Fields

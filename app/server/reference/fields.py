@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rwkv7.engine.params import SAMPLING_FIELDS
-from rwkv7.server.dialects.aliases import ALIASES
+from rwkv7.sampling_params import SAMPLING_FIELDS
+from rwkv7.server.protocols.aliases import ALIASES
 
 DESCRIPTIONS = {
     **{name: field.description for name, field in SAMPLING_FIELDS.items()},

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from rwkv7.server.dialects.choices import ChatBody, CompletionBody
-from rwkv7.server.dialects.messages import MessagesBody
-from rwkv7.server.dialects.responses import ResponsesBody
+from rwkv7.server.protocols.choices import ChatBody, CompletionBody
+from rwkv7.server.protocols.messages import MessagesBody
+from rwkv7.server.protocols.responses import ResponsesBody
 from rwkv7.server.schemas import Fields
 from rwkv7.server.session_routes import AppendBody, ForkBody, RewindBody
 from rwkv7.server.token_routes import DetokenizeBody, TokenizeBody

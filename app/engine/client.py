@@ -1,0 +1,302 @@
+"""The engine as its callers see it: requests go in from any thread, and updates come back through a callback."""
+
+import asyncio
+import atexit
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, Self
+
+from rwkv7.engine import watchdog
+from rwkv7.engine.messages import (
+    Answer,
+    Cancel,
+    Command,
+    EngineRequest,
+    Forget,
+    Measure,
+    Progress,
+    ReadState,
+    Report,
+    Submit,
+    Update,
+    Usage,
+)
+from rwkv7.engine.options import EngineOptions
+from rwkv7.engine.process import ProcessWorker
+from rwkv7.engine.token_ids import checked_ids
+from rwkv7.engine.watchdog import Verdict, Watchdog
+from rwkv7.engine.worker import ThreadWorker, Worker
+from rwkv7.errors import EngineError, RequestError
+from rwkv7.states.file import StoredState
+from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.store import StateStore
+
+log = logging.getLogger(__name__)
+
+Deliver = Callable[[Update], None]
+_CLOSING_SECONDS = 120  # gigabytes of states may be waiting for their files
+_CLOSED = "the engine is closed"
+_STALLED = "the engine has stalled"
+
+
+class Engine:
+    """Loads a model and serves it until closed, from a thread or, if `isolated`, from a child process.
+
+    A child process that dies or hangs is restarted. Requests that are under way, or arrive meanwhile, fail.
+    Methods that block must not be called from an event loop or from a `deliver` callback.
+    """
+
+    stall_seconds: float | None = None  # without progress, after which it counts as stalled; None is the default
+    failure: str | None = None  # why it has stopped for good, for the operator. Closing it is no failure.
+
+    def __init__(self, options: EngineOptions, *, isolated: bool = False) -> None:
+        self._worker: Worker = (ProcessWorker if isolated else ThreadWorker)(options, self._receive)
+        self.name, self.origin, self.tokenizer, self.shape, self.fingerprint, self.states = self._worker.info
+        self.vocab_size = self.shape.vocab
+        self._folder = StateStore(options.state_folder, options.disk_cache) if options.state_folder else None
+        self._ids = itertools.count()
+        self._lock = threading.Lock()  # held while sending too, so that no command outlives a restart
+        self._listeners: dict[int, Deliver] = {}
+        self._calls: dict[int, Future[Any]] = {}
+        self._positions: dict[int, int] = {}
+        self._unavailable: str | None = None  # why no loop takes commands, for callers
+        self._closed = False
+        self._stalled = False
+        self._watchdog = Watchdog()
+        self._heartbeat: Future[Any] | None = None
+        self._usage: Usage | None = None
+        self._stopped = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._supervise, name="rwkv7-engine", daemon=True),
+            threading.Thread(target=self._watch, name="rwkv7-watchdog", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+        atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def healthy(self) -> bool:
+        return self._unavailable is None and not self._stalled
+
+    def submit(self, request: EngineRequest, deliver: Deliver) -> int:
+        """Start a request and return its id. `deliver` gets its updates, and must be quick: other requests wait."""
+        return self.submit_all([request], deliver)[0]
+
+    def submit_all(self, requests: Sequence[EngineRequest], deliver: Deliver) -> list[int]:
+        """Start all of the requests, or none. Those that share a prompt object go on sharing one array."""
+        for request in requests:
+            self._check(request)
+        distinct = {id(request.prompt): request.prompt for request in requests}
+        prompts = {key: checked_ids(prompt, self.vocab_size, "prompt") for key, prompt in distinct.items()}
+        checked = {next(self._ids): replace(request, prompt=prompts[id(request.prompt)]) for request in requests}
+        with self._lock:
+            if not self.healthy:
+                raise EngineError(self._unavailable or _STALLED)
+            self._listeners.update(dict.fromkeys(checked, deliver))
+            self._worker.send(Submit(checked))
+        return list(checked)
+
+    def cancel(self, request_id: int) -> None:
+        """Free a request's slot. It gets no last update. Harmless if it has ended."""
+        if self._listeners.pop(request_id, None):
+            self._worker.send(Cancel(request_id))
+
+    def progress(self, request_id: int) -> int:
+        """How many of a request's prompt tokens have been read, during its prefill. It may be 0 before and after."""
+        return self._positions.get(request_id, 0)
+
+    def reporting_here(self) -> AbstractContextManager[None]:
+        """While this is open, an isolated engine calls `deliver` in the running event loop, if that can watch a socket.
+
+        The loop must not call a method that blocks, `close` included: it would wait for what only it can read.
+        """
+        return self._worker.reporting_in(asyncio.get_running_loop())
+
+    def read_state(self, snapshot: Snapshot) -> StoredState | None:
+        """Return a state from whichever tier caches it. Blocks until the engine answers."""
+        state: StoredState | None = self._call(lambda call_id: ReadState(call_id, snapshot))
+        if not state and self._folder:
+            state = self._folder.read(snapshot)
+        return state if state and state.fingerprint == self.fingerprint and state.is_finite() else None
+
+    def write_state(self, snapshot: Snapshot, state: StoredState) -> None:
+        """Check an imported state, and block while writing its file. Without a file, it is a cache miss later."""
+        if state.fingerprint != self.fingerprint:
+            raise RequestError("the state was made with other weights, or in another precision")
+        if not state.fits(self.shape) or state.position != snapshot.position:
+            raise RequestError("the state's sizes or its number of tokens do not fit")
+        if not state.is_finite():
+            raise RequestError("the state holds values that are not finite")
+        if self._folder:
+            try:
+                self._folder.write(snapshot, state)
+            except OSError as error:
+                log.warning("Cannot write a state file (%s): its history will be read again when needed", error)
+
+    def forget(self, group: str, *, wait: bool = True) -> None:
+        """Remove a group's states from every tier, including those that running requests were about to save.
+
+        Blocks while erasing its files and, with `wait`, until the current step has ended. No later request finds the
+        states either way.
+        """
+        if self._folder:
+            self._folder.erase(group)
+        if wait:
+            self._call(lambda call_id: Forget(call_id, group))
+        else:
+            self._worker.send(Forget(next(self._ids), group))
+
+    def usage(self) -> Usage:
+        """Measure the use of slots and caches. Blocks until the engine answers."""
+        usage: Usage = self._call(Measure)
+        return usage
+
+    def recent_usage(self, timeout: float) -> Usage | None:
+        """`usage` without measuring the disk. Blocks for at most `timeout`, and then gives the engine's last answer."""
+        heartbeat = self._request_heartbeat()
+        if heartbeat and self.healthy:
+            wait([heartbeat], timeout)
+        return self._usage
+
+    def close(self) -> None:
+        """Stop the engine. Blocks until durable states are in their files, except those a minute's prefill misses."""
+        atexit.unregister(self.close)
+        with self._lock:
+            self._closed = True
+            self._unavailable = _CLOSED
+        self._worker.stop()
+        if threading.current_thread() in self._threads:
+            return
+        if not self._stopped.wait(_CLOSING_SECONDS):
+            self._worker.kill()
+        for thread in self._threads:
+            thread.join()
+
+    def _check(self, request: EngineRequest) -> None:
+        if not len(request.prompt) and request.sampling.max_tokens:
+            raise RequestError("the prompt has no tokens", "prompt")
+        if request.initial is not None and request.initial not in self.states:
+            raise RequestError(f"there is no state named {request.initial!r:.100}", "state")
+        checked_ids(request.sampling.logit_bias, self.vocab_size, "logit_bias")
+        checked_ids(request.sampling.stop_token_ids, self.vocab_size, "stop_token_ids")
+
+    def _call(self, command: Callable[[int], Command]) -> Any:
+        with self._lock:
+            if self._unavailable:
+                raise EngineError(self._unavailable)
+            answer = self._send_call(command)
+        return answer.result()
+
+    def _request_heartbeat(self) -> Future[Any] | None:
+        """Ask for the usage, unless that is still unanswered. The answer shows that an idle loop is alive."""
+        with self._lock:
+            if not self._unavailable and (self._heartbeat is None or self._heartbeat.done()):
+                self._heartbeat = self._send_call(lambda call_id: Measure(call_id, disk=False))
+            return self._heartbeat
+
+    def _send_call(self, command: Callable[[int], Command]) -> Future[Any]:
+        """Send a command that has an answer. The caller holds the lock."""
+        call_id = next(self._ids)
+        answer = self._calls[call_id] = Future[Any]()
+        self._worker.send(command(call_id))
+        return answer
+
+    def _supervise(self) -> None:
+        """Run the worker, and restart it each time that it ends, until it is closed or cannot be restarted."""
+        while not self.failure:
+            reason = "the engine has stopped"
+            try:
+                self._worker.run()
+            except Exception as error:  # noqa: BLE001  (the worker logs it)
+                reason += f": {error}"
+            self._set_unavailable("the engine is restarting")
+            self._fail_all(_CLOSED if self._closed else reason)
+            try:
+                self._worker.restart()
+            except Exception as error:  # noqa: BLE001
+                if self._closed:
+                    break
+                self._set_unavailable(reason)
+                self.failure = f"The engine cannot be restarted. {error}"
+            else:
+                self._watchdog.record_progress()
+                self._stalled = False
+                self._set_unavailable(None)
+                log.info("The engine is back.")
+        self._stopped.set()
+
+    def _set_unavailable(self, reason: str | None) -> None:
+        with self._lock:
+            if not self._closed:
+                self._unavailable = reason
+
+    def _watch(self) -> None:
+        """Fail all that waits for a stalled loop, and kill one that does not recover."""
+        while not self._stopped.wait(watchdog.CHECK_SECONDS):
+            if self._unavailable and not self._closed:
+                continue  # it is restarting
+            verdict = self._watchdog.check(self.stall_seconds or watchdog.STALL_SECONDS, self._worker.cpu_seconds())
+            if verdict is not Verdict.RUNNING:
+                self._declare_stall()
+                if verdict is Verdict.HUNG or self._closed:
+                    self._worker.kill()
+            self._request_heartbeat()
+
+    def _declare_stall(self) -> None:
+        if not self._stalled:
+            seconds = self._watchdog.silent_seconds
+            log.error("The engine has made no progress for %.0f s: requests fail until it does", seconds)
+        self._stalled = True
+        for request_id in self._fail_all(_STALLED):
+            self._worker.send(Cancel(request_id))
+
+    def _fail_all(self, reason: str) -> list[int]:
+        """End every request and call that waits, and return the requests' ids."""
+        with self._lock:
+            request_ids = list(self._listeners)
+            calls, self._calls = self._calls, {}
+        self._deliver([Update(request_id, None, "", error=reason) for request_id in request_ids])
+        for answer in calls.values():
+            answer.set_exception(EngineError(reason))
+        return request_ids
+
+    def _receive(self, report: Report) -> None:
+        # An answer shows that the loop runs, but not that its requests advance.
+        if self._closed or not (isinstance(report, Answer) and self._listeners):
+            self._watchdog.record_progress()
+            self._stalled = False
+        match report:
+            case Progress(positions):
+                self._positions = positions
+            case Answer(call_id, value):
+                if isinstance(value, Usage):
+                    self._usage = value
+                with self._lock:
+                    answer = self._calls.pop(call_id, None)
+                if answer:
+                    answer.set_result(value)
+            case updates:
+                self._deliver(updates)
+
+    def _deliver(self, updates: list[Update]) -> None:
+        listeners = self._listeners
+        for update in updates:
+            is_last = update.finish_reason or update.error
+            deliver = listeners.pop(update.request_id, None) if is_last else listeners.get(update.request_id)
+            if deliver:
+                try:
+                    deliver(update)
+                except Exception:
+                    log.exception("A listener failed, so its request is cancelled")
+                    self.cancel(update.request_id)

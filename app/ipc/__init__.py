@@ -1,0 +1,1 @@
+"""Child processes, and the channel that joins them to their parent."""

@@ -1,0 +1,117 @@
+"""The requests of OpenAI's Responses API. The fields of a response's note are a stored format."""
+
+import functools
+import time
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from rwkv7.chat.messages import Message, compact_json, split_system
+from rwkv7.errors import RequestError
+from rwkv7.sampling_params import SamplingParams
+from rwkv7.server.protocols.body import ConversationBody, TopLogprobs
+from rwkv7.server.protocols.responses_input import chat_messages, has_references, tool_lists
+from rwkv7.server.protocols.responses_wire import ResponsesWire
+from rwkv7.server.protocols.toolset import Toolset
+from rwkv7.server.protocols.wire import Wire
+from rwkv7.server.schemas import Part
+from rwkv7.service.generation import Job
+from rwkv7.service.request import Context
+from rwkv7.service.service import Service
+
+_MAX_METADATA = 1024
+# The model has no setting for it, so it is told.
+_VERBOSITY = {"low": "Keep answers short.", "high": "Give detailed answers."}
+
+
+def _few(metadata: object) -> object:
+    """Refuse a large object before pydantic makes an error for each of its values."""
+    if isinstance(metadata, dict) and len(metadata) > _MAX_METADATA:
+        raise ValueError(f"it takes at most {_MAX_METADATA} strings")
+    return metadata
+
+
+class Reasoning(Part):
+    effort: str | None = None
+
+
+class Text(Part):
+    format: Any = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class ResponsesBody(ConversationBody):
+    input: Any = None
+    instructions: Any = None
+    previous_response_id: str | None = None
+    store: bool | None = None
+    max_output_tokens: Any = None
+    reasoning: Reasoning | None = None
+    text: Text | None = None
+    include: Annotated[list[str], Field(fail_fast=True)] | None = None
+    top_logprobs: TopLogprobs | None = None
+    metadata: Annotated[dict[str, str], BeforeValidator(_few)] | None = None
+
+    @property
+    def slow(self) -> bool:
+        if super().slow or self.previous_response_id:
+            return True
+        return isinstance(self.input, list) and bool(has_references(self.input) or tool_lists(self.input))
+
+    def _own_names(self) -> dict[str, str]:
+        return {"messages": "input"}
+
+    def _prepare(self, service: Service, context: Context, model: str, params: SamplingParams) -> tuple[Job, Wire]:
+        if self.session_id is not None or self.session_turn is not None:
+            name = "session_turn" if self.session_id is None else "session_id"
+            raise RequestError(f"this route takes previous_response_id in place of {name}", name)
+        # Here X-Session-Id only guides a load balancer, and a starting state is not handed down.
+        context = replace(context, session_id=None, attempt=None, state=context.state or "")
+        place = service.responses.place(context.owner, self.previous_response_id, stored=self.store is not False)
+        toolset = Toolset({"tools": self.tools, **tool_lists(self.input)})
+        note_of = functools.cache(functools.partial(service.responses.note, context.owner))
+        leading, messages = split_system(chat_messages(self.input, toolset, note_of))
+        if not messages and self.previous_response_id is None:
+            raise RequestError("input needs more than system text", "input")
+        # System text in the input is handed down; instructions are not.
+        inherited = place.previous.get("system", "")
+        system = inherited if leading in (None, inherited) else "\n".join(filter(None, [inherited, leading]))
+        verbosity = _VERBOSITY.get(self.text.verbosity or "") if self.text else None
+        head = Message("system", "\n".join(filter(None, [self.system, system, verbosity])))
+
+        scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
+        options = self._options(toolset, (self.top_logprobs or 0) if scored else None)
+        options = replace(options, tools=toolset.functions)  # tools are not handed down
+        wire = ResponsesWire(self._echo(place.id, model), toolset, service.engine.tokenizer.pieces if scored else None)
+        if self.store is not False:
+            place = replace(place, note=lambda reply: {"system": system, "response": wire.whole([reply])})
+        try:
+            return service.respond([head, *messages], params, context, options, place), wire
+        except RequestError as error:
+            raise toolset.located(error) from None
+
+    def _echo(self, response_id: str, model: str) -> dict[str, object]:
+        """What a response repeats of its request."""
+        text_format = (self.text and self.text.format) or {"type": "text"}
+        for name, value in (("tools", self.tools), ("tool_choice", self.tool_choice), ("text", text_format)):
+            compact_json(value, name)  # Python reads NaN, which other parsers would choke on
+        limit = self.sampling.get("max_tokens")
+        return {
+            "id": response_id,
+            "created_at": int(time.time()),
+            "model": model,
+            "instructions": self.system,
+            "previous_response_id": self.previous_response_id,
+            "max_output_tokens": None if limit in (None, -1) else int(limit),
+            "temperature": self.sampling.get("temperature"),
+            "top_p": self.sampling.get("top_p"),
+            "top_logprobs": self.top_logprobs,
+            "store": self.store is not False,
+            "tools": self.tools or [],
+            "tool_choice": self.tool_choice or "auto",
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "reasoning": {"effort": self.reasoning_effort, "summary": None},
+            "text": {"format": text_format},
+            "metadata": self.metadata or {},
+        }

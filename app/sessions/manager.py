@@ -1,0 +1,253 @@
+"""Everything that is done to sessions besides answering in them. All of it blocks, and none of it needs a model."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+from rwkv7.errors import RequestError
+from rwkv7.sessions import export
+from rwkv7.sessions.errors import (
+    DamagedRecord,
+    SessionConflict,
+    SessionExists,
+    StoreError,
+    TooManySessions,
+    UnknownSession,
+)
+from rwkv7.sessions.options import SessionOptions
+from rwkv7.sessions.records import Key, Log, Session, Turn, check_turn, title_of
+from rwkv7.sessions.states import FiledStates
+from rwkv7.sessions.stores import open_store
+from rwkv7.sessions.stores.base import Store
+from rwkv7.states.names import prefix_group
+
+logger = logging.getLogger(__name__)
+
+PAGE, LARGEST_PAGE = 100, 1000
+
+
+class SessionManager:
+    def __init__(self, store: Store, states: FiledStates, max_sessions: int | None = None) -> None:
+        self.store = store
+        self._states = states
+        self._max_sessions = max_sessions
+        self._writers: dict[Key, object] = {}
+
+    @classmethod
+    def without_model(cls, options: SessionOptions) -> Self:
+        return cls(open_store(options), FiledStates(options.state_folder), options.max_sessions)
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether a commit makes no request to another machine."""
+        return self.store.is_at_hand and self._states.is_at_hand
+
+    def close(self) -> None:
+        self.store.close()
+        self._states.close()
+
+    def check_room(self, owner: str, kind: str = "sessions", remedy: str = "delete some") -> None:
+        """Call this before making a session. Requests that are under way together may each take the last place."""
+        if self._max_sessions and self.store.has_at_least(owner, self._max_sessions):
+            raise TooManySessions(f"the limit of {self._max_sessions} {kind} (--max-sessions) is reached: {remedy}")
+
+    def page(
+        self, owner: str, after: Key | None = None, limit: int = PAGE, order: str = "id"
+    ) -> tuple[list[Session], bool]:
+        """Sessions, and whether there are more."""
+        check_limit(limit)
+        if order == "id":
+            sessions = self.store.page(owner, after.id if after else "", limit + 1)
+        elif order == "recent":
+            sessions = self.store.recent(owner, self.entry(after) if after else None, limit + 1)
+        else:
+            raise RequestError("order must be id or recent", "order")
+        return sessions[:limit], len(sessions) > limit
+
+    def every(self, owner: str, after: Key | None = None) -> Iterator[Session]:
+        """All of an owner's sessions. They come by id, since turns would change any other order between pages."""
+        more = True
+        while more:
+            page, more = self.page(owner, after)
+            yield from page
+            after = page[-1].key if page else None
+
+    def salvage(self, key: Key, start: int = 0, stop: int | None = None) -> Log | None:
+        """Like `Store.read`, but with stand-ins for damaged records. It is for listing and erasing."""
+        try:
+            return self.store.read(key, start, stop)
+        except DamagedRecord as error:
+            return error.log
+
+    def find(self, key: Key) -> Session | None:
+        """The session as a list shows it, damaged or not."""
+        log = self.salvage(key, 0, 0)
+        return log.session if log else None
+
+    def entry(self, key: Key) -> Session:
+        """Like `find`, for a session that has to exist."""
+        session = self.find(key)
+        if session is None:
+            raise UnknownSession(key.id)
+        return session
+
+    def load(self, key: Key) -> Session:
+        if (session := self.store.load(key)) is None:
+            raise UnknownSession(key.id)
+        return session
+
+    def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log:
+        if (log := self.store.read(key, start, stop)) is None:
+            raise UnknownSession(key.id)
+        return log
+
+    def turns(self, session: Session, start: int, stop: int) -> Sequence[Turn]:
+        """Turns of exactly this version."""
+        log = self.store.read(session.key, start, stop)
+        if not log or log.session.group != session.group:
+            raise SessionConflict(session.key.id, deleted=True)
+        if log.session.version != session.version:
+            raise SessionConflict(session.key.id)
+        return log.turns
+
+    def fork(self, key: Key, new: Key, turn: object = None) -> Session:
+        """A new session with the first `turn` turns of another, or all."""
+        source, turns = self.read(key)
+        kept = turns if turn is None else turns[: check_turn(source.turns, turn)]
+        self.check_room(new.owner)
+        log = _new_log(Session(new, source.setup), [dataclasses.replace(each, receipt=None) for each in kept])
+        self._create(log)
+        self._states.copy(source, log.session)
+        return log.session
+
+    def rewind(self, key: Key, turn: object) -> Session:
+        """Keep only the first `turn` turns."""
+        self.claim(key, writer := object())
+        try:
+            session = self.load(key)
+            if (kept := check_turn(session.turns, turn)) == session.turns:
+                return session
+            mark = self.turns(session, kept - 1, kept)[0].mark if kept else None
+            session = session.next(turns=kept, mark=mark, title=session.title if kept else "")
+            self.commit(session, shortens=True)
+        finally:
+            self.release(key, writer)
+        self._states.copy(session, session)  # so that it is the one in the session's file again
+        return session
+
+    def export(self, key: Key) -> bytes:
+        log, state = self._states.take(self.read(key))
+        self.sweep_if_erased(log.session)
+        return export.dump(log, state)
+
+    def restore(self, key: Key, data: bytes) -> Session:
+        """Import what `export` gave."""
+        exported, state = export.parse(data)
+        if self.store.load(key):
+            raise SessionExists(key.id)
+        self.check_room(key.owner)
+        log = _new_log(Session(key, exported.setup, created=exported.created), exported.turns)
+        self._states.open(log.session.group)
+        try:
+            log = self._states.adopt(log, state)
+        except BaseException:
+            self.sweep_if_erased(log.session)
+            raise
+        self._create(log)
+        return log.session
+
+    def delete(self, key: Key) -> bool:
+        """Erase a session. Returns whether its text has left the disk, as `scrub` does."""
+        while not self.erase(self.entry(key)):
+            pass  # a turn has just been committed
+        return self.scrub(key.owner)
+
+    def erase(self, session: Session) -> bool:
+        """Remove a session with its states, unless it has changed."""
+        self.erase_states(session)  # first, since after a crash nothing would lead to them
+        if deleted := self.store.delete(session):
+            self.erase_states(session)
+        return deleted
+
+    def erase_states(self, session: Session) -> None:
+        if session.group:  # a damaged session may have lost it
+            self._states.erase(session.group)
+
+    def scrub(self, owner: str) -> bool:
+        """Remove the copies that may be left of what the owner has erased.
+
+        False means that the log's files still hold some, which are overwritten in the background as soon as possible.
+        """
+        # The owner may have sent the same conversation without a session, and those states have no other name.
+        self._states.erase(prefix_group(owner))
+        scrubbed = self.store.scrub()
+        if not scrubbed:
+            logger.warning(
+                "Deleted text is still in the log's files, most likely because another program is reading them. "
+                "When that ends, a running rwkv7 overwrites it, or else the next to use the data folder."
+            )
+        return scrubbed
+
+    def expire(self, before: float) -> int:
+        """Erase up to a page of the sessions that were last changed before that time, and return how many."""
+        idle = self.store.idle(before, LARGEST_PAGE)
+        if count := sum(self.erase(session) for session in idle if session.key not in self._writers):
+            self.store.scrub()
+        return count
+
+    def claim(self, key: Key, writer: object) -> None:
+        """Refuse a second writer before it generates anything. One in another process is refused by `commit`."""
+        if self._writers.setdefault(key, writer) is not writer:
+            raise SessionConflict(key.id)
+
+    def release(self, key: Key, writer: object) -> None:
+        # No lock: the garbage collector calls this for an abandoned stream, at any point of any thread.
+        if self._writers.get(key) is writer:
+            del self._writers[key]
+
+    def commit(self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False) -> None:
+        self.begin_commit(session, turns, shortens=shortens)()
+
+    def begin_commit(self, session: Session, turns: Sequence[Turn], *, shortens: bool) -> Callable[[], None]:
+        self._states.open(session.group)
+        write = self.store.begin_commit(session, turns, shortens=shortens)
+
+        def finish() -> None:
+            try:
+                written = write()
+            except StoreError:
+                self.sweep_if_erased(session)
+                raise
+            if not written:
+                gone = self.sweep_if_erased(session)
+                raise SessionConflict(session.key.id, deleted=gone and session.version > 1)  # a first one lost a race
+
+        return finish
+
+    def sweep_if_erased(self, session: Session) -> bool:
+        """Remove the states that were made for a session which does not exist, or no longer does. Say if it did."""
+        with contextlib.suppress(StoreError):
+            current = self.store.load(session.key)
+            if not current or current.group != session.group:
+                self._states.erase(session.group, wait=False)  # other sessions' commits may be queued behind this
+                return True
+        return False
+
+    def _create(self, log: Log) -> None:
+        try:
+            self.commit(*log)
+        except SessionConflict:
+            raise SessionExists(log.session.key.id) from None
+
+
+def check_limit(limit: object) -> None:
+    if isinstance(limit, bool) or not isinstance(limit, int) or not 1 <= limit <= LARGEST_PAGE:
+        raise RequestError(f"limit must be a whole number from 1 to {LARGEST_PAGE}", "limit")
+
+
+def _new_log(session: Session, turns: Sequence[Turn]) -> Log:
+    if not turns:
+        return Log(session.next(), turns)
+    return Log(session.next(turns=len(turns), mark=turns[-1].mark, title=title_of(turns[0])), turns)

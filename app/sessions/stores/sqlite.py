@@ -1,0 +1,190 @@
+"""Turn logs in SQLite, for the processes of one machine."""
+
+import dataclasses
+import json
+import math
+import sqlite3
+from collections.abc import Callable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rwkv7.sessions.encoding import Row, decode_log, decode_receipt, decode_session, encode
+from rwkv7.sessions.records import DamagedSession, Key, Log, Receipt, Session, Turn
+from rwkv7.sessions.stores.sqlite_database import PADDING, Database
+
+FORMAT = 1
+
+# `record` is JSON and holds everything. The other columns repeat the parts of it that are searched for.
+_SCHEMA = (
+    f"""CREATE TABLE sessions (
+        owner TEXT NOT NULL, id TEXT NOT NULL, grp TEXT NOT NULL, version INTEGER NOT NULL, updated REAL NOT NULL,
+        {PADDING}, record TEXT NOT NULL, PRIMARY KEY (owner, id))""",
+    f"""CREATE TABLE turns (
+        grp TEXT NOT NULL, number INTEGER NOT NULL, idempotency_key TEXT,
+        {PADDING}, record TEXT NOT NULL, PRIMARY KEY (grp, number))""",
+    "CREATE INDEX sessions_by_age ON sessions (updated)",
+    "CREATE INDEX sessions_by_owner_and_age ON sessions (owner, updated, id)",
+    "CREATE INDEX turns_by_key ON turns (grp, idempotency_key) WHERE idempotency_key IS NOT NULL",
+)
+_AT_VERSION = "owner = ? AND id = ? AND grp = ? AND version = ?"
+_VERSIONS = """
+    SELECT json_group_array(json_array(owner, id, grp, version))
+    FROM (VALUES {}) CROSS JOIN sessions ON owner = column1 AND id = column2"""
+_PUT_SESSIONS = """
+    INSERT INTO sessions (owner, id, grp, version, updated, record) VALUES {} ON CONFLICT (owner, id)
+    DO UPDATE SET version = excluded.version, updated = excluded.updated, record = excluded.record"""
+_ADD_TURNS = "INSERT INTO turns (grp, number, idempotency_key, record) VALUES {}"
+_ROWS_AT_ONCE = 128  # within the 999 parameters that older versions of SQLite allow
+_ROW = "owner, id, CAST(grp AS TEXT), version, CAST(updated AS REAL), CAST(record AS TEXT)"
+_READ = f"""
+    SELECT NULL, {_ROW} FROM sessions WHERE owner = ?1 AND id = ?2
+    UNION ALL
+    SELECT number, NULL, NULL, NULL, NULL, NULL, CAST(turns.record AS TEXT) FROM sessions JOIN turns USING (grp)
+    WHERE owner = ?1 AND id = ?2 AND number >= ?3 AND number < ?4"""
+_SCRUB_SECONDS = 0.5  # for a delete to wait for readers
+# To count takes a pass over the owner's ids. So first see whether the rows of all owners could be that many.
+_NTH_SESSION = """
+    SELECT CASE WHEN (SELECT max(rowid) FROM sessions) - (SELECT min(rowid) FROM sessions) >= ?2
+    THEN (SELECT 1 FROM sessions WHERE owner = ?1 LIMIT 1 OFFSET ?2) END"""
+
+
+class _Commit(NamedTuple):
+    session: Session
+    record: str
+    turns: Sequence[Sequence[object]]  # their rows
+    shortens: bool
+
+
+class SQLiteStore:
+    """A `Store` in a file, or without a path in memory."""
+
+    def __init__(self, path: Path | None = None, make_room: Callable[[], bool] = lambda: False) -> None:
+        self._database = Database(path, _SCHEMA, FORMAT, make_room)
+
+    @property
+    def is_at_hand(self) -> bool:
+        return self._database.is_open
+
+    @property
+    def failure(self) -> str | None:
+        return self._database.failure
+
+    def check(self) -> None:
+        self._database.check()
+
+    def load(self, key: Key) -> Session | None:
+        rows = self._rows("owner = ? AND id = ?", *key)
+        return decode_log(rows[0], {}, 0, 0).session if rows else None
+
+    def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log | None:
+        stop = 2**62 if stop is None else stop
+        rows = {number: Row(*columns) for number, *columns in self._database.query(_READ, *key, start, stop)}
+        session = rows.pop(None, None)
+        if not session:
+            return None
+        return decode_log(session, {number: row.record for number, row in rows.items()}, start, stop)
+
+    def receipt(self, session: Session, idempotency_key: str) -> Receipt | None:
+        statement = "SELECT record FROM turns INDEXED BY turns_by_key WHERE grp = ? AND idempotency_key = ?"
+        rows = self._database.query(statement, session.group, idempotency_key)
+        return decode_receipt(session, rows[0][0]) if rows else None
+
+    def has_at_least(self, owner: str, count: int) -> bool:
+        return self._database.query(_NTH_SESSION, owner, min(count - 1, 2**62)) == [(1,)]
+
+    def page(self, owner: str, after: str, limit: int) -> list[Session]:
+        return self._sessions("owner = ? AND id > ? ORDER BY id LIMIT ?", owner, after, limit)
+
+    def recent(self, owner: str, after: Session | None, limit: int) -> list[Session]:
+        bound = (after.updated, after.key.id) if after else (math.inf, "")
+        condition = "owner = ? AND (updated, id) < (?, ?) ORDER BY updated DESC, id DESC LIMIT ?"
+        return self._sessions(condition, owner, *bound, limit)
+
+    def idle(self, since: float, limit: int) -> list[Session]:
+        return self._sessions("updated < ? ORDER BY updated LIMIT ?", since, limit)
+
+    def begin_commit(
+        self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False
+    ) -> Callable[[], bool]:
+        numbered = enumerate(turns, session.turns - len(turns))
+        rows = [(session.group, at, turn.receipt and turn.receipt.key, encode(turn)) for at, turn in numbered]
+        write = self._database.begin_write(_commit, _Commit(session, encode(session), rows, shortens))
+
+        def write_and_scrub() -> bool:
+            written = write()
+            self._database.scrub()
+            return written
+
+        return write_and_scrub if shortens else write
+
+    def drop_receipt(self, session: Session) -> None:
+        self._database.write(_amend, dataclasses.replace(session, receipt=None))
+
+    def delete(self, session: Session) -> bool:
+        deleted = self._database.write(_delete, session)
+        self._database.scrub_later()  # in case the caller does not get as far as `scrub`
+        return deleted
+
+    def scrub(self) -> bool:
+        return self._database.scrub(_SCRUB_SECONDS)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _sessions(self, condition: str, *values: object) -> list[Session]:
+        return [decode_session(row) for row in self._rows(condition, *values)]
+
+    def _rows(self, condition: str, *values: object) -> list[Row]:
+        return [Row(*row) for row in self._database.query(f"SELECT {_ROW} FROM sessions WHERE {condition}", *values)]
+
+
+def _commit(db: sqlite3.Connection, commits: list[_Commit]) -> list[bool]:
+    """Three statements for all. Each gives up the interpreter lock, which a busy server is slow to hand back."""
+    stored = {
+        (owner, name): (group, version)
+        for (found,) in _for_rows(db, _VERSIONS, [commit.session.key for commit in commits])
+        for owner, name, group, version in json.loads(found)
+    }
+    outcomes = []
+    sessions: list[Sequence[object]] = []
+    turns: list[Sequence[object]] = []
+    for session, record, rows, shortens in commits:
+        key, group, version = session.key, session.group, session.version
+        outcomes.append(follows := stored.get(key) == ((group, version - 1) if version > 1 else None))
+        if follows:
+            stored[key] = group, version
+            sessions.append((*key, group, version, session.updated, record))
+            turns += rows
+            if shortens:
+                db.execute("DELETE FROM turns WHERE grp = ? AND number >= ?", (group, session.turns - len(rows)))
+    _for_rows(db, _PUT_SESSIONS, sessions)
+    _for_rows(db, _ADD_TURNS, turns)
+    return outcomes
+
+
+def _amend(db: sqlite3.Connection, sessions: list[Session]) -> list[bool]:
+    statement = f"UPDATE sessions SET record = ? WHERE {_AT_VERSION}"
+    return [bool(db.execute(statement, (encode(s), *s.key, s.group, s.version)).rowcount) for s in sessions]
+
+
+def _delete(db: sqlite3.Connection, sessions: list[Session]) -> list[bool]:
+    deleted = []
+    values: Sequence[object]
+    for session in sessions:
+        condition, values = _AT_VERSION, (*session.key, session.group, session.version)
+        if isinstance(session, DamagedSession):  # it has no version, and perhaps no group
+            condition, values = "owner = ? AND id = ? AND ? IN ('', CAST(grp AS TEXT))", values[:3]
+        db.execute(f"DELETE FROM turns WHERE grp = (SELECT grp FROM sessions WHERE {condition})", values)
+        deleted.append(bool(db.execute(f"DELETE FROM sessions WHERE {condition}", values).rowcount))
+    return deleted
+
+
+def _for_rows(db: sqlite3.Connection, statement: str, rows: Sequence[Sequence[object]]) -> list[Any]:
+    """Run a statement with these rows as its `VALUES {}`."""
+    found = []
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[start : start + _ROWS_AT_ONCE]
+        marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+        found += db.execute(statement.format(marks), [*chain(*some)]).fetchall()
+    return found
