@@ -15,3 +15,7 @@ class EngineError(RuntimeError):
 
 class PromptTooLong(RequestError):
     """A prompt, with its history, has more tokens than the operator allows."""
+
+
+class StateMissing(EngineError):
+    """The state that a request resumes from has left the cache. It has to be sent again with its whole history."""

@@ -50,7 +50,7 @@ class LLM:
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         dtype: "float16" or "float32", for the weights.
         state_dtype: The same for the recurrent state.
-        quantize: "int8", "w8a8" or "fp8", for eight-bit weights.
+        quantize: "int8", "w8a8" or "fp8" for eight-bit weights, or "int6" or "int4".
         max_batch: The most sequences that run at once; others wait their turn.
         data_dir: Where sessions are kept. By default the platform's folder for user data.
         states: Tuned starting states: a name for each file.

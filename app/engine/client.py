@@ -266,7 +266,7 @@ class Engine:
         with self._lock:
             request_ids = list(self._listeners)
             calls, self._calls = self._calls, {}
-        self._deliver([Update(request_id, None, "", error=reason) for request_id in request_ids])
+        self._deliver([Update(request_id, None, "", error=EngineError(reason)) for request_id in request_ids])
         for answer in calls.values():
             answer.set_exception(EngineError(reason))
         return request_ids

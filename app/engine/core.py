@@ -115,7 +115,7 @@ class EngineCore:
             case callback:
                 callback()
 
-    def _fail(self, job: Job, error: str) -> None:
+    def _fail(self, job: Job, error: Exception) -> None:
         self._scheduler.remove(job.id)
         self._report([job.fail(error)])
 

@@ -11,8 +11,9 @@ from weakref import WeakKeyDictionary, WeakSet
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from rwkv7.engine.background import Callback, SideThreads
-from rwkv7.engine.messages import BAD_GRAMMAR, END_OF_TEXT
+from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.sequence import Job
+from rwkv7.errors import RequestError
 from rwkv7.weights.tokenizer import Tokenizer
 
 # Each optional property of an object takes four items in a row of the parser, and each tool adds to the lexer.
@@ -56,7 +57,7 @@ class Guides:
     """Compiles grammars and makes masks. Slow work has its own threads, so quick work never queues behind it."""
 
     def __init__(
-        self, vocabulary: LLTokenizer, post: Callable[[Callback], None], fail: Callable[[Job, str], None]
+        self, vocabulary: LLTokenizer, post: Callable[[Callback], None], fail: Callable[[Job, Exception], None]
     ) -> None:
         self._fail = fail
         self._compiled = lru_cache(_KEPT_GRAMMARS)(partial(_compile, vocabulary))
@@ -145,7 +146,8 @@ class Guides:
             catch_up = partial(self._position_after, job, fallback, self._tokens.pop(job))
             self._compilers_for(fallback).run(catch_up, partial(self._resume, job))
         else:
-            self._fail(job, f"{BAD_GRAMMAR}: {position.matcher.get_error().splitlines()[0]:.200}")
+            cause = position.matcher.get_error().splitlines()[0]
+            self._fail(job, RequestError(f"the grammar cannot be followed: {cause:.200}"))
 
 
 def _compile(vocabulary: LLTokenizer, grammar: str) -> _Position:

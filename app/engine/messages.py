@@ -10,8 +10,6 @@ from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.tokenizer import Tokenizer
 
 END_OF_TEXT = 0
-STATE_MISSING = "the state to resume from is not cached"  # an `Update.error`: send the whole history instead
-BAD_GRAMMAR = "the grammar cannot be followed"  # begins an `Update.error` that is the request's fault
 
 FinishReason = Literal["stop", "length"]
 
@@ -21,7 +19,7 @@ class EngineRequest:
     """Read `prompt`, then generate. With `max_tokens` 0 it only reads, and the prompt may be empty.
 
     Attributes:
-        offset: Tokens before `prompt` that were not sent. If no state covers them, it ends with STATE_MISSING.
+        offset: Tokens before `prompt` that were not sent. If no state covers them, it ends with `StateMissing`.
         resume: States to look for. The longest that is cached, or that an earlier request is about to save, is not
             read again.
         save: States to cache on the way. Each ends a step's share of the prompt.
@@ -61,7 +59,7 @@ class Update(NamedTuple):
     text: str  # whole characters, held back while they could still become a stop string
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0  # the tokens that were not read, `offset` included
-    error: str | None = None
+    error: Exception | None = None
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None  # in the first update: of every prompt token but the first
     earlier: Sequence[int] = ()  # if updates were merged: the tokens before `token`. `text` is that of all.

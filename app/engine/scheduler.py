@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 
 from rwkv7.engine.fair_queue import FairQueue
-from rwkv7.engine.messages import STATE_MISSING, EngineRequest, Update
+from rwkv7.engine.messages import EngineRequest, Update
 from rwkv7.engine.parking import Parking
 from rwkv7.engine.sequence import NOT_FINITE, Job
 from rwkv7.engine.step import Limits, Outcome, Scoring, Search, Step
+from rwkv7.errors import EngineError, StateMissing
 from rwkv7.kernels.feed import SAMPLED, Feed
 from rwkv7.states.cache import Move, Route, StateCache
 from rwkv7.states.snapshot import Snapshot, StateKey
@@ -117,7 +118,7 @@ class Scheduler:
         return step
 
     def complete(self, step: Step, outcome: Outcome, merge: bool = False) -> list[Update]:
-        updates = [job.fail(STATE_MISSING) for job in step.missing]
+        updates = [job.fail(StateMissing("the state to resume from is not cached")) for job in step.missing]
         for (job, _, _), scores in zip(step.scored, outcome.scores, strict=True):
             if job.prompt_logprobs is not None:
                 job.prompt_logprobs += scores
@@ -150,7 +151,7 @@ class Scheduler:
         for snapshot in job.touched:
             self.cache.discard(snapshot)
         self.remove(job.id)
-        return job.fail(NOT_FINITE)
+        return job.fail(EngineError(NOT_FINITE))
 
     def _admit(self, step: Step) -> None:
         """Give slots to waiting jobs, in the fair order. If none is free, park one that has more than its share."""

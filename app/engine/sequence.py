@@ -97,5 +97,5 @@ class Job:
     def finish_reading(self) -> Update:
         return Update(self.id, None, "", "length", self.cached, prompt_logprobs=self.prompt_logprobs)
 
-    def fail(self, error: str) -> Update:
+    def fail(self, error: Exception) -> Update:
         return Update(self.id, None, "", error=error)

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from rwkv7.chat.reply import FollowUp, Reply
 from rwkv7.engine.client import Deliver, Engine
-from rwkv7.engine.messages import BAD_GRAMMAR, STATE_MISSING, EngineRequest, Update
-from rwkv7.errors import EngineError, RequestError
+from rwkv7.engine.messages import EngineRequest, Update
+from rwkv7.errors import StateMissing
 from rwkv7.service.turn import Writer
 
 Leg = tuple[Reply, EngineRequest]  # a reply may take several requests, one after another
@@ -100,8 +100,8 @@ class Job:
             if (leg := self._running.get(update.request_id)) is None:
                 continue  # sent before the engine heard that the reply had stopped itself
             if update.error is not None:
-                if not (update.error == STATE_MISSING and self._writer and leg[1].offset):
-                    raise (RequestError if update.error.startswith(BAD_GRAMMAR) else EngineError)(update.error)
+                if not (isinstance(update.error, StateMissing) and self._writer and leg[1].offset):
+                    raise update.error
                 self._missed, self.blocked = self._running.pop(update.request_id), True
                 continue
             changed[reply := leg[0]] = None

@@ -137,7 +137,7 @@ def read_note(manager: SessionManager, owner: str, response_id: str) -> Json:
 
 
 def delete_response(manager: SessionManager, owner: str, response_id: str) -> bool:
-    """Erase a response, and return what `SessionManager.scrub` does. Its text stays while a later one has it as history."""
+    """Erase a response, and return what `scrub` does. Its text stays while a later one has it as history."""
     while True:
         number, (session, _) = locate(manager, owner, response_id)
         with contextlib.suppress(SessionConflict):  # the chain has just changed

@@ -241,7 +241,7 @@ def test_a_failed_request_is_named_and_the_others_are_cancelled():
 
     def fail():
         engine.held.get(timeout=30)
-        engine.send(engine.held.get(timeout=30), None, "", error="not finite")
+        engine.send(engine.held.get(timeout=30), None, "", error=EngineError("not finite"))
 
     threading.Thread(target=fail, daemon=True).start()
     with pytest.raises(EngineError, match="line 2: not finite"):

@@ -194,7 +194,7 @@ def test_a_poisoned_request_fails_alone_and_its_slot_is_reusable(tmp_path):
     with Engine(EngineOptions(model=str(tmp_path / "model.pth"), max_batch=2)) as engine:
         expected = Call(engine, [1, 2], **settings).tokens()
         healthy, poisoned = Call(engine, [1, 2], **settings), Call(engine, [1, 200, 3], cache=(2,))
-        assert "not finite" in poisoned.end().error
+        assert "not finite" in str(poisoned.end().error)
         assert healthy.tokens() == expected
         assert [call.tokens() for call in [Call(engine, [1, 2], **settings) for _ in range(2)]] == [expected] * 2
 
@@ -208,7 +208,7 @@ def test_rows_without_text_are_never_sampled(tmp_path):
 def test_when_the_loop_fails_waiters_hear_of_it(model, monkeypatch):
     with Engine(exact(model)) as engine:
         monkeypatch.setattr(Executor, "launch", lambda self, step: 1 / 0)
-        assert "division by zero" in Call(engine, [1]).end().error
+        assert "division by zero" in str(Call(engine, [1]).end().error)
         assert not engine.healthy
         with pytest.raises(EngineError):
             Call(engine, [1])
@@ -223,7 +223,7 @@ def test_a_child_process_answers_alike_and_its_death_is_noticed(engine, model, r
         call.next()
         (child,) = multiprocessing.active_children()
         child.kill()
-        assert "process ended" in call.end().error
+        assert "process ended" in str(call.end().error)
         assert not isolated.healthy
 
 

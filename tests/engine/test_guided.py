@@ -62,5 +62,5 @@ def test_a_random_model_keeps_to_its_grammar_beside_free_neighbours(engine):
 
 
 def test_a_broken_grammar_fails_only_its_request(engine):
-    assert "grammar" in Call(engine, [1], grammar="start: missing").end().error
+    assert "grammar" in str(Call(engine, [1], grammar="start: missing").end().error)
     assert len(Call(engine, [1]).tokens()) == 20

@@ -71,5 +71,5 @@ def test_an_s3_process_that_keeps_dying_ends_the_engine_for_good(model, folder):
             assert resume(engine, index).end().error and engine.healthy  # a miss, for which it asked S3
             (s3_process,) = psutil.Process(child.pid).children()
             s3_process.kill()
-        assert "process ended" in resume(engine, 3).end().error
+        assert "process ended" in str(resume(engine, 3).end().error)
         assert "S3 process has died 3 times" in wait_until(lambda: engine.failure)

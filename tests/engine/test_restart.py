@@ -47,7 +47,7 @@ def test_a_killed_engine_comes_back_with_its_states_and_closing_cuts_a_restart_s
         endless = Call(engine, [1], max_tokens=10**9)
         endless.next()
         child().kill()
-        assert "process ended" in endless.end().error
+        assert "process ended" in str(endless.end().error)
         assert not engine.healthy
         with pytest.raises(EngineError, match="restarting"):
             Call(engine, [1])
@@ -84,7 +84,9 @@ def test_an_engine_that_hangs_or_raises_is_restarted_until_its_third_death(model
         engine.stall_seconds = None
         wait_until(lambda: engine.healthy, 120)
 
-        assert "process ended" in Call(engine, [1], fields={"offset": None}).end().error  # the loop cannot add to it
+        assert "process ended" in str(
+            Call(engine, [1], fields={"offset": None}).end().error
+        )  # the loop cannot add to it
         assert "TypeError" in caplog.text
         wait_until(lambda: engine.healthy, 120)
         assert len(Call(engine, [1]).tokens()) == 20

@@ -7,10 +7,11 @@ from itertools import pairwise
 import pytest
 from pretend_device import LIMITS, Rig, next_token, snapshot
 
-from rwkv7.engine.messages import STATE_MISSING, EngineRequest
+from rwkv7.engine.messages import EngineRequest
 from rwkv7.engine.sequence import Job
 from rwkv7.engine.step import Limits
 from rwkv7.engine.update_pacing import Pace
+from rwkv7.errors import StateMissing
 from rwkv7.sampling_params import Sampling
 from rwkv7.states import cache as state_cache
 
@@ -191,7 +192,7 @@ def test_a_request_without_its_history_needs_the_state():
     rig.scheduler.add(1, EngineRequest([1, 2, 3], READ, save=(known,)))
     rig.scheduler.add(2, endless([4], offset=3, resume=(known,)))
     rig.finish()
-    assert [update.error for update in rig.updates[0]] == [STATE_MISSING]
+    assert [type(update.error) for update in rig.updates[0]] == [StateMissing]
     assert rig.tokens(2)[0] == next_token([1, 2, 3, 4])
 
 

@@ -17,10 +17,9 @@ from random_model import random_weights, write_random_model
 
 from rwkv7.engine.client import Engine
 from rwkv7.engine.core import EngineCore
-from rwkv7.engine.messages import STATE_MISSING
 from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.worker import ThreadWorker
-from rwkv7.errors import RequestError
+from rwkv7.errors import RequestError, StateMissing
 from rwkv7.states.store import StateStore
 from rwkv7.weights.errors import LoadError
 
@@ -112,14 +111,18 @@ def test_a_damaged_or_foreign_file_is_a_miss_that_harms_no_other(options, tmp_pa
         stream.seek(5000)
         stream.write(b"damage")
     with Engine(options) as engine:
-        assert [resume(engine, index).end().error for index in range(3)] == [STATE_MISSING, STATE_MISSING, None]
+        assert [type(resume(engine, index).end().error) for index in range(3)] == [
+            StateMissing,
+            StateMissing,
+            type(None),
+        ]
 
     weights = random_weights()
     weights["blocks.1.ffn.key.weight"][7, 7] += 0.5
     torch.save(weights, tmp_path / "other.pth")
     for other in (replace(options, model=str(tmp_path / "other.pth")), replace(options, dtype="float32")):
         with Engine(other) as engine:
-            assert resume(engine, 2).end().error == STATE_MISSING
+            assert isinstance(resume(engine, 2).end().error, StateMissing)
 
 
 def test_forgetting_need_not_wait_for_a_loop_that_is_held_up(options, monkeypatch):
@@ -142,7 +145,7 @@ def test_forgetting_clears_every_tier(options, wait):
         save(engine, options, 1).end()
         for index in (0, 1):
             engine.forget(STATES[index].group, wait=wait)
-            assert resume(engine, index).end().error == STATE_MISSING
+            assert isinstance(resume(engine, index).end().error, StateMissing)
         assert (engine.usage().device.used, engine.usage().host.used) == (0, 0)
     assert files(options) == []
 

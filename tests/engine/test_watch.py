@@ -60,7 +60,7 @@ def test_a_stalled_loop_fails_its_waiters_and_is_not_healthy_until_it_recovers(e
     call = Call(engine, [1], max_tokens=10**6)
     assert stuck.wait(60)
     engine.stall_seconds = 0.01
-    assert "stalled" in call.end().error
+    assert "stalled" in str(call.end().error)
     engine.stall_seconds = None
     assert not engine.healthy
     with pytest.raises(EngineError, match="stalled"):

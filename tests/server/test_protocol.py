@@ -11,6 +11,7 @@ from scripted_engine import ScriptedEngine
 from server import open_request, serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
+from rwkv7.errors import EngineError
 from rwkv7.service.service import Service
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
@@ -249,7 +250,7 @@ def test_a_failure_in_mid_stream_reaches_the_client(client, engine):
     engine.script = None
     stream = client.chat.completions.create(model="m", messages=HI, n=2, stream=True)
     failing, other = engine.held.get(timeout=20), engine.held.get(timeout=20)
-    engine.send(failing, None, "", error="it broke")
+    engine.send(failing, None, "", error=EngineError("it broke"))
     with pytest.raises(openai.APIError, match="it broke"):
         list(stream)
     assert other in {engine.cancelled.get_nowait(), engine.cancelled.get_nowait()}
@@ -264,7 +265,7 @@ def test_a_failure_ends_the_streams_of_the_other_apis(http, engine, route, last,
         for _ in range(tokens):
             engine.send(request_id, 1, "a")
             next(lines)
-        engine.send(request_id, None, "", error="it broke")
+        engine.send(request_id, None, "", error=EngineError("it broke"))
         *_, name, data = filter(None, lines)
     assert name == f"event: {last}" and "it broke" in data
 

@@ -180,7 +180,7 @@ def test_an_unfinished_turn_leaves_no_trace(service, engine, ending):
     with pytest.raises(SessionConflict):
         say(service, user("Second writer"))
     if ending == "failed":
-        engine.send(request_id, None, "", error="broken")
+        engine.send(request_id, None, "", error=EngineError("broken"))
         with pytest.raises(EngineError, match="broken"):
             job.collect()
     job.close()

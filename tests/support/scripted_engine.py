@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import queue
 
-from rwkv7.engine.messages import STATE_MISSING, Update
-from rwkv7.errors import EngineError
+from rwkv7.engine.messages import Update
+from rwkv7.errors import EngineError, StateMissing
 from rwkv7.weights.tokenizer import ByteTokenizer
 
 
@@ -54,7 +54,7 @@ class ScriptedEngine:
         self._receivers[request_id] = deliver
         resumed = max((s.position for s in request.resume if s.key in self.cache), default=0)
         if (tokens := self._read(request)) is None:
-            self.send(request_id, None, "", error=STATE_MISSING)
+            self.send(request_id, None, "", error=StateMissing())
             return request_id
         if request.sampling.max_tokens == 0:
             self.send(request_id, None, "", "length")
