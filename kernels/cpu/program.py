@@ -1,0 +1,196 @@
+"""Running a list of launches on several threads, without Python between them.
+
+A launch is a grid of tasks: parts (of the outputs, say) × blocks of rows. The launches of a *stage* are independent,
+and a stage starts when all tasks before it are done. Every thread walks through the same list and claims tasks as it
+goes. Threads wait for tasks, never for each other, so one that the system has put aside delays the rest only if it
+holds a task. They then sleep, which frees a core for it.
+"""
+
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numpy.typing import NDArray
+
+from rwkv7.kernels.cpu.arguments import Record, encode
+from rwkv7.kernels.cpu.buffers import aligned_zeros
+from rwkv7.kernels.cpu.compiler import Function, addresses
+from rwkv7.kernels.cpu.pointers import Pointer
+from rwkv7.kernels.cpu.target import CACHE_LINE, IS_ARM, IS_X86
+from rwkv7.kernels.cpu.tiles import I32, call, operation
+
+ALL_ROWS = 2**31  # as a launch's `block_rows`
+SCRATCH_FLOATS = 2**17  # that a task may use as it likes
+
+_TASK = Record(part=types.int64, first_row=types.int64, end_row=types.int64, scratch=Pointer(types.float32))
+_CODE, _PARTS, _BLOCK_ROWS, _STARTS_STAGE, _ARGUMENTS = range(5)  # a launch's words in the table
+_COUNTER_STRIDE = CACHE_LINE // 8
+_SPINS = 4096  # about a tenth of a millisecond
+_NAP_SECONDS = 20e-6
+
+
+class Launch(NamedTuple):
+    """A call of `kernel(task, args)` for each part and each block of rows."""
+
+    kernel: Callable[..., None]
+    parts: int
+    block_rows: int
+    arguments: dict[str, Any]
+
+
+Stage = Sequence[Launch]
+
+
+class Program:
+    """Stages with their kernels compiled. It keeps their arrays alive, and is run by one caller at a time."""
+
+    def __init__(self, stages: Sequence[Stage], threads: int) -> None:
+        self._launches = [launch for stage in stages for launch in stage]
+        self._threads = threads
+        self._scratch = aligned_zeros((SCRATCH_FLOATS,), np.float32)
+        starts = [index == 0 for stage in stages for index in range(len(stage))]
+        records, words = zip(*(encode(launch.arguments) for launch in self._launches), strict=True)
+        kernels = [
+            Function(launch.kernel, types.void(_TASK, record))
+            for launch, record in zip(self._launches, records, strict=True)
+        ]
+        code = addresses([*kernels, _WORK])
+        self._table = np.zeros((len(kernels), _ARGUMENTS + max(map(len, words))), np.int64)
+        for index, launch in enumerate(self._launches):
+            entry = [code[kernels[index]], launch.parts, launch.block_rows, starts[index], *words[index]]
+            self._table[index, : len(entry)] = entry
+        self._work = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(_WORK.signature.args))(code[_WORK])
+        self._table_arguments = (self._table.ctypes.data, *self._table.shape)
+
+    def run(self, rows: int, *, alone: bool = False) -> None:
+        """Run on the first `rows` rows of the arrays. `alone` is for work too small to wake other threads for."""
+        threads = 1 if alone else self._threads
+        counters = (ctypes.c_int64 * (_COUNTER_STRIDE * (len(self._launches) + 1)))()
+
+        def work(scratch: NDArray[np.float32]) -> None:
+            arguments = (*self._table_arguments, ctypes.addressof(counters), rows, threads, scratch.ctypes.data)
+            while not self._work(*arguments):
+                time.sleep(_NAP_SECONDS)
+
+        _helpers.share(work, threads - 1)
+        work(self._scratch)
+
+
+class _Helpers:
+    """The process's one pool of threads. A caller works too, so it finishes even while they serve other callers."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._requests: SimpleQueue[Callable[[NDArray[np.float32]], None]] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._started = 0
+
+    def share(self, work: Callable[[NDArray[np.float32]], None], helpers: int) -> None:
+        with self._lock:
+            while self._started < helpers:
+                threading.Thread(target=self._serve, name="rwkv7-cpu", daemon=True).start()
+                self._started += 1
+        for _ in range(helpers):
+            self._requests.put(work)
+
+    def _serve(self) -> None:
+        scratch = aligned_zeros((SCRATCH_FLOATS,), np.float32)
+        while True:
+            self._requests.get()(scratch)
+
+
+_helpers = _Helpers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_helpers.reset)  # a child has none of its parent's threads
+
+
+def _work(table, launches, launch_words, counters, rows, threads, scratch):
+    """Claim and run tasks. Return 1 once all are done, or 0 after a long wait; the next call then takes over."""
+    done = counters + launches * _COUNTER_STRIDE
+    earlier_tasks = 0
+    for index in range(launches + 1):
+        launch = table + index * launch_words
+        if index == launches or launch[_STARTS_STAGE]:
+            spins = 0
+            while _read(done) < earlier_tasks:
+                spins += 1
+                if spins > _SPINS:
+                    return 0
+                _pause()
+        if index == launches:
+            break
+
+        parts, block_rows = launch[_PARTS], launch[_BLOCK_ROWS]
+        tasks = parts * ((rows + block_rows - 1) // block_rows)
+        earlier_tasks += tasks
+        claimed = counters + index * _COUNTER_STRIDE
+        finished = 0
+        unclaimed = tasks - _read(claimed)
+        while unclaimed > 0:
+            # Long runs of tasks read memory in order. They shorten toward the end, so that all finish together.
+            share = max(unclaimed // (2 * threads), 1)
+            first = _add(claimed, share)
+            for task in range(first, min(first + share, tasks)):
+                first_row = task // parts * block_rows
+                end_row = min(first_row + block_rows, rows)
+                _call_kernel(launch[_CODE], (task % parts, first_row, end_row, scratch), launch + _ARGUMENTS)
+                finished += 1
+            unclaimed = tasks - _read(claimed)
+        if finished:
+            _add(done, finished)
+    return 1
+
+
+_WORDS, _INT = Pointer(types.int64), types.int64
+_WORK = Function(_work, _INT(_WORDS, _INT, _INT, _WORDS, _INT, _INT, _INT))
+
+
+@operation
+def _call_kernel(_, address, task, arguments):
+    def codegen(context, builder, signature, operands):
+        words = operands[2].type
+        with builder.goto_entry_block():
+            task_words = builder.alloca(operands[1].type)
+        builder.store(operands[1], task_words)
+        kernel = builder.inttoptr(operands[0], ir.FunctionType(ir.VoidType(), [words, words]).as_pointer())
+        builder.call(kernel, [builder.bitcast(task_words, words), operands[2]])
+
+    return types.void(address, types.UniTuple(types.int64, len(_TASK.fields)), arguments), codegen
+
+
+@operation
+def _read(_, counter):
+    """Read a counter, and see all that was written before it was added to."""
+    return types.int64(counter), lambda _, builder, __, operands: builder.load_atomic(operands[0], "acquire", 8)
+
+
+@operation
+def _add(_, counter, amount):
+    """Add to a counter, and return what it was."""
+
+    def codegen(context, builder, signature, operands):
+        return builder.atomic_rmw("add", *operands, "acq_rel")
+
+    return types.int64(counter, types.int64), codegen
+
+
+@operation
+def _pause(_):
+    """Tell the processor that this thread spins."""
+
+    def codegen(context, builder, signature, operands):
+        if IS_X86:
+            call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif IS_ARM:
+            call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))  # `yield` takes no time on most cores
+
+    return types.void(), codegen

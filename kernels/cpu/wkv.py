@@ -1,0 +1,134 @@
+"""The WKV recurrence, in place through slots, for decode and prefill alike. `kernels/wkv/common.py` has the formula.
+
+A task takes one head through every sequence, token by token. Its state stays in the L1 cache meanwhile, so a chunked
+form would save no memory traffic, and a prompt gives the same bits however it is split. A float16 state is widened
+before a sequence's first token and rounded after its last, with the dither of `kernels/wkv/rounding.py`.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rwkv7.kernels.cpu.arguments import Constant
+from rwkv7.kernels.cpu.buffers import Floats, check_room
+from rwkv7.kernels.cpu.compiler import inline
+from rwkv7.kernels.cpu.functions import exp, sigmoid
+from rwkv7.kernels.cpu.norm import Sequences
+from rwkv7.kernels.cpu.pointers import as_float32, load, load_column, prefetch, store, store_column
+from rwkv7.kernels.cpu.program import ALL_ROWS, Launch
+from rwkv7.kernels.cpu.target import CACHE_LINE, LANES, TARGET
+from rwkv7.kernels.cpu.tiles import arange, fma, from_bits, maximum, row_sum, sqrt, to_bits, where
+
+HEAD_SIZES = (16, 32, 64, 128)
+
+_FASTEST_LOG_DECAY = -math.exp(-0.5)
+_KEY_EPSILON = 1e-12
+_NORM_EPSILON = 64e-5
+_PER_TOKEN, _PER_ROW, _PER_COLUMN = -1640531527, -1052793407, -1847521883
+_LARGEST_FLOAT16 = 65504.0
+_STATE_ROWS = 2 if LANES == 16 else 1  # updated together, so that their sums overlap
+
+
+class WkvInputs(NamedTuple):
+    """Each is (rows, width). The last four are the low-rank outputs, before bias and activation."""
+
+    r: Floats
+    k: Floats
+    v: Floats
+    first_v: Floats  # the first layer's v
+    decay: Floats
+    rate: Floats
+    residual: Floats
+    gate: Floats
+
+
+class WkvWeights(NamedTuple):
+    """Vectors of the model's width."""
+
+    decay_bias: Floats
+    rate_bias: Floats
+    residual_bias: Floats
+    removal_scale: Floats
+    key_rate: Floats
+    bonus: Floats
+    norm_weight: Floats
+    norm_bias: Floats
+
+
+def wkv(inputs: WkvInputs, weights: WkvWeights, state: NDArray[Any], sequences: Sequences, out: Floats) -> Launch:
+    """state: float32 or float16 (slots, heads, values, keys); out: (rows, width)."""
+    _, heads, size, _ = state.shape
+    if size not in HEAD_SIZES:
+        raise ValueError(f"the head size must be one of {HEAD_SIZES}, not {size}")
+    for array in (*inputs, *weights, out):
+        check_room(array, heads * size)
+    arguments = inputs._asdict() | weights._asdict() | sequences._asdict()
+    constants = dict(vectors=Constant(size // LANES), is_float16=Constant(state.dtype == np.float16))
+    return Launch(_wkv, heads, ALL_ROWS, dict(arguments, state=state, out=out, **constants))
+
+
+def _wkv(task, args):
+    size = args.vectors * LANES
+    first = task.first_row
+    while first < task.end_row:
+        end = args.last_rows[first] + 1
+        stored = args.state[args.slots[first]][task.part][0]
+        following = args.state[args.slots[end]][task.part] if end < task.end_row else args.state[args.slots[0]][task.part + 1]
+        state = task.scratch + 2 * size if args.is_float16 else as_float32(stored)
+        if args.is_float16:
+            for index in range(0, size * size, size):
+                store(state + index, load(stored + index, args.vectors))
+        for row in range(first, end):
+            _step(task, args, row, state, following)
+        if args.is_float16:
+            for value in range(size):
+                phase = args.ends[first] * _PER_TOKEN + (task.part * size + value) * _PER_ROW
+                dither = (arange(args.vectors) * _PER_COLUMN + phase) >> 19
+                store(stored + value * size, _cut_to_float16(load(state + value * size, args.vectors), dither))
+        first = end
+
+
+@inline
+def _step(task, args, row, state, following):
+    """Advance one head by one token, and fetch the `following` state meanwhile."""
+    vectors, size = args.vectors, args.vectors * LANES
+    head = task.part * size
+    r, k, v = load(args.r[row] + head, vectors), load(args.k[row] + head, vectors), load(args.v[row] + head, vectors)
+    decay = exp(_gate(args.decay[row] + head, args.decay_bias + head, vectors) * _FASTEST_LOG_DECAY)
+    rate = _gate(args.rate[row] + head, args.rate_bias + head, vectors)
+    residual = _gate(args.residual[row] + head, args.residual_bias + head, vectors)
+    removal = k * load(args.removal_scale + head, vectors)
+    removal *= 1.0 / maximum(sqrt(row_sum(removal * removal)), _KEY_EPSILON)
+    replacement = removal * rate * -1.0
+    k = fma(k, (rate - 1.0) * load(args.key_rate + head, vectors), k)
+    v = fma(load(args.first_v[row] + head, vectors) - v, residual, v)
+
+    values, outputs = task.scratch, task.scratch + size
+    store(values, v)
+    for value in range(0, size, _STATE_ROWS):
+        for column in range(0, _STATE_ROWS * size, CACHE_LINE // 4):
+            prefetch(following[value] + column)
+        s = load(state + value * size, _STATE_ROWS, vectors)
+        s = fma(row_sum(s * removal), replacement, fma(load_column(values + value, _STATE_ROWS, 1), k, s * decay))
+        store(state + value * size, s)
+        store_column(outputs + value, row_sum(s * r))
+
+    y = load(outputs, vectors)
+    y -= row_sum(y) / size
+    y *= 1.0 / sqrt(row_sum(y * y) / size + _NORM_EPSILON)
+    y = fma(y, load(args.norm_weight + head, vectors), load(args.norm_bias + head, vectors))
+    y = fma(row_sum(r * k * load(args.bonus + head, vectors)), v, y)
+    store(args.out[row] + head, y * load(args.gate[row] + head, vectors))
+
+
+@inline
+def _gate(low_rank, bias, vectors):
+    return sigmoid(load(low_rank, vectors) + load(bias, vectors))
+
+
+@inline
+def _cut_to_float16(x, dither):
+    cut = from_bits((to_bits(x) + dither) & ~0x1FFF) + x * 0.0  # the dither can carry a NaN over into a zero
+    return maximum(where(cut > _LARGEST_FLOAT16, _LARGEST_FLOAT16, cut), -_LARGEST_FLOAT16)
