@@ -18,17 +18,28 @@ from rwkv7.kernels.cpu.dot import LARGEST_INPUT, dot, takes_signed_codes
 from rwkv7.kernels.cpu.encoding import RUN, load_level
 from rwkv7.kernels.cpu.functions import ROUNDER, ROUNDER_BITS, sigmoid
 from rwkv7.kernels.cpu.panels import PANEL, VECTORS, Panels
-from rwkv7.kernels.cpu.pointers import as_float32, as_int8, as_int32, load, load_column, prefetch, store, store_column
+from rwkv7.kernels.cpu.pointers import as_float32, as_int8, as_int32, load, load_column, prefetch, store
 from rwkv7.kernels.cpu.program import Launch, Stage
 from rwkv7.kernels.cpu.target import CACHE_LINE, LANES, TARGET
-from rwkv7.kernels.cpu.tiles import fma, from_bits, maximum, row_max, row_numbers, row_sum, to_bits, to_float, where, zeros
+from rwkv7.kernels.cpu.tiles import (
+    fma,
+    from_bits,
+    maximum,
+    row_max,
+    row_numbers,
+    row_sum,
+    scalar,
+    to_bits,
+    to_float,
+    where,
+    zeros,
+)
 
 STORE, ADD, TANH, SIGMOID, RELU_SQUARED = range(5)  # what becomes of a product
 
 _BLOCK_ROWS = 96  # whose inputs stay in the L2 cache while the panels pass
 _FLOAT_ROWS = 16 // VECTORS if TARGET.registers == 32 else 6  # as many as have registers for their totals
 _CODE_ROWS = 4
-_AHEAD = 2048  # bytes between the weights in use and those being fetched
 
 # A rounded group is these 32-bit words, then its codes. START is what its integer sums begin at.
 _SCALE, _SUM, _START, _CODES = range(4)
@@ -91,9 +102,9 @@ def _round(task, args):
             scale = maximum(largest * (1 / LARGEST_INPUT), _SMALLEST_SCALE)
             codes = to_bits(fma(x, 1.0 / scale, ROUNDER)) - ROUNDER_BITS
             total = row_sum(codes)
-            store_column(as_float32(record + _SCALE), scale)
-            store_column(as_float32(record + _SUM), to_float(total) * scale)
-            store_column(record + _START, total * args.code_offset)
+            as_float32(record)[_SCALE] = scalar(scale)
+            as_float32(record)[_SUM] = scalar(to_float(total) * scale)
+            record[_START] = scalar(total) * args.code_offset
             store(as_int8(record + _CODES), codes)
             if args.leaves_remainder:
                 store(source, x - to_float(codes) * scale)
@@ -115,10 +126,10 @@ def _float_product(task, args):
 @inline
 def _float_rows(task, args, row, rows):
     weights, inputs = args.weights[task.part], args.inputs[row]
-    ahead = _AHEAD // 2 if row == task.first_row else args.weights.stride  # later rows fetch the next panel
+    upcoming, step = _share_of_next_panel(task, args.weights, row, rows, PANEL)
     totals = zeros(rows, VECTORS)
     for index in range(args.size):
-        prefetch(weights + ahead)
+        prefetch(upcoming + index * step)
         totals = fma(load_column(inputs + index, rows, args.inputs.stride), load(weights, VECTORS), totals)
         weights += PANEL
     store(task.scratch + (row - task.first_row) * PANEL, totals)
@@ -129,9 +140,11 @@ def _code_product(task, args):
     while row + _CODE_ROWS <= task.end_row:
         _code_rows(task, args, row, _CODE_ROWS)
         row += _CODE_ROWS
-    while row < task.end_row:
+    while row + 2 <= task.end_row:
+        _code_rows(task, args, row, 2)
+        row += 2
+    if row < task.end_row:
         _code_rows(task, args, row, 1)
-        row += 1
     _finish(task, args.out, args.action)
 
 
@@ -141,21 +154,25 @@ def _code_rows(task, args, row, rows):
     base_size, factor_size = encoding.base_bytes * PANEL, encoding.factor_bytes * PANEL
     groups = RUN // encoding.group
     run_size = groups * encoding.kinds * factor_size + encoding.bits * 4 * PANEL
-    ahead = _AHEAD if row == task.first_row else args.weights.stride
+    upcoming, step = _share_of_next_panel(task, args.weights, row, rows, run_size)
     totals = zeros(rows, VECTORS)
     for _ in range(args.blocks):
         scale_base = load_level(weights, encoding.base_bytes, VECTORS)
         minimum_base = load_level(weights + (encoding.kinds - 1) * base_size, encoding.base_bytes, VECTORS)
         weights += encoding.kinds * base_size
         for _ in range(args.runs):
-            for line in range(0, run_size, CACHE_LINE):
-                prefetch(weights + ahead + line)
+            if rows > 1:  # one row is bound by memory, where the processor's own prefetching does better
+                for line in range(0, step, CACHE_LINE):
+                    prefetch(upcoming + line)
+                upcoming += step
             words = as_int32(weights + groups * encoding.kinds * factor_size)
             for group in range(groups):
                 sums = load_column(inputs + _START, rows, stride)
                 sums = dot(sums, _unpack(words, group, encoding.bits), inputs + _CODES, stride, encoding.bits)
                 if groups == 1:
-                    sums = dot(sums, _unpack(words, group + 1, encoding.bits), inputs + _CODES + 4, stride, encoding.bits)
+                    sums = dot(
+                        sums, _unpack(words, group + 1, encoding.bits), inputs + _CODES + 4, stride, encoding.bits
+                    )
                 factors = weights + group * encoding.kinds * factor_size
                 scale = scale_base * load_level(factors, encoding.factor_bytes, VECTORS)
                 totals = fma(to_float(sums) * load_column(as_float32(inputs + _SCALE), rows, stride), scale, totals)
@@ -178,6 +195,16 @@ def _unpack(words, half, bits):
     if bits == 6:
         codes |= ((load(words + (4 + half) * PANEL, VECTORS) >> row_numbers(4) * 2) & 0x03030303) << 4
     return codes
+
+
+@inline
+def _share_of_next_panel(task, panels, row, rows, step):
+    """Return where a pass of `rows` starts to prefetch, and how far it gets while it reads `step` elements.
+
+    The task's passes fetch the next panel between them, so that reading memory overlaps with all their arithmetic.
+    """
+    all_rows = task.end_row - task.first_row
+    return panels[task.part + 1] + panels.stride * (row - task.first_row) // all_rows, -(-step * rows // all_rows)
 
 
 @inline

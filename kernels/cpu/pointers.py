@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from rwkv7.kernels.cpu.target import LANES, TARGET
-from rwkv7.kernels.cpu.tiles import FLOATS, I32, INTS, Tile, call, join, operation, splat, split
+from rwkv7.kernels.cpu.tiles import FLOATS, I32, INTS, Tile, call, emit_fma, join, operation, shuffle, splat, split
 
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
@@ -146,14 +146,25 @@ def load_column(_, pointer, rows, stride):
 
 
 @operation
-def store_column(_, pointer, tile):
-    """Store the first lane of each row, side by side."""
+def store_row_products(_, pointer, tile, factors):
+    """Store Σ row · `factors` for each row, side by side. The rows, a power of two, share the sums across lanes."""
+
+    def add_neighbours(builder, left, right):
+        even, odd = (INTS(list(range(first, 2 * LANES, 2))) for first in (0, 1))
+        return builder.fadd(builder.shuffle_vector(left, right, even), builder.shuffle_vector(left, right, odd))
 
     def codegen(context, builder, signature, operands):
-        for row, register in enumerate(split(builder, operands[1])[:: tile.vectors]):
-            builder.store(builder.extract_element(register, I32(0)), builder.gep(operands[0], [I32(row)]))
+        registers, row = split(builder, operands[1]), split(builder, operands[2])
+        sums = [builder.fmul(register, row[0]) for register in registers[:: tile.vectors]]
+        for vector in range(1, tile.vectors):
+            column = registers[vector :: tile.vectors]
+            sums = [emit_fma(builder, x, row[vector], total) for x, total in zip(column, sums, strict=True)]
+        for _ in range(LANES.bit_length() - 1):
+            sums = [add_neighbours(builder, *pair) for pair in zip(sums[::2], sums[1::2] or sums, strict=True)]
+        result = shuffle(builder, sums[0], range(tile.rows))
+        builder.store(result, builder.bitcast(operands[0], result.type.as_pointer()), align=4)
 
-    return types.void(pointer, tile), codegen
+    return types.void(pointer, tile, factors), codegen
 
 
 @operation

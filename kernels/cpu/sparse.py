@@ -138,10 +138,15 @@ def _widen_span(task, args, span, widened):
         if not group_mask:
             continue
         first = span * _SPAN + start
-        bases, factors = args.bases[task.part][first // args.block_size], args.factors[task.part][first // encoding.group]
+        bases, factors = (
+            args.bases[task.part][first // args.block_size],
+            args.factors[task.part][first // encoding.group],
+        )
         for piece in range(0, STRIP, PIECE):
             scale = _group_value(encoding, bases, factors, 0, piece)
-            minimum = _group_value(encoding, bases, factors, 1, piece) if encoding.has_minimums else scale * -encoding.zero
+            minimum = (
+                _group_value(encoding, bases, factors, 1, piece) if encoding.has_minimums else scale * -encoding.zero
+            )
             mask = group_mask
             while mask:
                 place = lowest_bit(mask)

@@ -168,16 +168,16 @@ def row_numbers(_, rows):
     return tile(rows), _constant(tile, lambda row: [row] * LANES)
 
 
+def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    if TARGET.has_fma:
+        return call(builder, f"llvm.fma.v{LANES}f32", FLOATS, a, b, c)
+    return builder.fadd(builder.fmul(a, b), c)
+
+
 @operation
 def fma(_, a, b, c):
     """a · b + c, rounded once where the processor can."""
-
-    def emit(builder, a, b, c):
-        if TARGET.has_fma:
-            return call(builder, f"llvm.fma.v{LANES}f32", FLOATS, a, b, c)
-        return builder.fadd(builder.fmul(a, b), c)
-
-    return _broadcast(a, b, c)(a, b, c), _lanewise(emit)
+    return _broadcast(a, b, c)(a, b, c), _lanewise(emit_fma)
 
 
 @operation

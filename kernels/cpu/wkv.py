@@ -16,9 +16,9 @@ from rwkv7.kernels.cpu.buffers import Floats, check_room
 from rwkv7.kernels.cpu.compiler import inline
 from rwkv7.kernels.cpu.functions import exp, sigmoid
 from rwkv7.kernels.cpu.norm import Sequences
-from rwkv7.kernels.cpu.pointers import as_float32, load, load_column, prefetch, store, store_column
+from rwkv7.kernels.cpu.pointers import as_float32, load, load_column, prefetch, store, store_row_products
 from rwkv7.kernels.cpu.program import ALL_ROWS, Launch
-from rwkv7.kernels.cpu.target import CACHE_LINE, LANES, TARGET
+from rwkv7.kernels.cpu.target import CACHE_LINE, LANES
 from rwkv7.kernels.cpu.tiles import arange, fma, from_bits, maximum, row_sum, sqrt, to_bits, where
 
 HEAD_SIZES = (16, 32, 64, 128)
@@ -28,7 +28,7 @@ _KEY_EPSILON = 1e-12
 _NORM_EPSILON = 64e-5
 _PER_TOKEN, _PER_ROW, _PER_COLUMN = -1640531527, -1052793407, -1847521883
 _LARGEST_FLOAT16 = 65504.0
-_STATE_ROWS = 2 if LANES == 16 else 1  # updated together, so that their sums overlap
+_ROWS = 4 if LANES == 16 else 2  # of the state, updated together
 
 
 class WkvInputs(NamedTuple):
@@ -75,8 +75,10 @@ def _wkv(task, args):
     while first < task.end_row:
         end = args.last_rows[first] + 1
         stored = args.state[args.slots[first]][task.part][0]
-        following = args.state[args.slots[end]][task.part] if end < task.end_row else args.state[args.slots[0]][task.part + 1]
-        state = task.scratch + 2 * size if args.is_float16 else as_float32(stored)
+        following = (
+            args.state[args.slots[end]][task.part] if end < task.end_row else args.state[args.slots[0]][task.part + 1]
+        )
+        state = task.scratch + 3 * size if args.is_float16 else as_float32(stored)
         if args.is_float16:
             for index in range(0, size * size, size):
                 store(state + index, load(stored + index, args.vectors))
@@ -105,15 +107,18 @@ def _step(task, args, row, state, following):
     k = fma(k, (rate - 1.0) * load(args.key_rate + head, vectors), k)
     v = fma(load(args.first_v[row] + head, vectors) - v, residual, v)
 
-    values, outputs = task.scratch, task.scratch + size
+    values, removed, outputs = task.scratch, task.scratch + size, task.scratch + 2 * size
     store(values, v)
-    for value in range(0, size, _STATE_ROWS):
-        for column in range(0, _STATE_ROWS * size, CACHE_LINE // 4):
+    for value in range(0, size, _ROWS):
+        store_row_products(removed + value, load(state + value * size, _ROWS, vectors), removal)
+    for value in range(0, size, _ROWS):
+        for column in range(0, _ROWS * size, CACHE_LINE // 4):
             prefetch(following[value] + column)
-        s = load(state + value * size, _STATE_ROWS, vectors)
-        s = fma(row_sum(s * removal), replacement, fma(load_column(values + value, _STATE_ROWS, 1), k, s * decay))
+        s = load(state + value * size, _ROWS, vectors) * decay
+        s = fma(load_column(values + value, _ROWS, 1), k, s)
+        s = fma(load_column(removed + value, _ROWS, 1), replacement, s)
         store(state + value * size, s)
-        store_column(outputs + value, row_sum(s * r))
+        store_row_products(outputs + value, s, r)
 
     y = load(outputs, vectors)
     y -= row_sum(y) / size

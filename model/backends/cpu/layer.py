@@ -1,0 +1,90 @@
+"""One RWKV-7 layer as stages of compiled kernels."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from rwkv7.kernels.cpu.buffers import Floats, activations
+from rwkv7.kernels.cpu.matmul import ADD, RELU_SQUARED, SIGMOID, STORE, TANH, add_precisely, multiply, rounding_buffer
+from rwkv7.kernels.cpu.norm import Sequences, norm_shift
+from rwkv7.kernels.cpu.panels import Panels
+from rwkv7.kernels.cpu.program import Stage
+from rwkv7.kernels.cpu.sparse import ActiveInputs, add_sparse
+from rwkv7.kernels.cpu.strips import Strips
+from rwkv7.kernels.cpu.wkv import WkvInputs, WkvWeights, wkv
+from rwkv7.weights.shape import ModelShape
+
+_LOW_RANK_ACTIVATIONS = (TANH, STORE, STORE, SIGMOID)  # of the decay, the rate, the value residual and the gate
+_LOW_RANK_MIXES = (3, 4, 2, 5)  # the mixes are those of r, k, v, w, a and g
+
+
+class Activations:
+    """The buffers that all layers share, each (rows, columns) or a stack of such."""
+
+    def __init__(self, shape: ModelShape, rows: int) -> None:
+        self.x = activations(rows, shape.width)
+        self.mixed = activations(6, rows, shape.width)
+        self.rounded = [rounding_buffer(rows, shape.width) for _ in "rkv"]
+        self.r, self.k, self.v, self.first_v, self.y = activations(5, rows, shape.width)
+        self.inner = activations(4, rows, max(shape.ranks))
+        self.gates = activations(4, rows, shape.width)
+        self.hidden = activations(rows, shape.hidden)
+        self.active = ActiveInputs.allocate(rows, shape.hidden)
+
+
+class TimeMix(NamedTuple):
+    norm: Floats
+    mixes: Floats
+    rkv: list[Panels]
+    down: list[Panels]  # the first halves of the four low-rank projections
+    up: list[Panels]
+    wkv: WkvWeights
+    output: Panels
+
+
+class ChannelMix(NamedTuple):
+    norm: Floats
+    mixes: Floats
+    key: Panels
+    value: Strips
+
+
+@dataclass(frozen=True)
+class CompiledLayer:
+    is_first: bool
+    time_mix: TimeMix
+    channel_mix: ChannelMix
+
+    def stages(self, act: Activations, shifts: Floats, state: NDArray[Any], sequences: Sequences) -> list[Stage]:
+        """shifts: (2, slots, width); state: (slots, heads, values, keys)."""
+        return self._mix_time(act, shifts[0], state, sequences) + self._mix_channels(act, shifts[1], sequences)
+
+    def _mix_time(self, act: Activations, shift: Floats, state: NDArray[Any], sequences: Sequences) -> list[Stage]:
+        weights = self.time_mix
+        v = act.first_v if self.is_first else act.v  # the first layer's v is mixed with itself
+        before, products = [], []
+        for index, (mix, activation) in enumerate(zip(_LOW_RANK_MIXES, _LOW_RANK_ACTIVATIONS, strict=True)):
+            before += multiply(act.mixed[mix], weights.down[index], act.inner[index], act.rounded[0], activation)[1]
+            products += multiply(act.inner[index], weights.up[index], act.gates[index], act.rounded[0])[1]
+        for index, out in enumerate((act.r, act.k, v)):
+            rounding, product = multiply(act.mixed[index], weights.rkv[index], out, act.rounded[index])
+            before += rounding
+            products += product
+        output = (act.y, weights.output, act.x, act.rounded[0])
+        return [
+            [norm_shift(act.x, weights.norm, weights.mixes, shift, sequences, act.mixed)],
+            before,
+            products,
+            [wkv(WkvInputs(act.r, act.k, v, act.first_v, *act.gates), weights.wkv, state, sequences, act.y)],
+            # In trained models, one channel of the first layer's y dwarfs the others.
+            *(add_precisely(*output) if self.is_first else multiply(*output, ADD)),
+        ]
+
+    def _mix_channels(self, act: Activations, shift: Floats, sequences: Sequences) -> list[Stage]:
+        weights = self.channel_mix
+        return [
+            [norm_shift(act.x, weights.norm, weights.mixes, shift, sequences, act.mixed)],
+            *multiply(act.mixed[0], weights.key, act.hidden, act.rounded[0], RELU_SQUARED),
+            *add_sparse(act.hidden, weights.value, act.x, act.active),
+        ]

@@ -1,0 +1,83 @@
+"""The thread pool and the cache of compiled kernels."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from rwkv7.kernels.cpu.norm import layer_norm
+from rwkv7.kernels.cpu.program import Program
+
+SCRIPT = """
+import logging, os, sys
+import numpy as np
+from rwkv7.kernels.cpu.norm import layer_norm
+from rwkv7.kernels.cpu.program import Program
+
+logging.basicConfig(level=logging.INFO)
+x, out = np.float32([[1, 3] * 16]), np.zeros((1, 32), np.float32)
+program = Program([[layer_norm(x, np.int32([0]), np.ones((2, 32), np.float32), out)]], 2)
+program.run(1)
+assert np.allclose(out, [0, 2] * 16, atol=1e-4)
+"""
+
+
+def chain(threads):
+    """Stages whose tasks each read what other tasks of the stage before wrote."""
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((41, 50, 64), np.float32)
+    norm = rng.standard_normal((2, 64), np.float32)
+    stages = [[layer_norm(values[i], np.int32(rng.permutation(50)), norm, values[i + 1])] for i in range(40)]
+    return Program(stages, threads), values
+
+
+def test_callers_share_the_pool_and_stages_keep_their_order():
+    program, expected = chain(1)
+    program.run(50)
+
+    def check(threads):
+        program, values = chain(threads)
+        for _ in range(30):
+            values[1:] = np.nan
+            program.run(50)
+            assert np.array_equal(values, expected)
+
+    with ThreadPoolExecutor(3) as callers:
+        list(callers.map(check, [2, 3, 8]))
+
+
+def start(**variables):
+    inherited = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+    environment = inherited | {name: str(value) for name, value in variables.items()}
+    return subprocess.Popen([sys.executable, "-P", "-c", SCRIPT], env=environment, stderr=subprocess.PIPE, text=True)
+
+
+def finish(process):
+    log = process.communicate()[1]
+    assert process.returncode == 0, log
+    return log
+
+
+@pytest.mark.slow
+def test_the_cache_survives_two_first_starts_at_once_and_damage(tmp_path):
+    logs = list(map(finish, [start(NUMBA_CACHE_DIR=tmp_path), start(NUMBA_CACHE_DIR=tmp_path)]))
+    assert "Compiling kernels for this CPU: 1 of 2" in "".join(logs)
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
+    assert finish(start(NUMBA_CACHE_DIR=tmp_path)) == ""
+    assert [path.stat().st_mtime_ns for path in written] == [*written.values()] != []
+    for path in written:
+        path.write_bytes(path.read_bytes()[:100])
+    assert "Cannot use the compiled kernel" in finish(start(NUMBA_CACHE_DIR=tmp_path))
+
+
+@pytest.mark.slow
+def test_without_a_writable_home_the_cache_is_a_private_temporary_folder(tmp_path):
+    variables = dict(HOME=os.devnull, XDG_CACHE_HOME=os.devnull, TMPDIR=tmp_path)
+    assert "Compiling" in finish(start(**variables))
+    assert finish(start(**variables)) == ""
+    (folder,) = tmp_path.iterdir()
+    folder.chmod(0o777)
+    assert "every start compiles" in finish(start(**variables))
