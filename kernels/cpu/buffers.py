@@ -56,6 +56,11 @@ class Arena:
         taken, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
         return taken.view(dtype).reshape(shape)
 
+    def copy(self, array: NDArray[Any]) -> NDArray[Any]:
+        kept = self.zeros(array.shape, array.dtype)
+        kept[...] = array
+        return kept
+
 
 def _huge_pages(size: int) -> NDArray[np.uint8]:
     if sys.platform != "linux":

@@ -28,7 +28,7 @@ class Sequences(NamedTuple):
 
     slots: NDArray[np.int32]
     last_rows: NDArray[np.int32]  # in a sequence's first row its last row, elsewhere negative
-    ends: NDArray[np.int32]  # in its first row, the tokens that it has read after its last
+    ends: NDArray[np.int32]  # in its last row, the tokens that it has read by then
 
 
 def layer_norm(x: Floats, rows: NDArray[np.int32], norm: Floats, out: Floats) -> Launch:

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numpy.typing import NDArray
 
 from rwkv7.kernels.cpu.arguments import Record, encode
 from rwkv7.kernels.cpu.buffers import aligned_zeros
@@ -27,8 +26,8 @@ from rwkv7.kernels.cpu.target import CACHE_LINE, IS_ARM, IS_X86
 from rwkv7.kernels.cpu.tiles import I32, call, operation
 
 ALL_ROWS = 2**31  # as a launch's `block_rows`
-SCRATCH_FLOATS = 2**17  # that a task may use as it likes
 
+_SCRATCH_FLOATS = 2**17  # that a task may use as it likes
 _TASK = Record(part=types.int64, first_row=types.int64, end_row=types.int64, scratch=Pointer(types.float32))
 _CODE, _PARTS, _BLOCK_ROWS, _STARTS_STAGE, _ARGUMENTS = range(5)  # a launch's words in the table
 _COUNTER_STRIDE = CACHE_LINE // 8
@@ -49,12 +48,10 @@ Stage = Sequence[Launch]
 
 
 class Program:
-    """Stages with their kernels compiled. It keeps their arrays alive, and is run by one caller at a time."""
+    """Stages with their kernels compiled. It keeps their arrays alive."""
 
-    def __init__(self, stages: Sequence[Stage], threads: int) -> None:
+    def __init__(self, stages: Sequence[Stage]) -> None:
         self._launches = [launch for stage in stages for launch in stage]
-        self._threads = threads
-        self._scratch = aligned_zeros((SCRATCH_FLOATS,), np.float32)
         starts = [index == 0 for stage in stages for index in range(len(stage))]
         records, words = zip(*(encode(launch.arguments) for launch in self._launches), strict=True)
         kernels = [
@@ -69,18 +66,23 @@ class Program:
         self._work = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(_WORK.signature.args))(code[_WORK])
         self._table_arguments = (self._table.ctypes.data, *self._table.shape)
 
-    def run(self, rows: int, *, alone: bool = False) -> None:
-        """Run on the first `rows` rows of the arrays. `alone` is for work too small to wake other threads for."""
-        threads = 1 if alone else self._threads
+    def run(self, rows: int, threads: int = 1) -> None:
+        """Run on the first `rows` rows of the arrays, which must have as many. Blocks until all tasks are done."""
         counters = (ctypes.c_int64 * (_COUNTER_STRIDE * (len(self._launches) + 1)))()
 
-        def work(scratch: NDArray[np.float32]) -> None:
-            arguments = (*self._table_arguments, ctypes.addressof(counters), rows, threads, scratch.ctypes.data)
+        def work() -> None:
+            arguments = (*self._table_arguments, ctypes.addressof(counters), rows, threads, _scratch.address)
             while not self._work(*arguments):
                 time.sleep(_NAP_SECONDS)
 
         _helpers.share(work, threads - 1)
-        work(self._scratch)
+        work()
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self._memory = aligned_zeros((_SCRATCH_FLOATS,), np.float32)
+        self.address = self._memory.ctypes.data
 
 
 class _Helpers:
@@ -90,11 +92,11 @@ class _Helpers:
         self.reset()
 
     def reset(self) -> None:
-        self._requests: SimpleQueue[Callable[[NDArray[np.float32]], None]] = SimpleQueue()
+        self._requests: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.Lock()
         self._started = 0
 
-    def share(self, work: Callable[[NDArray[np.float32]], None], helpers: int) -> None:
+    def share(self, work: Callable[[], None], helpers: int) -> None:
         with self._lock:
             while self._started < helpers:
                 threading.Thread(target=self._serve, name="rwkv7-cpu", daemon=True).start()
@@ -103,12 +105,11 @@ class _Helpers:
             self._requests.put(work)
 
     def _serve(self) -> None:
-        scratch = aligned_zeros((SCRATCH_FLOATS,), np.float32)
         while True:
-            self._requests.get()(scratch)
+            self._requests.get()()
 
 
-_helpers = _Helpers()
+_scratch, _helpers = _Scratch(), _Helpers()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_helpers.reset)  # a child has none of its parent's threads
 

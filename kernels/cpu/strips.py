@@ -38,10 +38,7 @@ def pack_strips(matrix: NDArray[np.float16] | Grouped, arena: Arena) -> Strips:
     def keep(level: NDArray[Any] | None) -> NDArray[np.uint8]:
         if level is None:
             return np.zeros((1, 1, 1, 0), np.uint8)
-        lanes = outputs_last(level, STRIP)
-        kept = arena.zeros(lanes.shape, lanes.dtype)
-        kept[:] = lanes
-        return kept.view(np.uint8)
+        return arena.copy(outputs_last(level, STRIP)).view(np.uint8)
 
     outputs, inputs = matrix.shape
     slices = [slice(first, first + STRIP) for first in range(0, outputs, STRIP)]

@@ -86,7 +86,7 @@ def _wkv(task, args):
             _step(task, args, row, state, following)
         if args.is_float16:
             for value in range(size):
-                phase = args.ends[first] * _PER_TOKEN + (task.part * size + value) * _PER_ROW
+                phase = args.ends[end - 1] * _PER_TOKEN + (task.part * size + value) * _PER_ROW
                 dither = (arange(args.vectors) * _PER_COLUMN + phase) >> 19
                 store(stored + value * size, _cut_to_float16(load(state + value * size, args.vectors), dither))
         first = end

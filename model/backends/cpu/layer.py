@@ -13,6 +13,8 @@ from rwkv7.kernels.cpu.program import Stage
 from rwkv7.kernels.cpu.sparse import ActiveInputs, add_sparse
 from rwkv7.kernels.cpu.strips import Strips
 from rwkv7.kernels.cpu.wkv import WkvInputs, WkvWeights, wkv
+from rwkv7.model.layers.rwkv7 import Rwkv7State
+from rwkv7.model.state import StatePool
 from rwkv7.weights.shape import ModelShape
 
 _LOW_RANK_ACTIVATIONS = (TANH, STORE, STORE, SIGMOID)  # of the decay, the rate, the value residual and the gate
@@ -31,6 +33,11 @@ class Activations:
         self.gates = activations(4, rows, shape.width)
         self.hidden = activations(rows, shape.hidden)
         self.active = ActiveInputs.allocate(rows, shape.hidden)
+
+    @property
+    def nbytes(self) -> int:
+        groups = [value if isinstance(value, list | tuple) else [value] for value in vars(self).values()]
+        return sum(array.nbytes for group in groups for array in group)
 
 
 class TimeMix(NamedTuple):
@@ -52,17 +59,22 @@ class ChannelMix(NamedTuple):
 
 @dataclass(frozen=True)
 class CompiledLayer:
-    is_first: bool
+    """The equations of `model/layers/rwkv7.py`, in the order and the stages in which a CPU runs them."""
+
+    index: int
     time_mix: TimeMix
     channel_mix: ChannelMix
 
-    def stages(self, act: Activations, shifts: Floats, state: NDArray[Any], sequences: Sequences) -> list[Stage]:
-        """shifts: (2, slots, width); state: (slots, heads, values, keys)."""
-        return self._mix_time(act, shifts[0], state, sequences) + self._mix_channels(act, shifts[1], sequences)
+    def state(self, pool: StatePool) -> Rwkv7State:
+        return Rwkv7State.of(pool, self.index)
+
+    def stages(self, act: Activations, pool: StatePool, sequences: Sequences) -> list[Stage]:
+        time_shift, state, channel_shift = (tensor.numpy() for tensor in self.state(pool))
+        return self._mix_time(act, time_shift, state, sequences) + self._mix_channels(act, channel_shift, sequences)
 
     def _mix_time(self, act: Activations, shift: Floats, state: NDArray[Any], sequences: Sequences) -> list[Stage]:
-        weights = self.time_mix
-        v = act.first_v if self.is_first else act.v  # the first layer's v is mixed with itself
+        weights, is_first = self.time_mix, self.index == 0
+        v = act.first_v if is_first else act.v  # the first layer's v is mixed with itself
         before, products = [], []
         for index, (mix, activation) in enumerate(zip(_LOW_RANK_MIXES, _LOW_RANK_ACTIVATIONS, strict=True)):
             before += multiply(act.mixed[mix], weights.down[index], act.inner[index], act.rounded[0], activation)[1]
@@ -78,7 +90,7 @@ class CompiledLayer:
             products,
             [wkv(WkvInputs(act.r, act.k, v, act.first_v, *act.gates), weights.wkv, state, sequences, act.y)],
             # In trained models, one channel of the first layer's y dwarfs the others.
-            *(add_precisely(*output) if self.is_first else multiply(*output, ADD)),
+            *(add_precisely(*output) if is_first else multiply(*output, ADD)),
         ]
 
     def _mix_channels(self, act: Activations, shift: Floats, sequences: Sequences) -> list[Stage]:

@@ -43,7 +43,7 @@ def product(kind, x, matrix, start=None, action=matmul.STORE, threads=2):
         stages = matmul.add_precisely(inputs, pack_panels(matrix, Arena()), out, matmul.rounding_buffer(rows, size))
     else:
         stages = matmul.multiply(inputs, pack_panels(matrix, Arena()), out, matmul.rounding_buffer(rows, size), action)
-    Program(stages, threads).run(rows)
+    Program(stages).run(rows, threads)
     assert np.isnan(out[-1]).all()
     return out[:-1, :outputs]
 

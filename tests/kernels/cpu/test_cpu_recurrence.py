@@ -35,7 +35,7 @@ def sigmoid(x):
 def test_layer_norm_takes_the_given_rows(normal):
     x, norm, out = normal(9, 96) / 100 + 1, normal(2, 96), normal(6, 96)
     rows = np.int32([8, 0, 3, 3, 5, 1])
-    Program([[layer_norm(x, rows, norm, out)]], 2).run(6)
+    Program([[layer_norm(x, rows, norm, out)]]).run(6, 2)
     np.testing.assert_allclose(out, standardized(np.float64(x[rows]), 1e-5) * norm[0] + norm[1], atol=1e-4)
 
 
@@ -46,7 +46,7 @@ def test_norm_shift(normal):
         u = standardized(np.float64(x[row]), 1e-5) * norm[0] + norm[1]
         expected[:, row] = u + (expected_state[slot] - u) * mixes
         expected_state[slot] = u
-    Program([[norm_shift(x, norm, mixes, state, tables(SLOTS, LENGTHS), out)]], 2).run(ROWS)
+    Program([[norm_shift(x, norm, mixes, state, tables(SLOTS, LENGTHS), out)]]).run(ROWS, 2)
     np.testing.assert_allclose(out, expected, atol=1e-5)
     np.testing.assert_allclose(state, expected_state, atol=1e-5)
     assert np.array_equal(state[IDLE], expected_state[IDLE])
@@ -54,7 +54,7 @@ def test_norm_shift(normal):
 
 def run_wkv(inputs, weights, state, sequences, threads=2):
     out = np.full_like(inputs[0], np.nan)
-    Program([[wkv(WkvInputs(*inputs), WkvWeights(*weights), state, sequences, out)]], threads).run(len(out))
+    Program([[wkv(WkvInputs(*inputs), WkvWeights(*weights), state, sequences, out)]]).run(len(out), threads)
     return out
 
 

@@ -12,37 +12,37 @@ from rwkv7.kernels.cpu.norm import layer_norm
 from rwkv7.kernels.cpu.program import Program
 
 SCRIPT = """
-import logging, os, sys
+import logging
 import numpy as np
 from rwkv7.kernels.cpu.norm import layer_norm
 from rwkv7.kernels.cpu.program import Program
 
 logging.basicConfig(level=logging.INFO)
 x, out = np.float32([[1, 3] * 16]), np.zeros((1, 32), np.float32)
-program = Program([[layer_norm(x, np.int32([0]), np.ones((2, 32), np.float32), out)]], 2)
-program.run(1)
+program = Program([[layer_norm(x, np.int32([0]), np.ones((2, 32), np.float32), out)]])
+program.run(1, 2)
 assert np.allclose(out, [0, 2] * 16, atol=1e-4)
 """
 
 
-def chain(threads):
+def chain():
     """Stages whose tasks each read what other tasks of the stage before wrote."""
     rng = np.random.default_rng(0)
     values = rng.standard_normal((41, 50, 64), np.float32)
     norm = rng.standard_normal((2, 64), np.float32)
     stages = [[layer_norm(values[i], np.int32(rng.permutation(50)), norm, values[i + 1])] for i in range(40)]
-    return Program(stages, threads), values
+    return Program(stages), values
 
 
 def test_callers_share_the_pool_and_stages_keep_their_order():
-    program, expected = chain(1)
+    program, expected = chain()
     program.run(50)
 
     def check(threads):
-        program, values = chain(threads)
+        program, values = chain()
         for _ in range(30):
             values[1:] = np.nan
-            program.run(50)
+            program.run(50, threads)
             assert np.array_equal(values, expected)
 
     with ThreadPoolExecutor(3) as callers:

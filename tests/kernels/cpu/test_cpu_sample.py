@@ -19,7 +19,7 @@ def choose(logits, state, slots=None):
     padded = np.full((len(logits), 48), np.nan, np.float32)
     padded[:, : logits.shape[1]] = logits
     slots, out = np.int32(slots or range(len(logits))), np.full(len(logits), -9, np.int32)
-    Program([[sample(padded, logits.shape[1], slots, state, out)]], 2).run(len(logits))
+    Program([[sample(padded, logits.shape[1], slots, state, out)]]).run(len(logits), 2)
     return out
 
 

@@ -1,0 +1,1 @@
+"""The backend for CPUs, on the compiled kernels of `kernels/cpu`."""

@@ -1,0 +1,154 @@
+"""The CPU backend: all layers are one program of compiled kernels, and the head and the sampler one each."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rwkv7.kernels.batch import Batch, Capacity
+from rwkv7.kernels.copy_slots import copy_slots_reference
+from rwkv7.kernels.cpu import sample as sampler
+from rwkv7.kernels.cpu.buffers import Arena, activations
+from rwkv7.kernels.cpu.matmul import multiply, rounding_buffer
+from rwkv7.kernels.cpu.norm import WIDTH_MULTIPLE, Sequences, layer_norm
+from rwkv7.kernels.cpu.panels import Panels
+from rwkv7.kernels.cpu.program import Program, Stage
+from rwkv7.kernels.cpu.target import TARGET
+from rwkv7.kernels.cpu.wkv import HEAD_SIZES
+from rwkv7.kernels.sample import SamplerState
+from rwkv7.model.backends.base import Backend, Size, Workspace
+from rwkv7.model.backends.cpu.cores import torch_on_this_thread_only, usable_cores
+from rwkv7.model.backends.cpu.layer import Activations, CompiledLayer
+from rwkv7.model.backends.cpu.loading import Packer
+from rwkv7.model.formats.base import Linear
+from rwkv7.model.layers.base import Layer
+from rwkv7.model.network import Network
+from rwkv7.model.reader import WeightReader
+from rwkv7.model.state import StatePool
+from rwkv7.weights.shape import ModelShape
+
+_PRODUCTS_PER_THREAD = 2**22  # of a weight and an input. Fewer take less time than waking a thread does.
+
+
+class _BoundProgram:
+    """A program on a caller's tensors. It is built again only if they move, which an engine's never do."""
+
+    def __init__(self) -> None:
+        self._built: tuple[object, Program] | None = None
+
+    def on(self, stages: Callable[..., Sequence[Stage]], *arguments: Tensor | int) -> Program:
+        key = [(each.data_ptr(), each.stride()) if isinstance(each, Tensor) else each for each in arguments]
+        built = self._built
+        if built is None or built[0] != key:
+            arrays = [_whole_rows(each) if isinstance(each, Tensor) else each for each in arguments]
+            self._built = built = key, Program(stages(*arrays))
+        return built[1]
+
+
+def _whole_rows(tensor: Tensor) -> NDArray[Any]:
+    """Return the tensor's memory, with the padding that follows each row."""
+    return tensor.as_strided((len(tensor), *tensor.stride()[:-1]), tensor.stride()).numpy()
+
+
+@dataclass(frozen=True)
+class CpuBackend(Backend):
+    threads: int = field(default_factory=usable_cores)
+    _arena: Arena = field(default_factory=Arena, compare=False, repr=False)
+    _sampling: _BoundProgram = field(default_factory=_BoundProgram, compare=False, repr=False)
+
+    name = TARGET.name
+    activation_dtype = torch.float32
+    copy_slots = staticmethod(copy_slots_reference)
+
+    @staticmethod
+    def missing_in(shape: ModelShape) -> str | None:
+        """Return what the kernels need of a model and this one lacks."""
+        if shape.width % WIDTH_MULTIPLE:
+            return f"a width that is a multiple of {WIDTH_MULTIPLE}"
+        if shape.head_size not in HEAD_SIZES:
+            return f"a head size among {HEAD_SIZES}"
+        return None
+
+    def serving(self) -> contextlib.AbstractContextManager[object]:
+        return torch_on_this_thread_only()
+
+    def threads_for(self, products: int) -> int:
+        return min(products // _PRODUCTS_PER_THREAD + 1, self.threads)
+
+    def load_layer(self, reader: WeightReader, index: int) -> Layer:
+        return cast(Layer, Packer(reader, self._arena).layer(index))
+
+    def load_head(self, reader: WeightReader) -> Linear:
+        return _Head(Packer(reader, self._arena).panels("head.weight"), self)
+
+    def workspace(self, network: Network, pool: StatePool, capacity: Capacity) -> Workspace:
+        return _Workspace(self, network, pool, capacity.rows)
+
+    def workspace_bytes(self, shape: ModelShape, rows: int) -> int:
+        return Activations(shape, rows).nbytes  # zeros take no memory until they are written
+
+    def largest_batch(self) -> tuple[int, int]:
+        return 32, 512
+
+    def capture(self, run: Callable[[Size], None], sizes: Sequence[Size]) -> Callable[[Size], None]:
+        if sizes:
+            run(sizes[0])  # which compiles it for all sizes
+        return run
+
+    def sample(self, logits: Tensor, vocab: int, slots: Tensor, state: SamplerState, out: Tensor) -> None:
+        program = self._sampling.on(_sampling_stages, logits, vocab, slots, out, *state)
+        program.run(len(logits), min(len(logits), self.threads_for(100 * len(logits) * vocab)))
+
+
+def _sampling_stages(logits: Any, vocab: int, slots: Any, out: Any, *state: Any) -> list[Stage]:
+    return [[sampler.sample(logits, vocab, slots, sampler.SamplerState(*state), out)]]
+
+
+class _Head(NamedTuple):
+    panels: Panels
+    backend: CpuBackend
+
+    def multiply(self, x: Tensor) -> Tensor:
+        (outputs, inputs), rows = self.panels.shape, len(x)
+        out = activations(rows, outputs)
+        program = Program(multiply(x.contiguous().numpy(), self.panels, out, rounding_buffer(rows, inputs)))
+        program.run(rows, self.backend.threads_for(rows * outputs * inputs))
+        return torch.from_numpy(out[:, :outputs])
+
+
+class _Workspace:
+    def __init__(self, backend: CpuBackend, network: Network, pool: StatePool, rows: int) -> None:
+        shape = network.shape
+        self._backend, self._network, self._sampled = backend, network, pool.sampled.numpy()
+        self._head_weights = shape.vocab * shape.width
+        self._layer_weights = shape.parameters - 2 * self._head_weights
+        self._act, self._sequences = Activations(shape, rows), Sequences(*np.zeros((3, rows), np.int32))
+        self.x = torch.from_numpy(self._act.x[:, : shape.width])
+        layers = cast(Sequence[CompiledLayer], network.layers)
+        self._body = Program([stage for layer in layers for stage in layer.stages(self._act, pool, self._sequences)])
+        self._head = _BoundProgram()
+
+    def forward(self, batch: Batch) -> None:
+        tokens, slots, rows = batch.tokens.numpy(), batch.slots.numpy(), len(batch.tokens)
+        self._sequences.slots[:rows] = slots
+        self._sequences.last_rows[:rows] = batch.last_rows.numpy()
+        if self._backend.state_dtype == torch.float16:
+            self._sequences.ends[: len(batch.decode_ends)] = batch.decode_ends.numpy()
+            self._sequences.ends[(batch.chunk_rows + batch.chunk_sizes - 1).numpy()] = batch.chunk_ends.numpy()
+        resolved = torch.from_numpy(np.where(tokens < 0, self._sampled[slots], tokens))
+        self.x[:rows] = self._network.embedding.rows(resolved).dequantize()
+        self._body.run(rows, self._backend.threads_for(rows * self._layer_weights))
+
+    def predict(self, rows: Tensor, logits: Tensor) -> None:
+        program = self._head.on(self._head_stages, rows, logits)
+        program.run(len(rows), self._backend.threads_for(len(rows) * self._head_weights))
+
+    def _head_stages(self, rows: Any, logits: Any) -> list[Stage]:
+        act, head = self._act, cast(_Head, self._network.head)
+        norm = torch.stack(tuple(self._network.final_norm)).numpy()
+        return [[layer_norm(act.x, rows, norm, act.y)], *multiply(act.y, head.panels, logits, act.rounded[0])]

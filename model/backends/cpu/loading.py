@@ -1,0 +1,62 @@
+"""From a checkpoint's tensors to the layouts of the compiled kernels."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rwkv7.kernels.cpu.buffers import Arena, Floats
+from rwkv7.kernels.cpu.panels import Panels, pack_panels
+from rwkv7.kernels.cpu.strips import pack_strips
+from rwkv7.kernels.cpu.wkv import WkvWeights
+from rwkv7.model.backends.cpu.layer import ChannelMix, CompiledLayer, TimeMix
+from rwkv7.model.formats.base import Matrix
+from rwkv7.model.formats.dense import DenseMatrix
+from rwkv7.model.formats.eight_bit import EightBitMatrix
+from rwkv7.model.reader import WeightReader
+from rwkv7.weights.grouped import Grouped, GroupValues, pack_codes
+
+_WKV_VECTORS = ("w0", "a0", "v0", "k_k", "k_a", "r_k", "ln_x.weight", "ln_x.bias")
+
+
+class Packer:
+    def __init__(self, reader: WeightReader, arena: Arena) -> None:
+        self._reader, self._arena = reader, arena
+
+    def layer(self, index: int) -> CompiledLayer:
+        block, att, ffn = f"blocks.{index}", f"blocks.{index}.att", f"blocks.{index}.ffn"
+        time_mix = TimeMix(
+            norm=self._vectors([f"{block}.ln1.weight", f"{block}.ln1.bias"]),
+            mixes=self._vectors(f"{att}.x_{name}" for name in "rkvwag"),
+            down=[self._low_rank(f"{att}.{name}1") for name in "wavg"],
+            up=[self._low_rank(f"{att}.{name}2") for name in "wavg"],
+            rkv=[self.panels(f"{att}.{name}.weight") for name in ("receptance", "key", "value")],
+            wkv=WkvWeights(*self._vectors(f"{att}.{name}" for name in _WKV_VECTORS)),
+            output=self.panels(f"{att}.output.weight"),
+        )
+        channel_mix = ChannelMix(
+            norm=self._vectors([f"{block}.ln2.weight", f"{block}.ln2.bias"]),
+            mixes=self._vectors([f"{ffn}.x_k"]),
+            key=self.panels(f"{ffn}.key.weight"),
+            value=pack_strips(_as_arrays(self._reader.matrix(f"{ffn}.value.weight")), self._arena),
+        )
+        return CompiledLayer(index, time_mix, channel_mix)
+
+    def panels(self, name: str) -> Panels:
+        return pack_panels(_as_arrays(self._reader.matrix(name)), self._arena)
+
+    def _low_rank(self, name: str) -> Panels:
+        return pack_panels(self._reader.tensor(name).numpy().T, self._arena)
+
+    def _vectors(self, names: Iterable[str]) -> Floats:
+        return self._arena.copy(np.stack([self._reader.vector(name).numpy().ravel() for name in names]))
+
+
+def _as_arrays(matrix: Matrix) -> NDArray[np.float16] | Grouped:
+    if isinstance(matrix, DenseMatrix):
+        return matrix.stored.numpy()
+    if isinstance(matrix, EightBitMatrix):  # as one group for each output
+        codes, scales = matrix.stored
+        return Grouped(pack_codes(codes.view(torch.uint8).numpy() ^ 128, 8), GroupValues(scales.numpy()))
+    raise TypeError(f"the CPU kernels cannot read a {type(matrix).__name__}")
