@@ -12,7 +12,7 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -36,25 +36,26 @@ class Function(NamedTuple):
     source: Callable[..., Any]
     signature: Any  # Numba's
 
+    @property
+    def name(self) -> str:
+        return self.source.__name__.strip("_")
+
 
 _compiled: dict[Function, Any] = {}
 _lock = threading.Lock()
 
 
-def addresses(functions: Iterable[Function]) -> dict[Function, int]:
-    """Return where each function's machine code is. Blocks while it is loaded or compiled."""
-    wanted = dict.fromkeys(functions)
+def address(function: Function) -> int:
+    """Return where the function's machine code is. Blocks while it is loaded or compiled."""
     with _lock:
-        folders = {function: _folder(function) for function in wanted if function not in _compiled}
-        uncached = [function for function, folder in folders.items() if not (folder and any(folder.glob("*/*.nbc")))]
-        for function, folder in folders.items():
-            if function in uncached:
-                log.info("Compiling kernels for this CPU: %d of %d", uncached.index(function) + 1, len(uncached))
-            _compiled[function] = _load_or_compile(function, folder)
-    return {function: _compiled[function].address for function in wanted}
+        if function not in _compiled:
+            _compiled[function] = _load_or_compile(function, _folder(function))
+        return int(_compiled[function].address)
 
 
 def _load_or_compile(function: Function, folder: Path | None) -> Any:
+    if not (folder and any(folder.glob("*/*.nbc"))):
+        log.info("Compiling kernel %d for this CPU: %s", len(_compiled) + 1, function.name)
     if folder:
         users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
@@ -69,9 +70,8 @@ def _load_or_compile(function: Function, folder: Path | None) -> Any:
 
 def _folder(function: Function) -> Path | None:
     root = _cache_root()
-    name = f"{function.source.__module__}.{function.source.__name__}"
-    key = hashlib.sha256(f"{_environment()} {name} {function.signature}".encode())
-    return root / f"{function.source.__name__.strip('_')}-{key.hexdigest()[:20]}" if root else None
+    key = hashlib.sha256(f"{_environment()} {function.source.__module__} {function.signature}".encode())
+    return root / f"{function.name}-{key.hexdigest()[:20]}" if root else None
 
 
 @cache

@@ -54,6 +54,10 @@ class Encoding(NamedTuple):
         return cls(bits, group, matrix.minimums is not None, *sizes)
 
     @property
+    def is_float16(self) -> bool:
+        return self.bits == 16
+
+    @property
     def zero(self) -> int:
         """What is subtracted from a code before it is scaled."""
         return 0 if self.has_minimums else 1 << self.bits - 1

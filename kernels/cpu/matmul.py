@@ -55,7 +55,9 @@ def multiply(
     inputs: Floats, matrix: Panels, out: Floats, rounded: NDArray[np.int32], action: int = STORE
 ) -> tuple[Stage, Stage]:
     """Return two stages: the rounding, which is empty for float16 weights, and the product."""
-    return _multiply(inputs, matrix, out, rounded, action, leaves_remainder=False)
+    if matrix.encoding.is_float16:
+        return [], [multiply_floats(inputs, matrix, out, action)]
+    return [_rounding(inputs, matrix, rounded, leaves_error=False)], [_multiply_codes(rounded, matrix, out, action)]
 
 
 def add_precisely(inputs: Floats, matrix: Panels, out: Floats, rounded: NDArray[np.int32]) -> list[Stage]:
@@ -63,32 +65,41 @@ def add_precisely(inputs: Floats, matrix: Panels, out: Floats, rounded: NDArray[
 
     The rounding leaves its error in `inputs`, and a second pass multiplies that, which gives them about 15 bits.
     """
-    stages = _multiply(inputs, matrix, out, rounded, ADD, leaves_remainder=True)
-    return [*stages] if matrix.encoding.bits == 16 else [*stages, *stages]
+    if matrix.encoding.is_float16:
+        return [[multiply_floats(inputs, matrix, out, ADD)]]
+    return [[_rounding(inputs, matrix, rounded, leaves_error=True)], [_multiply_codes(rounded, matrix, out, ADD)]] * 2
 
 
-def _multiply(
-    inputs: Floats, matrix: Panels, out: Floats, rounded: NDArray[np.int32], action: int, *, leaves_remainder: bool
-) -> tuple[Stage, Stage]:
-    encoding, panels, size = matrix.encoding, len(matrix.data), matrix.shape[1]
+def multiply_floats(inputs: Floats, matrix: Panels, out: Floats, action: int = STORE) -> Launch:
+    """Multiply by float16 weights."""
+    panels, size = len(matrix.data), matrix.shape[1]
     check_room(inputs, size)
     check_room(out, panels * PANEL)
-    shared = dict(weights=matrix.data, out=out, action=action)
-    if encoding.bits == 16:
-        return [], [Launch(_float_product, panels, _BLOCK_ROWS, dict(shared, inputs=inputs, size=size))]
-
-    check_room(rounded, size // encoding.group * (_CODES + encoding.group // 4))
-    rounding = dict(
-        inputs=inputs,
-        rounded=rounded,
-        groups=size // encoding.group,
-        vectors=Constant(encoding.group // LANES),
-        code_offset=128 * takes_signed_codes(encoding.bits) - encoding.zero,
-        leaves_remainder=leaves_remainder,
+    return Launch(
+        _float_product, panels, _BLOCK_ROWS, inputs=inputs, weights=matrix.data, size=size, out=out, action=action
     )
-    runs = size // RUN // matrix.blocks
-    product = dict(shared, inputs=rounded, blocks=matrix.blocks, runs=runs, encoding=Constant(encoding))
-    return [Launch(_round, 1, 4, rounding)], [Launch(_code_product, panels, _BLOCK_ROWS, product)]
+
+
+def _multiply_codes(rounded: NDArray[np.int32], matrix: Panels, out: Floats, action: int) -> Launch:
+    panels = len(matrix.data)
+    check_room(out, panels * PANEL)
+    return Launch(
+        _code_product, panels, _BLOCK_ROWS,
+        inputs=rounded, weights=matrix.data, out=out, action=action,
+        blocks=matrix.blocks, runs=matrix.shape[1] // RUN // matrix.blocks, encoding=Constant(matrix.encoding),
+    )  # fmt: skip
+
+
+def _rounding(inputs: Floats, matrix: Panels, rounded: NDArray[np.int32], *, leaves_error: bool) -> Launch:
+    encoding, size = matrix.encoding, matrix.shape[1]
+    check_room(inputs, size)
+    check_room(rounded, size // encoding.group * (_CODES + encoding.group // 4))
+    code_offset = 128 * takes_signed_codes(encoding.bits) - encoding.zero  # from a stored code to the one meant
+    return Launch(
+        _round, 1, 4,
+        inputs=inputs, rounded=rounded, code_offset=code_offset, leaves_error=leaves_error,
+        groups=size // encoding.group, vectors=Constant(encoding.group // LANES),
+    )  # fmt: skip
 
 
 def _round(task, args):
@@ -106,7 +117,7 @@ def _round(task, args):
             as_float32(record)[_SUM] = scalar(to_float(total) * scale)
             record[_START] = scalar(total) * args.code_offset
             store(as_int8(record + _CODES), codes)
-            if args.leaves_remainder:
+            if args.leaves_error:
                 store(source, x - to_float(codes) * scale)
 
 

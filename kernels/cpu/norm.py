@@ -34,14 +34,16 @@ class Sequences(NamedTuple):
 def layer_norm(x: Floats, rows: NDArray[np.int32], norm: Floats, out: Floats) -> Launch:
     """out[i] = LN(x[rows[i]]), where `norm` is (2, width): the weight and the bias."""
     width = _checked_width(norm, x, out)
-    return Launch(_layer_norm, 1, _BLOCK_ROWS, dict(x=x, rows=rows, norm=norm, width=width, out=out))
+    return Launch(_layer_norm, 1, _BLOCK_ROWS, x=x, rows=rows, norm=norm, width=width, out=out)
 
 
 def norm_shift(x: Floats, norm: Floats, mixes: Floats, state: Floats, sequences: Sequences, out: Floats) -> Launch:
     """mixes: (mixes, width); state: (slots, width); out: (mixes, rows, width)."""
     width = _checked_width(norm, x, mixes, state, out)
-    arguments = dict(sequences._asdict(), x=x, norm=norm, mixes=mixes, count=len(mixes), width=width, state=state)
-    return Launch(_norm_shift, 1, _BLOCK_ROWS, dict(arguments, out=out))
+    return Launch(
+        _norm_shift, 1, _BLOCK_ROWS,
+        x=x, norm=norm, mixes=mixes, count=len(mixes), width=width, state=state, out=out, **sequences._asdict(),
+    )  # fmt: skip
 
 
 def _checked_width(norm: Floats, *arrays: Floats) -> int:

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -20,7 +20,7 @@ from numba import types
 
 from rwkv7.kernels.cpu.arguments import Record, encode
 from rwkv7.kernels.cpu.buffers import aligned_zeros
-from rwkv7.kernels.cpu.compiler import Function, addresses
+from rwkv7.kernels.cpu.compiler import Function, address
 from rwkv7.kernels.cpu.pointers import Pointer
 from rwkv7.kernels.cpu.target import CACHE_LINE, IS_ARM, IS_X86
 from rwkv7.kernels.cpu.tiles import I32, call, operation
@@ -35,13 +35,14 @@ _SPINS = 4096  # about a tenth of a millisecond
 _NAP_SECONDS = 20e-6
 
 
-class Launch(NamedTuple):
-    """A call of `kernel(task, args)` for each part and each block of rows."""
+class Launch:
+    """A call of `kernel(task, args)` for each part and each block of rows. `arguments.py` says what `args` can hold."""
 
-    kernel: Callable[..., None]
-    parts: int
-    block_rows: int
-    arguments: dict[str, Any]
+    def __init__(self, kernel: Callable[..., None], parts: int, block_rows: int, /, **arguments: Any) -> None:
+        self.parts, self.block_rows = parts, block_rows
+        record, self.words = encode(arguments)
+        self.function = Function(kernel, types.void(_TASK, record))
+        self._arguments = arguments  # the words hold only the arrays' addresses
 
 
 Stage = Sequence[Launch]
@@ -53,17 +54,12 @@ class Program:
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._launches = [launch for stage in stages for launch in stage]
         starts = [index == 0 for stage in stages for index in range(len(stage))]
-        records, words = zip(*(encode(launch.arguments) for launch in self._launches), strict=True)
-        kernels = [
-            Function(launch.kernel, types.void(_TASK, record))
-            for launch, record in zip(self._launches, records, strict=True)
-        ]
-        code = addresses([*kernels, _WORK])
-        self._table = np.zeros((len(kernels), _ARGUMENTS + max(map(len, words))), np.int64)
+        most_words = max(len(launch.words) for launch in self._launches)
+        self._table = np.zeros((len(self._launches), _ARGUMENTS + most_words), np.int64)
         for index, launch in enumerate(self._launches):
-            entry = [code[kernels[index]], launch.parts, launch.block_rows, starts[index], *words[index]]
+            entry = [address(launch.function), launch.parts, launch.block_rows, starts[index], *launch.words]
             self._table[index, : len(entry)] = entry
-        self._work = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(_WORK.signature.args))(code[_WORK])
+        self._work = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(_WORK.signature.args))(address(_WORK))
         self._table_arguments = (self._table.ctypes.data, *self._table.shape)
 
     def run(self, rows: int, threads: int = 1) -> None:
@@ -114,7 +110,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_helpers.reset)  # a child has none of its parent's threads
 
 
-def _work(table, launches, launch_words, counters, rows, threads, scratch):
+def _run_tasks(table, launches, launch_words, counters, rows, threads, scratch):
     """Claim and run tasks. Return 1 once all are done, or 0 after a long wait; the next call then takes over."""
     done = counters + launches * _COUNTER_STRIDE
     earlier_tasks = 0
@@ -152,11 +148,11 @@ def _work(table, launches, launch_words, counters, rows, threads, scratch):
 
 
 _WORDS, _INT = Pointer(types.int64), types.int64
-_WORK = Function(_work, _INT(_WORDS, _INT, _INT, _WORDS, _INT, _INT, _INT))
+_WORK = Function(_run_tasks, _INT(_WORDS, _INT, _INT, _WORDS, _INT, _INT, _INT))
 
 
 @operation
-def _call_kernel(_, address, task, arguments):
+def _call_kernel(_, code, task, arguments):
     def codegen(context, builder, signature, operands):
         words = operands[2].type
         with builder.goto_entry_block():
@@ -165,7 +161,7 @@ def _call_kernel(_, address, task, arguments):
         kernel = builder.inttoptr(operands[0], ir.FunctionType(ir.VoidType(), [words, words]).as_pointer())
         builder.call(kernel, [builder.bitcast(task_words, words), operands[2]])
 
-    return types.void(address, types.UniTuple(types.int64, len(_TASK.fields)), arguments), codegen
+    return types.void(code, types.UniTuple(types.int64, len(_TASK.fields)), arguments), codegen
 
 
 @operation

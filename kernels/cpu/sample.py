@@ -41,7 +41,7 @@ def sample(logits: Floats, vocab: int, slots: NDArray[np.int32], state: SamplerS
     """Choose among the first `vocab` columns of `logits`, which are overwritten. Rows of slot −1 are skipped."""
     for array in (logits, state.counts, state.biases):
         check_room(array, round_up(vocab, LANES))
-    return Launch(_sample, 1, 1, dict(state._asdict(), logits=logits, vocab=vocab, slots=slots, out=out))
+    return Launch(_sample, 1, 1, logits=logits, vocab=vocab, slots=slots, out=out, **state._asdict())
 
 
 def _sample(task, args):

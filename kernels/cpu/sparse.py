@@ -50,17 +50,13 @@ def add_sparse(inputs: Floats, matrix: Strips, out: Floats, active: ActiveInputs
     check_room(inputs, spans * _SPAN)
     check_room(active.indices, size + _AHEAD)
     check_room(out, strips * STRIP)
-    lists = dict(active._asdict(), inputs=inputs, size=size, spans=spans)
-    product = dict(
-        lists,
-        codes=matrix.codes,
-        bases=matrix.bases,
-        factors=matrix.factors,
-        block_size=size // matrix.bases.shape[1],
-        encoding=Constant(matrix.encoding),
-        out=out,
-    )
-    return [Launch(_list_active, 1, 4, lists)], [Launch(_sparse_product, strips, _BLOCK_ROWS, product)]
+    lists = active._asdict() | {"inputs": inputs, "size": size, "spans": spans}
+    product = Launch(
+        _sparse_product, strips, _BLOCK_ROWS,
+        codes=matrix.codes, bases=matrix.bases, factors=matrix.factors, out=out, **lists,
+        block_size=size // matrix.bases.shape[1], encoding=Constant(matrix.encoding),
+    )  # fmt: skip
+    return [Launch(_list_active, 1, 4, **lists)], [product]
 
 
 def _list_active(task, args):

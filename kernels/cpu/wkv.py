@@ -64,9 +64,11 @@ def wkv(inputs: WkvInputs, weights: WkvWeights, state: NDArray[Any], sequences: 
         raise ValueError(f"the head size must be one of {HEAD_SIZES}, not {size}")
     for array in (*inputs, *weights, out):
         check_room(array, heads * size)
-    arguments = inputs._asdict() | weights._asdict() | sequences._asdict()
-    constants = dict(vectors=Constant(size // LANES), is_float16=Constant(state.dtype == np.float16))
-    return Launch(_wkv, heads, ALL_ROWS, dict(arguments, state=state, out=out, **constants))
+    return Launch(
+        _wkv, heads, ALL_ROWS,
+        **inputs._asdict(), **weights._asdict(), **sequences._asdict(), state=state, out=out,
+        vectors=Constant(size // LANES), is_float16=Constant(state.dtype == np.float16),
+    )  # fmt: skip
 
 
 def _wkv(task, args):

@@ -9,7 +9,6 @@ from rwkv7.kernels.requirements import missing_requirement
 from rwkv7.kernels.wkv.common import HEAD_SIZE
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.backends.reference import ReferenceBackend
-from rwkv7.model.backends.tiled.backend import TiledBackend
 from rwkv7.model.backends.triton.backend import TritonBackend
 from rwkv7.model.formats.base import Format
 from rwkv7.model.formats.grouped import GroupedFormat
@@ -29,7 +28,7 @@ def choose_backend(
     precision = f"{format.name} weights, {str(state_dtype).removeprefix('torch.')} state"
 
     if device.type == "cpu":
-        backend_type = TiledBackend if TiledBackend.suits(format) else ReferenceBackend
+        backend_type = _cpu_backend_type(shape, format)
         log.info("Running on the CPU with %s kernels (%s)", backend_type.name, precision)
         return backend_type(device, format, state_dtype)
     if missing := missing_requirement(device) or _missing_in_model(shape, format):
@@ -37,6 +36,21 @@ def choose_backend(
         return ReferenceBackend(device, format, state_dtype)
     log.info("Running on %s with Triton kernels (%s)", torch.cuda.get_device_name(device), precision)
     return TritonBackend(device, format, state_dtype, Gpu.of(device))
+
+
+def _cpu_backend_type(shape: ModelShape, format: Format) -> type[Backend]:
+    if format.dense_dtype == torch.float32:
+        return ReferenceBackend
+    try:
+        from rwkv7.model.backends.cpu.backend import CpuBackend
+    except ImportError as error:  # Numba is missing, or refuses this version of NumPy
+        missing: str | None = f"Numba ({error})"
+    else:
+        missing = CpuBackend.missing_in(shape)
+        if not missing:
+            return CpuBackend
+    log.warning("The slow PyTorch kernels will run, because the compiled ones need %s.", missing)
+    return ReferenceBackend
 
 
 def _missing_in_model(shape: ModelShape, format: Format) -> str | None:

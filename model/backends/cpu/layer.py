@@ -6,19 +6,28 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from rwkv7.kernels.cpu.buffers import Floats, activations
-from rwkv7.kernels.cpu.matmul import ADD, RELU_SQUARED, SIGMOID, STORE, TANH, add_precisely, multiply, rounding_buffer
+from rwkv7.kernels.cpu.matmul import (
+    ADD,
+    RELU_SQUARED,
+    SIGMOID,
+    STORE,
+    TANH,
+    add_precisely,
+    multiply,
+    multiply_floats,
+    rounding_buffer,
+)
 from rwkv7.kernels.cpu.norm import Sequences, norm_shift
 from rwkv7.kernels.cpu.panels import Panels
 from rwkv7.kernels.cpu.program import Stage
 from rwkv7.kernels.cpu.sparse import ActiveInputs, add_sparse
 from rwkv7.kernels.cpu.strips import Strips
 from rwkv7.kernels.cpu.wkv import WkvInputs, WkvWeights, wkv
-from rwkv7.model.layers.rwkv7 import Rwkv7State
+from rwkv7.model.layers.rwkv7 import MIXES, Rwkv7State
 from rwkv7.model.state import StatePool
 from rwkv7.weights.shape import ModelShape
 
-_LOW_RANK_ACTIVATIONS = (TANH, STORE, STORE, SIGMOID)  # of the decay, the rate, the value residual and the gate
-_LOW_RANK_MIXES = (3, 4, 2, 5)  # the mixes are those of r, k, v, w, a and g
+LOW_RANK_ACTIVATIONS = {"w": TANH, "a": STORE, "v": STORE, "g": SIGMOID}
 
 
 class Activations:
@@ -76,9 +85,11 @@ class CompiledLayer:
         weights, is_first = self.time_mix, self.index == 0
         v = act.first_v if is_first else act.v  # the first layer's v is mixed with itself
         before, products = [], []
-        for index, (mix, activation) in enumerate(zip(_LOW_RANK_MIXES, _LOW_RANK_ACTIVATIONS, strict=True)):
-            before += multiply(act.mixed[mix], weights.down[index], act.inner[index], act.rounded[0], activation)[1]
-            products += multiply(act.inner[index], weights.up[index], act.gates[index], act.rounded[0])[1]
+        for index, (name, activation) in enumerate(LOW_RANK_ACTIVATIONS.items()):
+            before.append(
+                multiply_floats(act.mixed[MIXES.index(name)], weights.down[index], act.inner[index], activation)
+            )
+            products.append(multiply_floats(act.inner[index], weights.up[index], act.gates[index]))
         for index, out in enumerate((act.r, act.k, v)):
             rounding, product = multiply(act.mixed[index], weights.rkv[index], out, act.rounded[index])
             before += rounding

@@ -8,16 +8,15 @@ from numpy.typing import NDArray
 
 from rwkv7.kernels.cpu.buffers import Arena, Floats
 from rwkv7.kernels.cpu.panels import Panels, pack_panels
-from rwkv7.kernels.cpu.strips import pack_strips
+from rwkv7.kernels.cpu.strips import Strips, pack_strips
 from rwkv7.kernels.cpu.wkv import WkvWeights
-from rwkv7.model.backends.cpu.layer import ChannelMix, CompiledLayer, TimeMix
+from rwkv7.model.backends.cpu.layer import LOW_RANK_ACTIVATIONS, ChannelMix, CompiledLayer, TimeMix
 from rwkv7.model.formats.base import Matrix
 from rwkv7.model.formats.dense import DenseMatrix
 from rwkv7.model.formats.eight_bit import EightBitMatrix
-from rwkv7.model.reader import WeightReader
-from rwkv7.weights.grouped import Grouped, GroupValues, pack_codes
-
-_WKV_VECTORS = ("w0", "a0", "v0", "k_k", "k_a", "r_k", "ln_x.weight", "ln_x.bias")
+from rwkv7.model.layers.rwkv7 import MIXES, WKV_VECTORS
+from rwkv7.model.reader import WeightReader, round_up
+from rwkv7.weights.grouped import RUN, Grouped, GroupValues, pack_codes
 
 
 class Packer:
@@ -28,23 +27,27 @@ class Packer:
         block, att, ffn = f"blocks.{index}", f"blocks.{index}.att", f"blocks.{index}.ffn"
         time_mix = TimeMix(
             norm=self._vectors([f"{block}.ln1.weight", f"{block}.ln1.bias"]),
-            mixes=self._vectors(f"{att}.x_{name}" for name in "rkvwag"),
-            down=[self._low_rank(f"{att}.{name}1") for name in "wavg"],
-            up=[self._low_rank(f"{att}.{name}2") for name in "wavg"],
+            mixes=self._vectors(f"{att}.x_{name}" for name in MIXES),
+            down=[self._low_rank(f"{att}.{name}1") for name in LOW_RANK_ACTIVATIONS],
+            up=[self._low_rank(f"{att}.{name}2") for name in LOW_RANK_ACTIVATIONS],
             rkv=[self.panels(f"{att}.{name}.weight") for name in ("receptance", "key", "value")],
-            wkv=WkvWeights(*self._vectors(f"{att}.{name}" for name in _WKV_VECTORS)),
+            wkv=WkvWeights(*self._vectors(f"{att}.{name}" for name in WKV_VECTORS)),
             output=self.panels(f"{att}.output.weight"),
         )
         channel_mix = ChannelMix(
             norm=self._vectors([f"{block}.ln2.weight", f"{block}.ln2.bias"]),
             mixes=self._vectors([f"{ffn}.x_k"]),
             key=self.panels(f"{ffn}.key.weight"),
-            value=pack_strips(_as_arrays(self._reader.matrix(f"{ffn}.value.weight")), self._arena),
+            value=self._strips(f"{ffn}.value.weight"),
         )
         return CompiledLayer(index, time_mix, channel_mix)
 
     def panels(self, name: str) -> Panels:
         return pack_panels(_as_arrays(self._reader.matrix(name)), self._arena)
+
+    def _strips(self, name: str) -> Strips:
+        matrix = self._reader.matrix(name, inputs=round_up(self._reader.shape.hidden, RUN))
+        return pack_strips(_as_arrays(matrix), self._arena)
 
     def _low_rank(self, name: str) -> Panels:
         return pack_panels(self._reader.tensor(name).numpy().T, self._arena)

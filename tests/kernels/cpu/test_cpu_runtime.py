@@ -64,7 +64,7 @@ def finish(process):
 @pytest.mark.slow
 def test_the_cache_survives_two_first_starts_at_once_and_damage(tmp_path):
     logs = list(map(finish, [start(NUMBA_CACHE_DIR=tmp_path), start(NUMBA_CACHE_DIR=tmp_path)]))
-    assert "Compiling kernels for this CPU: 1 of 2" in "".join(logs)
+    assert "Compiling kernel 1 for this CPU: layer_norm" in "".join(logs)
     written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
     assert finish(start(NUMBA_CACHE_DIR=tmp_path)) == ""
     assert [path.stat().st_mtime_ns for path in written] == [*written.values()] != []
@@ -75,7 +75,7 @@ def test_the_cache_survives_two_first_starts_at_once_and_damage(tmp_path):
 
 @pytest.mark.slow
 def test_without_a_writable_home_the_cache_is_a_private_temporary_folder(tmp_path):
-    variables = dict(HOME=os.devnull, XDG_CACHE_HOME=os.devnull, TMPDIR=tmp_path)
+    variables = {"HOME": os.devnull, "XDG_CACHE_HOME": os.devnull, "TMPDIR": tmp_path}
     assert "Compiling" in finish(start(**variables))
     assert finish(start(**variables)) == ""
     (folder,) = tmp_path.iterdir()

@@ -4,7 +4,8 @@ import pytest
 from rwkv7.kernels.cpu.program import Program
 from rwkv7.kernels.cpu.sample import SamplerState, sample
 
-DEFAULTS = dict(temperature=1, top_p=1, top_k=2**30, min_p=0, presence=0, frequency=0, decay=1, repetition=1, biased=0)
+DEFAULTS = {"temperature": 1, "top_p": 1, "top_k": 2**30, "min_p": 0}
+DEFAULTS |= {"presence": 0, "frequency": 0, "decay": 1, "repetition": 1, "biased": 0}
 
 
 def make_state(rows, **settings):

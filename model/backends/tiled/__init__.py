@@ -1,1 +1,0 @@
-"""The reference backend with matrices that an x86 CPU reads faster."""
