@@ -39,7 +39,7 @@ class ActiveInputs(NamedTuple):
     @classmethod
     def allocate(cls, rows: int, inputs: int) -> "ActiveInputs":
         spans = round_up(inputs, _SPAN) // _SPAN
-        indices = np.zeros((rows, inputs + _AHEAD), np.int32)
+        indices = np.zeros((rows, spans * _SPAN + _AHEAD), np.int32)
         return cls(np.zeros((rows, spans), np.int64), np.zeros((rows, spans + 1), np.int32), indices)
 
 
