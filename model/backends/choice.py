@@ -5,6 +5,7 @@ import logging
 import torch
 
 from rwkv7.kernels.gpu import Gpu
+from rwkv7.kernels.quant.eight_bit import FP8
 from rwkv7.kernels.requirements import missing_requirement
 from rwkv7.kernels.wkv.common import HEAD_SIZE
 from rwkv7.model.backends.base import Backend
@@ -39,7 +40,7 @@ def choose_backend(
 
 
 def _cpu_backend_type(shape: ModelShape, format: Format) -> type[Backend]:
-    if format.dense_dtype == torch.float32:
+    if format.dense_dtype == torch.float32 or format.input_dtype == FP8:
         return ReferenceBackend
     try:
         from rwkv7.model.backends.cpu.backend import CpuBackend

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from models import CPU, CPU_HALF, EXACT, make_runner, quantized, read, read_in_pieces
+from models import CPU, CPU_HALF, EXACT, FORMATS, make_runner, quantized, read_in_pieces
 from random_model import write_random_model
 from rig import error
 
@@ -29,6 +29,13 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture
 def tokens():
     return torch.randint(250, (130,)).tolist()
+
+
+def all_logits(checkpoint, backend, tokens):
+    runner = make_runner(checkpoint, backend)
+    runner.pool.clear([0])
+    runner.forward([Feed(0, 0, tokens)])
+    return runner.logits_at(slice(len(tokens)))
 
 
 @pytest.mark.parametrize(("state_dtype", "limit"), [(torch.float32, 1e-5), (torch.float16, 1e-3)])
@@ -57,6 +64,12 @@ def test_neither_neighbours_nor_slices_nor_threads_change_a_bit(checkpoint, toke
     assert torch.equal(crowded.logits[2], expected[-1])
 
 
+def test_rounding_the_activations_adds_less_error_than_int8_weights_do(checkpoint, tokens):
+    backends = quantized(CPU_HALF, "int8"), ReferenceBackend(CPU, FORMATS["int8"], torch.float32), EXACT
+    ours, unrounded, exact = (all_logits(checkpoint, backend, tokens) for backend in backends)
+    assert error(ours, unrounded) < error(unrounded, exact)
+
+
 def test_int8_survives_an_enormous_channel_before_the_first_output_matrix(checkpoint, tokens):
     def tensor(name):
         value = checkpoint.tensor(name).clone()
@@ -66,13 +79,21 @@ def test_int8_survives_an_enormous_channel_before_the_first_output_matrix(checkp
             value[:, 7] = 0
         return value
 
-    errors = []
-    for each in (checkpoint, Checkpoint(checkpoint.shape, tensor)):
-        runners = [make_runner(each, backend) for backend in (quantized(CPU_HALF, "int8"), EXACT)]
-        for runner in runners:
-            runner.pool.clear([0])
-        errors.append(error(*(read(runner, tokens) for runner in runners)))
-    assert errors[1] < 1.5 * errors[0]
+    plain, spiked = (
+        error(all_logits(each, quantized(CPU_HALF, "int8"), tokens), all_logits(each, EXACT, tokens))
+        for each in (checkpoint, Checkpoint(checkpoint.shape, tensor))
+    )
+    assert spiked < 1.5 * plain
+
+
+@pytest.mark.parametrize("mode", [None, "int8"])
+def test_a_state_that_is_not_finite_spoils_only_its_own_logits(checkpoint, mode):
+    runner = make_runner(checkpoint, quantized(CPU_HALF, mode))
+    runner.pool.clear([0, 1])
+    runner.pool.tensors["wkv"][0, 0, 1, 2, 3] = torch.nan
+    runner.forward([Feed(0, 0, [1]), Feed(1, 0, [1])])
+    assert not runner.logits[0].isfinite().any()
+    assert runner.logits[1].isfinite().all()
 
 
 def test_which_backend_a_cpu_gets(monkeypatch, caplog):
