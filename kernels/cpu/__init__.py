@@ -1,7 +1,7 @@
 """Compiled CPU kernels. They need only NumPy and Numba.
 
 The language:  `target` (the processor), `tiles` (values in vector registers), `pointers` (memory), `dot`, `functions`.
-The runtime:   `arguments`, `compiler` (with its cache) and `program` (which shares the kernels' tasks among threads).
+The runtime:   `arguments`, `compiler`, `object_cache` and `program` (which shares the kernels' tasks among threads).
 The kernels:   `norm`, `matmul`, `sparse`, `wkv` and `sample`, on weights that `packing` lays out.
 
 A kernel is a function of one task. Its launcher runs nothing: it returns launches, from which a `Program` is built

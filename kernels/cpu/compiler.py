@@ -1,103 +1,91 @@
-"""Compiling kernels to C functions, and keeping their machine code on disk.
+"""Compiling kernels with Numba, and loading their machine code.
 
-Numba's cache notices changes only in a function's own file, and two processes that add to one index can mix up its
-entries. So each compiled function gets a folder of its own, named after everything that its code depends on.
+Kernels call nothing outside themselves, so each is cached as a plain object file. Numba's own cache would miss changes
+in the files that a kernel imports, and would take a second to start its compiler even with nothing to compile.
 """
 
 import hashlib
 import logging
-import os
-import pickle
-import shutil
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
-from numba.misc.appdirs import user_cache_dir
+from llvmlite import binding
 
-from rwkv7.kernels.cpu.target import CPU_FEATURES, CPU_NAME
+from rwkv7.kernels.cpu import object_cache
+from rwkv7.kernels.cpu.target import CPU_FEATURES, CPU_NAME, IS_X86
 
 log = logging.getLogger(__name__)
 
-# Kernels never allocate or raise, so they need no reference counts and no checks for division by zero.
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+# Python never calls a kernel, and a kernel never allocates or raises.
+_OPTIONS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False, "error_model": "numpy"}
 
 # For the functions that kernels call. Each is compiled once for each shape of tile and each constant that it is given.
-inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+inline = numba.njit(forceinline=True, **_OPTIONS)
 
 
 class Function(NamedTuple):
+    """Its code has Numba's calling convention: the addresses for the result and for an exception come first."""
+
     source: Callable[..., Any]
-    signature: Any  # Numba's
-
-    @property
-    def name(self) -> str:
-        return self.source.__name__.strip("_")
+    argument_types: tuple[Any, ...]
 
 
-_compiled: dict[Function, Any] = {}
+_addresses: dict[Function, int] = {}
 _lock = threading.Lock()
 
 
 def address(function: Function) -> int:
     """Return where the function's machine code is. Blocks while it is loaded or compiled."""
     with _lock:
-        if function not in _compiled:
-            _compiled[function] = _load_or_compile(function, _folder(function))
-        return int(_compiled[function].address)
+        if function not in _addresses:
+            _addresses[function] = _load(function)
+        return _addresses[function]
 
 
-def _load_or_compile(function: Function, folder: Path | None) -> Any:
-    if not (folder and any(folder.glob("*/*.nbc"))):
-        log.info("Compiling kernel %d for this CPU: %s", len(_compiled) + 1, function.name)
-    if folder:
-        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-        try:
-            return numba.cfunc(function.signature, cache=True, **_OPTIONS)(function.source)
-        except (OSError, EOFError, pickle.UnpicklingError) as error:  # a full disk, or a file that a crash cut short
-            log.warning("Cannot use the compiled kernel in %s: %s", folder, error)
-            shutil.rmtree(folder, ignore_errors=True)
-        finally:
-            numba.config.CACHE_DIR = users_folder
-    return numba.cfunc(function.signature, **_OPTIONS)(function.source)
+def _load(function: Function) -> int:
+    name = function.source.__name__.strip("_")
+    key = hashlib.sha256(f"{_environment()} {function.source.__module__} {function.argument_types}".encode())
+    symbol = f"{name}_{key.hexdigest()[:20]}"
+    code = object_cache.read(symbol)
+    if code is None:
+        log.info("Compiling kernel %d for this CPU: %s", len(_addresses) + 1, name)
+        code = _compile(function, symbol)
+        object_cache.write(symbol, code)
+    linker = _linker()
+    linker.add_object_file(binding.ObjectFileRef.from_data(code))
+    linker.finalize_object()
+    return int(linker.get_function_address(symbol))
 
 
-def _folder(function: Function) -> Path | None:
-    root = _cache_root()
-    key = hashlib.sha256(f"{_environment()} {function.source.__module__} {function.signature}".encode())
-    return root / f"{function.name}-{key.hexdigest()[:20]}" if root else None
+def _compile(function: Function, symbol: str) -> bytes:
+    compiled = numba.njit(function.argument_types, **_OPTIONS)(function.source)
+    module = binding.parse_assembly(compiled.inspect_llvm(function.argument_types))
+    module.get_function(compiled.overloads[function.argument_types].fndesc.llvm_func_name).name = symbol
+    return bytes(_target_machine().emit_object(module))
 
 
 @cache
 def _environment() -> str:
-    package = Path(__file__).parent
-    sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.glob("*.py"))))
-    return f"{package} {sources.hexdigest()} {sys.version} {numba.__version__} {CPU_NAME} {CPU_FEATURES}"
+    """Return all that a function's machine code depends on, besides which function it is."""
+    sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+    versions = f"{sys.version_info[:2]} {numba.__version__} {binding.llvm_version_info}"
+    return f"{sources.hexdigest()} {versions} {binding.get_process_triple()} {CPU_NAME} {CPU_FEATURES}"
 
 
 @cache
-def _cache_root() -> Path | None:
-    """Return the user's cache folder or, where that is read-only, a private one among the temporary files."""
-    preferred = Path(numba.config.CACHE_DIR or user_cache_dir("rwkv7", appauthor=False), "cpu-kernels")
-    with suppress(OSError):
-        return _writable(preferred)
-    if sys.platform != "win32":
-        with suppress(OSError):
-            temporary = _writable(Path(tempfile.gettempdir(), f"rwkv7-cpu-kernels-{os.getuid()}"))
-            status = temporary.lstat()
-            if status.st_uid == os.getuid() and not status.st_mode & 0o077:  # or others could plant code in it
-                return temporary
-    log.warning("Cannot write to %s, so every start compiles the kernels: set NUMBA_CACHE_DIR.", preferred)
-    return None
+def _linker() -> Any:
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine())
 
 
-def _writable(folder: Path) -> Path:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
-    return folder
+def _target_machine() -> Any:
+    """Return one with the settings of Numba's own."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    relocation = "static" if IS_X86 else "default"
+    return target.create_target_machine(CPU_NAME, CPU_FEATURES, 3, relocation, codemodel="jitdefault", jit=True)

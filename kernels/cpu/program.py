@@ -41,7 +41,7 @@ class Launch:
     def __init__(self, kernel: Callable[..., None], parts: int, block_rows: int, /, **arguments: Any) -> None:
         self.parts, self.block_rows = parts, block_rows
         record, self.words = encode(arguments)
-        self.function = Function(kernel, types.void(_TASK, record))
+        self.function = Function(kernel, (_TASK, record))
         self._arguments = arguments  # the words hold only the arrays' addresses
 
 
@@ -59,7 +59,7 @@ class Program:
         for index, launch in enumerate(self._launches):
             entry = [address(launch.function), launch.parts, launch.block_rows, starts[index], *launch.words]
             self._table[index, : len(entry)] = entry
-        self._work = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(_WORK.signature.args))(address(_WORK))
+        self._run_tasks = _RUN_TASKS_PROTOTYPE(address(_RUN_TASKS))
         self._table_arguments = (self._table.ctypes.data, *self._table.shape)
 
     def run(self, rows: int, threads: int = 1) -> None:
@@ -68,7 +68,11 @@ class Program:
 
         def work() -> None:
             arguments = (*self._table_arguments, ctypes.addressof(counters), rows, threads, _scratch.address)
-            while not self._work(*arguments):
+            finished = ctypes.c_bool()
+            while True:
+                self._run_tasks(ctypes.addressof(finished), 0, *arguments)  # which releases the interpreter lock
+                if finished:
+                    return
                 time.sleep(_NAP_SECONDS)
 
         _helpers.share(work, threads - 1)
@@ -111,7 +115,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _run_tasks(table, launches, launch_words, counters, rows, threads, scratch):
-    """Claim and run tasks. Return 1 once all are done, or 0 after a long wait; the next call then takes over."""
+    """Claim and run tasks. Return whether all are done. After a long wait it gives up, and is called again."""
     done = counters + launches * _COUNTER_STRIDE
     earlier_tasks = 0
     for index in range(launches + 1):
@@ -121,7 +125,7 @@ def _run_tasks(table, launches, launch_words, counters, rows, threads, scratch):
             while _read(done) < earlier_tasks:
                 spins += 1
                 if spins > _SPINS:
-                    return 0
+                    return False
                 _pause()
         if index == launches:
             break
@@ -144,11 +148,12 @@ def _run_tasks(table, launches, launch_words, counters, rows, threads, scratch):
             unclaimed = tasks - _read(claimed)
         if finished:
             _add(done, finished)
-    return 1
+    return True
 
 
 _WORDS, _INT = Pointer(types.int64), types.int64
-_WORK = Function(_run_tasks, _INT(_WORDS, _INT, _INT, _WORDS, _INT, _INT, _INT))
+_RUN_TASKS = Function(_run_tasks, (_WORDS, _INT, _INT, _WORDS, _INT, _INT, _INT))
+_RUN_TASKS_PROTOTYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (2 + len(_RUN_TASKS.argument_types)))
 
 
 @operation
@@ -157,9 +162,10 @@ def _call_kernel(_, code, task, arguments):
         words = operands[2].type
         with builder.goto_entry_block():
             task_words = builder.alloca(operands[1].type)
+            result, exception = builder.alloca(words.pointee), builder.alloca(words.pointee)
         builder.store(operands[1], task_words)
-        kernel = builder.inttoptr(operands[0], ir.FunctionType(ir.VoidType(), [words, words]).as_pointer())
-        builder.call(kernel, [builder.bitcast(task_words, words), operands[2]])
+        kernel = builder.inttoptr(operands[0], ir.FunctionType(I32, [words] * 4).as_pointer())
+        builder.call(kernel, [result, exception, builder.bitcast(task_words, words), operands[2]])
 
     return types.void(code, types.UniTuple(types.int64, len(_TASK.fields)), arguments), codegen
 

@@ -65,12 +65,10 @@ def finish(process):
 def test_the_cache_survives_two_first_starts_at_once_and_damage(tmp_path):
     logs = list(map(finish, [start(NUMBA_CACHE_DIR=tmp_path), start(NUMBA_CACHE_DIR=tmp_path)]))
     assert "Compiling kernel 1 for this CPU: layer_norm" in "".join(logs)
-    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
     assert finish(start(NUMBA_CACHE_DIR=tmp_path)) == ""
-    assert [path.stat().st_mtime_ns for path in written] == [*written.values()] != []
-    for path in written:
-        path.write_bytes(path.read_bytes()[:100])
-    assert "Cannot use the compiled kernel" in finish(start(NUMBA_CACHE_DIR=tmp_path))
+    for path in tmp_path.glob("*/layer_norm*"):
+        path.write_bytes(path.read_bytes()[:-100])
+    assert finish(start(NUMBA_CACHE_DIR=tmp_path)).count("Compiling") == 1
 
 
 @pytest.mark.slow
