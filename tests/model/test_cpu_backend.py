@@ -16,6 +16,7 @@ from rwkv7.model.backends.cpu.backend import CpuBackend
 from rwkv7.model.backends.cpu.cores import usable_cores
 from rwkv7.model.backends.reference import ReferenceBackend
 from rwkv7.model.formats.dense import FLOAT16, FLOAT32
+from rwkv7.model.loader import load_network
 from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
 from rwkv7.weights.releases import SIZES
 
@@ -49,6 +50,15 @@ def test_it_equals_the_reference_backend(checkpoint, tokens, state_dtype, limit)
         logits = read_in_pieces(runner, tokens, [1, 2, 100, 101, 130], slot=2)
         results.append([logits, runner.logits_at(slice(3, 20)), *runner.pool.views(2).values()])
     assert max(map(error, *results)) < limit
+
+
+@pytest.mark.parametrize("mode", [None, "int8", "int4"])
+def test_stored_states_fit_it_and_the_reference_alike(checkpoint, mode):
+    backends = quantized(CPU_HALF, mode), ReferenceBackend(CPU, FORMATS[mode], torch.float32)
+    assert (
+        len({(load_network(checkpoint, each).fingerprint, each.state_layout(checkpoint.shape)) for each in backends})
+        == 1
+    )
 
 
 @pytest.mark.parametrize("mode", [None, "int8"])

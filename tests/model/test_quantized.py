@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import recurrence
 import torch
-from models import CPU_HALF, FORMATS, TRITON, make_runner, quantized, read
+from models import CPU, CPU_HALF, FORMATS, TRITON, make_runner, quantized, read
 from random_model import random_weights, write_random_model
 from recurrence import rounded
 from rig import DEVICE, GPUS, HAS_FP8, error, needs_triton
 
 from rwkv7.kernels.feed import Feed
+from rwkv7.model.backends.reference import ReferenceBackend
 from rwkv7.model.formats.choice import choose_format
 from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
 from rwkv7.weights.errors import LoadError
@@ -21,7 +22,9 @@ HALF_LIMIT = 0.005  # as for float16: where only the weights are quantised, the 
 QUANTIZED_INPUT_LIMITS = {"int8": HALF_LIMIT, "w8a8": 0.03, "fp8": 0.12}  # a few times the rounding of one activation
 MODES = ["int8", "w8a8", *["fp8"] * HAS_FP8]
 
-ON_A_CPU = [(CPU_HALF, "int8"), (CPU_HALF, "w8a8")]
+# The compiled CPU kernels round activations in every mode and batch: `test_cpu_backend.py` has their tests.
+REFERENCE = ReferenceBackend(CPU, FORMATS[None], torch.float32)
+ON_A_CPU = [(REFERENCE, "int8"), (REFERENCE, "w8a8")]
 
 
 @pytest.fixture(scope="module")

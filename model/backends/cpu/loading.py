@@ -14,6 +14,7 @@ from rwkv7.model.backends.cpu.layer import LOW_RANK_ACTIVATIONS, ChannelMix, Com
 from rwkv7.model.formats.base import Matrix
 from rwkv7.model.formats.dense import DenseMatrix
 from rwkv7.model.formats.eight_bit import EightBitMatrix
+from rwkv7.model.formats.grouped import GroupedMatrix
 from rwkv7.model.layers.rwkv7 import MIXES, WKV_VECTORS
 from rwkv7.model.reader import WeightReader, round_up
 from rwkv7.weights.grouped import RUN, Grouped, GroupValues, pack_codes
@@ -59,6 +60,8 @@ class Packer:
 def _as_arrays(matrix: Matrix) -> NDArray[np.float16] | Grouped:
     if isinstance(matrix, DenseMatrix):
         return matrix.stored.numpy()
+    if isinstance(matrix, GroupedMatrix):
+        return matrix.numpy()
     if isinstance(matrix, EightBitMatrix):  # as one group for each output
         codes, scales = matrix.stored
         return Grouped(pack_codes(codes.view(torch.uint8).numpy() ^ 128, 8), GroupValues(scales.numpy()))
