@@ -33,7 +33,7 @@ class BlockType(NamedTuple):
 
 def _q8_0(blocks: Bytes) -> Grouped:
     """A scale, and 32 signed bytes."""
-    return Grouped(blocks[..., 2:] ^ 128, GroupValues(_half(blocks, 0)))
+    return Grouped(np.bitwise_xor(blocks[..., 2:], 128), GroupValues(_half(blocks, 0)))
 
 
 def _q4_q5(blocks: Bytes, bits: int, has_minimums: bool) -> Grouped:
@@ -65,7 +65,7 @@ def _q6_k(blocks: Bytes) -> Grouped:
 
 
 def _joined(low: Bytes, high: Bytes) -> Bytes:
-    return low | high << 4
+    return np.bitwise_or(low, high << 4)
 
 
 def _half(blocks: Bytes, offset: int) -> NDArray[np.float16]:

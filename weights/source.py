@@ -88,10 +88,10 @@ def _find(model: str, device: str) -> _Weights:
         return _local(_absolute(place), tag)
     match = HUB_NAME.fullmatch(place)
     if match and not match["repo"].lower().endswith(CHECKPOINT_SUFFIXES):  # models/x.pth is a mistyped path
-        name = (match["file"] or "").strip("/") or None
+        file = (match["file"] or "").strip("/") or None
         if tag is None:
-            return _from_hub(match["repo"], name)
-        if name is None:
+            return _from_hub(match["repo"], file)
+        if file is None:
             return _from_hub_by_tag(match["repo"], tag)
     raise LoadError(
         f"There is no file or folder {model!r}; give a path, owner/repo, owner/repo/file, owner/repo/folder, "

@@ -13,7 +13,7 @@ from rwkv7.kernels.quant.grouped import GroupedWeight, group_values, pack_codes
 from rwkv7.weights.grouped import GroupLayout
 
 _LARGEST_MULTIPLIER = 127
-_TINY = 1e-30  # keeps a group of equal weights from dividing by zero
+_TINY = 1e-20
 # What is tried: how many steps the lowest and the highest weight lie beyond the codes' range,
 _OVERHANGS = (-0.15, 0.35)
 # and, without minimums, how far the multiplier lies above the one that gives the largest weight the lowest code.
@@ -24,60 +24,65 @@ Stored = tuple[Tensor, Tensor | None]  # bases and multipliers
 
 def quantize_grouped(weight: Tensor, layout: GroupLayout) -> GroupedWeight:
     """Quantise fp32 (outputs, inputs). The temporaries take about four times its size."""
-    # (group size, outputs, groups), so that sums over a group add whole planes.
-    groups = weight.unflatten(1, (-1, layout.group_size)).permute(2, 0, 1).contiguous()
-    codes, scales, minimums = (_with_minimums if layout.has_minimums else _around_zero)(groups, layout)
-    codes = codes.to(torch.uint8).permute(1, 2, 0).contiguous().flatten(1)
-    return GroupedWeight(pack_codes(codes, layout.bits), *scales, *(minimums or (None, None)))
+    groups = weight.reshape(len(weight), -1, layout.group_size)
+    # (group size, outputs, groups), so that a sum over each group adds whole planes.
+    planes = groups.permute(2, 0, 1).clone(memory_format=torch.contiguous_format)
+    minimums: Stored | tuple[None, None] = None, None
+    if layout.has_minimums:
+        scales, minimums = _fit_with_minimums(planes, layout)
+        groups, zero = groups - group_values(*minimums)[..., None], 0
+    else:
+        scales, zero = _fit_around_zero(planes, layout), 1 << layout.bits - 1
+    codes = (groups * _inverse(group_values(*scales))[..., None]).round_().add_(zero).clamp_(0, (1 << layout.bits) - 1)
+    return GroupedWeight(pack_codes(codes.to(torch.uint8).flatten(1), layout.bits), *scales, *minimums)
 
 
-def _with_minimums(groups: Tensor, layout: GroupLayout) -> tuple[Tensor, Stored, Stored | None]:
-    """Try a few ways to assign the codes, fit a line through each by least squares, and keep the closest."""
+def _fit_with_minimums(planes: Tensor, layout: GroupLayout) -> tuple[Stored, Stored]:
+    """Return the scales and the minimums, and overwrite `planes`.
+
+    It tries a few ways to assign the codes, fits a line through each by least squares, and keeps the closest.
+    """
     top, share = (1 << layout.bits) - 1, 1 / layout.group_size
-    low = groups.amin(0)
-    span = (groups.amax(0) - low).clamp_(min=_TINY)
-    position = (groups - low).div_(span)  # from 0 to 1
-    mean = _sum(position.clone()) * share
+    low = planes.amin(0)
+    span = planes.amax(0) - low
+    position = planes.sub_(low).mul_(_inverse(span))  # from 0 to 1
+    codes, scratch = torch.empty_like(position), position.clone()
+    mean = _sum(scratch) * share
     fits = []
     for below, above in product(_OVERHANGS, repeat=2):
-        codes = (position * (top + below + above)).sub_(below).round_().clamp_(0, top)
+        torch.mul(position, top + below + above, out=codes).sub_(below).round_().clamp_(0, top)
         total = codes.sum(0)  # whole numbers add exactly in any order
-        variance = (codes.square().sum(0) - total * total * share).clamp_(min=_TINY)
+        variance = torch.mul(codes, codes, out=scratch).sum(0) - total * total * share
         covariance = _sum(codes.mul_(position)) - total * mean
-        slope = covariance / variance
+        slope = covariance * _inverse(variance)
         fits.append((-slope * covariance, slope, total * share))
     slope, mean_code = _least_error(fits)
-
     scales = _store(slope * span, layout)
-    scale = group_values(*scales)
-    minimums = _store(low + mean * span - scale * mean_code, layout)
-    codes = (groups - group_values(*minimums)).div_(scale + _TINY).round_().clamp_(0, top)
-    return codes, scales, minimums
+    return scales, _store(low + mean * span - group_values(*scales) * mean_code, layout)
 
 
-def _around_zero(groups: Tensor, layout: GroupLayout) -> tuple[Tensor, Stored, Stored | None]:
+def _fit_around_zero(planes: Tensor, layout: GroupLayout) -> Stored:
+    """Return the scales."""
     zero = 1 << layout.bits - 1
-    low, high = groups.amin(0), groups.amax(0)
+    low, high = planes.amin(0), planes.amax(0)
     peak = torch.where(high > -low, high, low)
-
-    def nearest_codes(steps: Tensor) -> Tensor:
-        return steps.round().clamp_(-zero, zero - 1)
-
     if layout.block_size is None:
-        bases, multipliers = _round_up(peak.abs() * (1 / (zero - 1))), None
-    else:
-        # Codes reach one step further down than up, so the scale takes the sign that puts the peak there.
-        bases, first = _split(peak * (-1 / zero), layout, _LARGEST_MULTIPLIER - _MULTIPLIER_STEPS[-1])
-        fits = []
-        for step in _MULTIPLIER_STEPS:
-            candidate = first - step * peak.sign()
-            scale = group_values(bases, candidate)
-            steps = groups / (scale + _TINY)
-            errors = nearest_codes(steps).mul_(scale).sub_(groups)
-            fits.append((_sum(errors.mul_(errors)), candidate))
-        multipliers = _least_error(fits)[0].to(torch.int8)
-    codes = nearest_codes(groups / (group_values(bases, multipliers) + _TINY))
-    return codes.add_(zero), (bases, multipliers), None
+        return _round_up(peak.abs() * (1 / (zero - 1))), None
+    # Codes reach one step further down than up, so the scale takes the sign that puts the peak there.
+    bases, first = _split(peak * (-1 / zero), layout, _LARGEST_MULTIPLIER - _MULTIPLIER_STEPS[-1])
+    errors, fits = torch.empty_like(planes), []
+    for step in _MULTIPLIER_STEPS:
+        multipliers = first - step * peak.sign()
+        scale = group_values(bases, multipliers)
+        torch.mul(planes, _inverse(scale), out=errors).round_().clamp_(-zero, zero - 1).mul_(scale).sub_(planes)
+        fits.append((_sum(errors.mul_(errors)).clone(), multipliers))
+    (multipliers,) = _least_error(fits)
+    return bases, multipliers.to(torch.int8)
+
+
+def _inverse(values: Tensor) -> Tensor:
+    """Return 1 / values, or a large number in place of infinity."""
+    return (values + _TINY).reciprocal_()
 
 
 def _least_error(fits: Sequence[tuple[Tensor, ...]]) -> list[Tensor]:
