@@ -12,6 +12,7 @@ from random_model import random_weights, write_random_model
 from rig import HAS_FP8, ON_GPU
 
 from rwkv7.bench import quality
+from rwkv7.model.backends.reference import ReferenceBackend
 from rwkv7.weights.errors import LoadError
 
 HELD_OUT = Path(__file__).parents[1] / "data" / "held_out.txt"
@@ -30,7 +31,9 @@ def test_perplexity_is_that_of_the_official_package(run, tmp_path):
     assert json.loads(out.rpartition("\n\n")[2]) == pytest.approx(expected, rel=1e-5)
 
 
-def test_divergence_and_agreement_are_those_of_the_official_package_with_rounded_weights(run, tmp_path):
+def test_divergence_and_agreement_are_those_of_the_official_package_with_rounded_weights(run, tmp_path, monkeypatch):
+    # The reference backend rounds only the weights.
+    monkeypatch.setattr("rwkv7.model.backends.choice._cpu_backend_type", lambda *_: ReferenceBackend)
     weights, text = random_weights(), "".join(f"{number * number} " for number in range(120))
     torch.save(weights, tmp_path / "model.pth")
     for name in [name for name, tensor in weights.items() if name.endswith(".weight") and tensor.ndim == 2]:
