@@ -5,6 +5,7 @@ block: 0.9 GB at 7.2B.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import is_dataclass, replace
 from typing import Any, TypeVar
 
@@ -32,8 +33,7 @@ class WeightArena:
         if size > len(self._free):
             # Once two layers have been alike, the rest are expected to be.
             layers = self._layers_left if size == self._last_size else 1
-            torch.cuda.empty_cache()
-            self._free = self._free.new_empty(layers * size)
+            self._free = _allocate_apart(layers * size, self._free.device)
         self._layers_left -= 1
         self._last_size = size
         copy: T = _map_tensors(layer, self._copy)
@@ -43,6 +43,13 @@ class WeightArena:
         place = self._free[: tensor.nbytes]
         self._free = self._free[_room(tensor) :]
         return place.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def _allocate_apart(size: int, device: torch.device) -> torch.Tensor:
+    """Allocate bytes that share no block with a temporary. torch keeps each stream's blocks to that stream."""
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext():
+        return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 def _room(tensor: torch.Tensor) -> int:

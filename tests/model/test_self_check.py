@@ -14,6 +14,7 @@ from rwkv7 import LLM, SamplingParams
 from rwkv7.kernels.wkv.training import autograd
 from rwkv7.model import self_check
 from rwkv7.model.backends.reference import ReferenceBackend
+from rwkv7.model.memory import release_memory
 from rwkv7.weights.releases import SIZES
 from rwkv7.weights.shape import ModelShape, Ranks
 
@@ -66,7 +67,10 @@ def test_a_faulty_kernel_gives_way_to_the_references(few_batches, monkeypatch, c
 @pytest.mark.parametrize("size", ["0.1B", "7.2B"])
 def test_published_shapes_pass(size, mode, caplog):
     backend = replace(TRITON, format=FORMATS[mode])
+    release_memory(DEVICE)
+    before = torch.cuda.memory_reserved()
     assert self_check.checked(backend, SIZES[size], 65530) == backend
+    assert torch.cuda.memory_reserved() - before < 100 * 2**20, "only cuBLAS's workspace stays"
     assert caplog.messages == []
 
 
