@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal, Self, overload
 
+from rwkv7.chat.messages import parse_messages
 from rwkv7.chat.prompts import is_batch, parse_prompts
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.options import EngineOptions
@@ -15,7 +16,7 @@ from rwkv7.engine.units import in_bytes
 from rwkv7.errors import RequestError
 from rwkv7.llm_sessions import Sessions
 from rwkv7.sampling_params import SamplingParams
-from rwkv7.service.request import Context
+from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
 from rwkv7.sessions.options import SessionOptions, data_folder
 from rwkv7.weights.errors import LoadError
@@ -147,11 +148,8 @@ class LLM:
         With `session_id`, the prompt follows that session's earlier prompts and replies. `state` names a tuned state
         to start from. `add_special_tokens=False` leaves out the token 0 that otherwise comes first.
         """
-        context = Context(
-            session_id=session_id, session_turn=session_turn, state=state, add_special_tokens=add_special_tokens
-        )
-        job = self._service.complete(parse_prompts(prompt), _checked(params), context)
-        completions = [_completion(reply) for reply in job.wait()]
+        request = _text_request(prompt, params, session_id, session_turn, state, add_special_tokens)
+        completions = [_completion(reply) for reply in self._service.prepare(request).wait()]
         return completions if is_batch(prompt) else completions[0]
 
     def stream(
@@ -167,10 +165,8 @@ class LLM:
         """Like `generate` for one prompt, yielding text as it comes. Closing or dropping the stream cancels it."""
         if is_batch(prompt):
             raise RequestError("stream takes one prompt: a string or a non-empty list of token ids", "prompt")
-        context = Context(
-            session_id=session_id, session_turn=session_turn, state=state, add_special_tokens=add_special_tokens
-        )
-        yield from self._service.complete(parse_prompts(prompt), _checked(params), context).stream()
+        request = _text_request(prompt, params, session_id, session_turn, state, add_special_tokens)
+        yield from self._service.prepare(request).stream_text()
 
     def chat(
         self,
@@ -186,8 +182,8 @@ class LLM:
         With `session_id`, pass only the new messages: the session holds the earlier ones. `session_turn` continues from
         that many of its first turns and replaces the later ones, which is how a reply is retried.
         """
-        context = Context(session_id=session_id, session_turn=session_turn, state=state)
-        return _completion(self._service.chat(messages, _checked(params), context).wait()[0])
+        request = _chat_request(messages, params, session_id, session_turn, state)
+        return _completion(self._service.prepare(request).wait()[0])
 
     def stream_chat(
         self,
@@ -199,8 +195,8 @@ class LLM:
         state: str | None = None,
     ) -> Generator[str, None, None]:
         """Like `chat`, yielding text as it comes. Closing or dropping the stream cancels it."""
-        context = Context(session_id=session_id, session_turn=session_turn, state=state)
-        yield from self._service.chat(messages, _checked(params), context).stream()
+        request = _chat_request(messages, params, session_id, session_turn, state)
+        yield from self._service.prepare(request).stream_text()
 
     def close(self) -> None:
         """Save the sessions' states and free the model. Calls that are still running raise `EngineError`."""
@@ -225,6 +221,36 @@ def _budget(name: str, size: int | str | None) -> int | None:
     if size is True or not (isinstance(size, Real) and size >= 0):
         raise LoadError(f"{name} must be a size: {size!r} is not a number of bytes.")
     return size if size == math.inf else int(size)  # a float, as in 2e9
+
+
+def _text_request(
+    prompt: object,
+    params: SamplingParams | None,
+    session_id: str | None,
+    session_turn: int | None,
+    state: str | None,
+    add_special_tokens: bool,
+) -> GenerationRequest:
+    return GenerationRequest(
+        prompts=parse_prompts(prompt),
+        params=_checked(params),
+        session_id=session_id,
+        session_turn=session_turn,
+        state=state,
+        add_special_tokens=add_special_tokens,
+    )
+
+
+def _chat_request(
+    messages: object, params: SamplingParams | None, session_id: str | None, session_turn: int | None, state: str | None
+) -> GenerationRequest:
+    return GenerationRequest(
+        messages=parse_messages(messages),
+        params=_checked(params),
+        session_id=session_id,
+        session_turn=session_turn,
+        state=state,
+    )
 
 
 def _checked(params: SamplingParams | None) -> SamplingParams:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rwkv7.errors import RequestError
-from rwkv7.service.request import Context
+from rwkv7.service.request import append_request
 from rwkv7.service.service import Service
 from rwkv7.sessions.manager import PAGE
 from rwkv7.sessions.records import LOCAL, make_key
@@ -41,8 +41,9 @@ class Sessions:
         state: str | None = None,
     ) -> dict[str, Any]:
         """Read messages or raw text as a turn without a reply, creating the session if need be."""
-        self._service.append(Context(session_id=session_id, state=state), messages, text).wait()
-        return self._sessions.load(make_key(LOCAL, session_id)).describe()
+        key = make_key(LOCAL, session_id)
+        self._service.prepare(append_request(messages, text, session_id=session_id, state=state)).wait()
+        return self._sessions.load(key).describe()
 
     def fork(self, session_id: str, new_id: str, *, turn: int | None = None) -> dict[str, Any]:
         """Copy a session, or its first `turn` turns."""

@@ -24,6 +24,7 @@ from rwkv7.chat.recorded import record
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.messages import Update
 from rwkv7.sessions.records import Bookmark, Key, Receipt, Session, Setup, Turn, title_of
+from rwkv7.sessions.stores.base import Commit
 from rwkv7.sessions.stores.valkey import ValkeyStore
 from rwkv7.states.file import StoredState
 from rwkv7.states.s3_process import S3Process
@@ -68,9 +69,8 @@ def bench_log(url: str, sessions: int, keyed: bool) -> None:
         if keyed:
             store.receipt(session, secrets.token_hex(16))
         own = Turn(turn.messages, mark=turn.mark, receipt=turn.receipt and with_new_key(turn.receipt))
-        assert store.begin_commit(
-            session.next(turns=session.turns + 1, title=title_of(own), mark=own.mark, receipt=receipt), [own]
-        )()
+        session = session.next(turns=session.turns + 1, title=title_of(own), mark=own.mark, receipt=receipt)
+        assert store.commit([Commit(session, [own])]) == [True]
 
     def with_new_key(receipt: Receipt) -> Receipt:
         return Receipt(receipt.request, receipt.reply, secrets.token_hex(16))

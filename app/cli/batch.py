@@ -1,11 +1,9 @@
 """Running a file's requests through the engine, with its batch kept full."""
 
+import asyncio
 import dataclasses
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
-from queue import SimpleQueue
 
 from rwkv7.cli.batch_formats import Answer, Outcome
 from rwkv7.cli.batch_input import Batch, Task
@@ -16,12 +14,12 @@ from rwkv7.errors import EngineError, RequestError
 from rwkv7.sampling_params import Sampling, SamplingParams
 from rwkv7.server.protocols.choices import CompletionBody
 from rwkv7.server.protocols.wire import Wire
-from rwkv7.service.generation import Job
-from rwkv7.service.request import Context
+from rwkv7.service.generation import Generation
+from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
 from rwkv7.states.names import digest
 
-Prepare = Callable[[Task], tuple[Job, Wire]]
+Prepare = Callable[[Task], tuple[Generation, Wire]]
 
 
 def run_batch(service: Service, batch: Batch, defaults: SamplingParams, results: Results) -> None:
@@ -31,96 +29,71 @@ def run_batch(service: Service, batch: Batch, defaults: SamplingParams, results:
     results.begin(engine.name, fingerprint)
     # A second batch waits inside the engine, so a slot is filled in the step after it falls free.
     window = 2 * engine.usage().slots
-    tasks, failed = batch.tasks[results.count :], 0
     prepare = partial(_prepare, service, defaults, batch.is_openai)
+    failed = 0
+
+    def count(outcome: Outcome) -> None:
+        nonlocal failed
+        failed += isinstance(outcome, RequestError)
+        progress.add(_tokens(outcome))
+
     with BatchProgress(results.count, len(batch.tasks), draw=not results.on_terminal) as progress:
-        outcomes = run_in_order(tasks, prepare, window, lambda outcome: progress.add(_tokens(outcome)))
-        with closing(outcomes):
-            for outcome in outcomes:
-                results.write(outcome)
-                failed += isinstance(outcome, RequestError)
+        asyncio.run(run_in_order(batch.tasks[results.count :], prepare, window, count, results.write))
     notice(f"[{progress.summary}]")
     if failed:
         notice(f"Warning: {failed:,} of the requests failed. Their lines of the output hold the errors.")
 
 
-def run_in_order(
-    tasks: Sequence[Task], prepare: Prepare, window: int, on_finish: Callable[[Outcome], None]
-) -> Generator[Outcome, None, None]:
-    """Yield each task's outcome, in order. Up to `window` tasks run at once, and a new one starts as each ends.
+async def run_in_order(
+    tasks: Sequence[Task],
+    prepare: Prepare,
+    window: int,
+    on_finish: Callable[[Outcome], None],
+    write: Callable[[Outcome], None],
+) -> None:
+    """Run up to `window` tasks at once, and `write` their outcomes in order.
 
-    So a long reply holds up the output, but never the engine. `on_finish` gets each outcome as soon as it is known.
+    A new task starts as each ends, so a long reply holds up the output but never the engine. `on_finish` gets each
+    outcome as soon as it is known.
     """
     waiting = enumerate(tasks)
-    running = _Running(prepare, on_finish)
-    with closing(running):
-        for due in range(len(tasks)):
-            while due not in running.finished:
-                for index, task in islice(waiting, window - len(running.jobs)):
-                    running.start(index, task)
-                if running.jobs:
-                    running.wait()
-            yield running.finished.pop(due)
+    finished: dict[int, Outcome] = {}
+    written = 0
+
+    async def work() -> None:
+        nonlocal written
+        for index, task in waiting:
+            finished[index] = await _run(task, prepare)
+            on_finish(finished[index])
+            while written in finished:
+                write(finished.pop(written))
+                written += 1
+
+    await asyncio.gather(*(work() for _ in range(window)))
 
 
-class _Running:
-    """The tasks that are in the engine, and the outcomes of those that have left it, by index."""
-
-    def __init__(self, prepare: Prepare, on_finish: Callable[[Outcome], None]) -> None:
-        self.jobs: dict[int, tuple[Task, Job, Wire]] = {}
-        self.finished: dict[int, Outcome] = {}
-        self._prepare = prepare
-        self._on_finish = on_finish
-        self._woken: SimpleQueue[int] = SimpleQueue()
-
-    def start(self, index: int, task: Task) -> None:
-        try:
-            job, wire = self._prepare(task)
-            self.jobs[index] = task, job, wire
-            job.start(partial(self._woken.put, index), streaming=False)
-        except RequestError as error:
-            self._finish(index, error)
-        except EngineError as error:
-            raise EngineError(f"{task.record.place}: {error}") from None
-
-    def wait(self) -> None:
-        """Block until the engine has news of a task, and take that in."""
-        index = self._woken.get()
-        if index not in self.jobs:
-            return  # an earlier wake-up collected its end
-        task, job, wire = self.jobs[index]
-        try:
-            job.collect()
-            if job.blocked:
-                job.proceed()
-            if job.done:
-                self._finish(index, Answer(job.replies, wire))
-        except RequestError as error:
-            self._finish(index, error)
-        except EngineError as error:
-            raise EngineError(f"{task.record.place}: {error}") from None
-
-    def close(self) -> None:
-        for _, job, _ in self.jobs.values():
-            job.close()
-
-    def _finish(self, index: int, outcome: Outcome) -> None:
-        if index in self.jobs:
-            _, job, _ = self.jobs.pop(index)
-            job.close()
-        self.finished[index] = outcome
-        self._on_finish(outcome)
+async def _run(task: Task, prepare: Prepare) -> Outcome:
+    try:
+        generation, wire = prepare(task)
+        async with generation:
+            async for _ in generation:
+                pass
+    except RequestError as error:
+        return error
+    except EngineError as error:
+        raise EngineError(f"{task.record.place}: {error}") from None
+    return Answer(generation.replies, wire)
 
 
-def _prepare(service: Service, defaults: SamplingParams, is_openai: bool, task: Task) -> tuple[Job, Wire]:
+def _prepare(service: Service, defaults: SamplingParams, is_openai: bool, task: Task) -> tuple[Generation, Wire]:
     body = task.body
     if isinstance(body, RequestError):
         raise body
     if isinstance(body, CompletionBody) and not is_openai and defaults.max_tokens is None:
         limit = max(Sampling.max_tokens, body.params().min_tokens or 0)  # as for one prompt, and not OpenAI's 16
         defaults = dataclasses.replace(defaults, max_tokens=limit)
-    context = Context(state=body.state, add_special_tokens=body.add_special_tokens is not False)
-    return body.prepare(service, context, body.state or service.engine.name, defaults)
+    base = GenerationRequest(params=defaults, state=body.state, add_special_tokens=body.add_special_tokens is not False)
+    return body.prepare(service, base, body.state or service.engine.name)
 
 
 def _tokens(outcome: Outcome) -> int:

@@ -5,11 +5,12 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 
+from rwkv7.chat.messages import parse_messages
 from rwkv7.cli.terminal import notice, print_reply
 from rwkv7.cli.transcript import count, transcript
 from rwkv7.errors import RequestError
 from rwkv7.sampling_params import SamplingParams
-from rwkv7.service.request import Context
+from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
 from rwkv7.sessions.errors import SessionExists
 from rwkv7.sessions.records import LOCAL, Json, Key, Session, make_key
@@ -86,9 +87,10 @@ class Conversation:
 
     def _answer(self, messages: Sequence[Json], params: SamplingParams, kept: int | None = None) -> None:
         before = self._load()
-        context = Context(session_id=self._key.id, session_turn=kept)
+        parsed = parse_messages([*self._preamble, *messages])
+        request = GenerationRequest(messages=parsed, params=params, session_id=self._key.id, session_turn=kept)
         try:
-            print_reply(self._service.chat([*self._preamble, *messages], params, context))
+            print_reply(self._service.prepare(request))
         except KeyboardInterrupt:
             self._seen = self._load()
             if self._seen == before:  # or it came after the commit

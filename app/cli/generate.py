@@ -93,13 +93,16 @@ def generate(
 def _run_prompt(
     text: str, chat: bool, params: SamplingParams, engine_options: EngineOptions, template: str | None
 ) -> None:
+    from rwkv7.chat.messages import Message
+    from rwkv7.service.request import GenerationRequest
     from rwkv7.service.service import Service
 
+    if chat:
+        request = GenerationRequest(messages=[Message("user", text)], params=params)
+    else:
+        request = GenerationRequest(prompts=[text], params=params)
     with closing(Service.load(dataclasses.replace(engine_options, max_batch=1), template)) as service:
-        if chat:
-            print_reply(service.chat([{"role": "user", "content": text}], params))
-        else:
-            print_reply(service.complete([text], params))
+        print_reply(service.prepare(request))
 
 
 def _run_file(

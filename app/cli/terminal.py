@@ -12,7 +12,7 @@ from rwkv7.cli.progress import reading_bar
 from rwkv7.errors import RequestError
 
 if TYPE_CHECKING:
-    from rwkv7.service.generation import Job
+    from rwkv7.service.generation import Generation
 
 _CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n\r"}
 
@@ -50,15 +50,15 @@ def notice(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def print_reply(job: "Job") -> None:
-    """Run a job, printing its text as it comes and then its speed."""
+def print_reply(generation: "Generation") -> None:
+    """Run a generation, printing its text as it comes and then its speed."""
     on_terminal = sys.stdout.isatty()
-    reply = job.replies[0]
+    reply = generation.replies[0]
     started = time.perf_counter()
     line_open = False
     try:
-        with closing(job.stream()) as stream:
-            with reading_bar(job.progress):
+        with closing(generation.stream_text()) as stream:
+            with reading_bar(generation.progress):
                 opening = list(islice(stream, 1))
                 first = (time.perf_counter(), len(reply.token_ids)) if opening else None
             for text in chain(opening, stream):

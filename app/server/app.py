@@ -1,7 +1,5 @@
 """The application: its routes for generating, and those about the model and stored responses."""
 
-import asyncio
-import contextlib
 from dataclasses import replace
 
 from fastapi import FastAPI
@@ -9,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from rwkv7 import web
+from rwkv7 import offload, web
 from rwkv7.errors import EngineError, RequestError
 from rwkv7.server.bodies import Bodies
 from rwkv7.server.calls import answer, attempt_of, owner_of, read_body
@@ -24,16 +22,14 @@ from rwkv7.server.protocols.messages import MessagesBody
 from rwkv7.server.protocols.responses import ResponsesBody
 from rwkv7.server.reference.routes import add_reference_routes
 from rwkv7.server.request_log import RequestLog
-from rwkv7.server.response import JobResponse, Shared
+from rwkv7.server.response import GenerationResponse, Shared
 from rwkv7.server.session_routes import add_session_routes
 from rwkv7.server.settings import Limits, Settings
 from rwkv7.server.token_routes import add_token_routes
-from rwkv7.service.request import Context, TakesTime
+from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
 from rwkv7.sessions.errors import StoreError
 
-# A body up to this size is tokenised in the event loop, in a millisecond or two. A larger one goes to a thread.
-_INLINE_BYTES = 4096
 _DEFAULTS = Settings()
 # Claude Code and Codex name their makers' models for side tasks, whichever model their user has chosen.
 _STAND_INS: dict[type[Body], tuple[str, ...]] = {MessagesBody: ("claude-",), ResponsesBody: ("gpt-", "codex-")}
@@ -97,9 +93,9 @@ class _Routes:
 
         def count() -> object:
             body = MessagesBody.parse(data, self._limits)
-            context = replace(self._context(request, body), max_prompt_tokens=None)  # a longer one is worth counting
-            job, _ = body.prepare(self._service, context, self._models.name)
-            return {"input_tokens": job.replies[0].prompt_tokens}
+            base = replace(self._base_request(request, body), max_prompt_tokens=None)  # a longer one is worth counting
+            generation, _ = body.prepare(self._service, base, self._models.name)
+            return {"input_tokens": generation.replies[0].prompt_tokens}
 
         return await answer(count)
 
@@ -120,31 +116,28 @@ class _Routes:
 
     async def _generate(self, request: Request, schema: type[Body]) -> Response:
         data = await read_body(request, self._limits.max_body)
-        body = schema.parse(data, self._limits) if len(data) <= _INLINE_BYTES else None
-        if body and not body.slow:
-            # Handing a usual turn to a thread would cost a busy server more than preparing it does.
-            with contextlib.suppress(TakesTime):
-                return self._prepare(request, body, at_once=True)
-        return await asyncio.to_thread(lambda: self._prepare(request, body or schema.parse(data, self._limits)))
+        return await offload.run(self._prepare, request, schema, data)
 
-    def _prepare(self, request: Request, body: Body, *, at_once: bool = False) -> Response:
-        context = self._context(request, body)
-        if context.session_id is None:
+    def _prepare(self, request: Request, schema: type[Body], data: bytes) -> Response:
+        body = schema.parse(data, self._limits)
+        base = self._base_request(request, body)
+        if base.session_id is None:
             # This spares the tokenising. A turn is refused later, once it is known as an attempt.
-            self._shared.gate.check(context.owner)
+            self._shared.gate.check(base.owner)
         else:
-            context = replace(context, attempt=attempt_of(request, body.given()), at_once=at_once)
-        job, wire = body.prepare(self._service, context, body.model or self._models.name)
-        return JobResponse(job, wire, self._shared, stream=bool(body.stream))
+            base = replace(base, attempt=attempt_of(request, body.given()))
+        generation, wire = body.prepare(self._service, base, body.model or self._models.name)
+        return GenerationResponse(generation, wire, self._shared, stream=bool(body.stream))
 
-    def _context(self, request: Request, body: Body) -> Context:
+    def _base_request(self, request: Request, body: Body) -> GenerationRequest:
         session_id = request.headers.get("x-session-id", body.session_id)
         if body.session_id not in (None, session_id):
             raise RequestError("session_id and the X-Session-Id header differ", "session_id")
-        return Context(
+        return GenerationRequest(
             owner=owner_of(request),
             session_id=session_id,
             session_turn=body.session_turn,
+            stream=bool(body.stream),
             state=self._models.state_for(body.model, body.state, _STAND_INS.get(type(body), ())),
             add_special_tokens=body.add_special_tokens is not False,
             max_prompt_tokens=self._limits.max_prompt_tokens,

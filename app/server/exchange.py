@@ -22,7 +22,7 @@ class Exchange:
     first_token_seconds: float | None = None  # of a stream
 
     # For giving back what a large body holds. Each is called once.
-    on_prepared: Callable[[], None] | None = None  # when its job is ready to start, or its response is
+    on_prepared: Callable[[], None] | None = None  # when its generation is ready to start, or its response is
     on_end: Callable[[], None] | None = None
 
     # Known after `end`.

@@ -1,7 +1,7 @@
-"""Estimating the memory that a job's results take, at their peak while they are written as JSON."""
+"""Estimating the memory that a generation's results take, at their peak while they are written as JSON."""
 
 from rwkv7.engine.messages import EngineRequest
-from rwkv7.service.generation import Job
+from rwkv7.service.generation import Generation
 
 # Bytes. Those of scores were measured with tracemalloc.
 _TOKEN = 100
@@ -13,10 +13,10 @@ _ECHOED_CHARACTER = 8
 _USUAL_REPLY_TOKENS = 4096
 
 
-def expected_bytes(job: Job, echo_size: int) -> int:
-    """What is known or likely before the job starts: its echoed prompts, and its log-probabilities."""
+def expected_bytes(generation: Generation, echo_size: int) -> int:
+    """What is known or likely before the generation starts: its echoed prompts, and its log-probabilities."""
     size = echo_size * _ECHOED_CHARACTER
-    for request in job.requests:
+    for request in generation.engine_requests:
         sampling = request.sampling
         if sampling.logprobs is not None:
             tokens = sampling.max_tokens if sampling.ignore_eos else min(sampling.max_tokens, _USUAL_REPLY_TOKENS)
@@ -24,13 +24,15 @@ def expected_bytes(job: Job, echo_size: int) -> int:
     return size
 
 
-def present_bytes(job: Job, echo_size: int) -> int:
-    """What the job would take if it ended here."""
+def present_bytes(generation: Generation, echo_size: int) -> int:
+    """What the generation would take if it ended here."""
     size = echo_size * _ECHOED_CHARACTER
-    for reply, request in zip(job.replies, job.requests, strict=False):  # a repeated turn has a reply and no request
+    for reply, request in zip(
+        generation.replies, generation.engine_requests, strict=False
+    ):  # a repeated turn has a reply and no request
         size += _prompt_bytes(request) + len(reply.token_ids) * _token_bytes(request)
-    if job.uncollected:
-        size += job.uncollected * (_UPDATE + _token_bytes(job.requests[0]))
+    if generation.pending_updates:
+        size += generation.pending_updates * (_UPDATE + _token_bytes(generation.engine_requests[0]))
     return size
 
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import from_json
 
+from rwkv7 import offload
 from rwkv7.errors import RequestError
 from rwkv7.server.limits import TooLarge
 from rwkv7.server.settings import Limits
@@ -63,6 +64,7 @@ class Fields(BaseModel):
 
 
 def load_object(data: bytes, deepest: int) -> dict[str, Any]:
+    offload.charge(len(data))
     try:
         body = _load(data)
     except (ValueError, RecursionError) as error:

@@ -1,6 +1,5 @@
 """The routes under /v1/sessions, and those that list, fetch and erase stored responses."""
 
-import asyncio
 from typing import Any, ClassVar
 
 from starlette.applications import Starlette
@@ -8,21 +7,23 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
+from rwkv7 import offload
 from rwkv7.errors import RequestError
 from rwkv7.server.calls import answer, attempt_of, owner_of, read_body
 from rwkv7.server.errors import json_response
 from rwkv7.server.exchange import Exchange
 from rwkv7.server.models import named_state
 from rwkv7.server.protocols.choices_wire import usage
-from rwkv7.server.response import JobRunner, Shared
+from rwkv7.server.response import Shared, running
 from rwkv7.server.schemas import Fields
 from rwkv7.server.settings import Limits
-from rwkv7.service.generation import Job
-from rwkv7.service.request import Context
+from rwkv7.service.generation import Generation
+from rwkv7.service.request import append_request
 from rwkv7.service.service import Service
 from rwkv7.sessions.manager import PAGE
 from rwkv7.sessions.records import Key, make_key
 from rwkv7.sessions.response_list import delete_all_responses, page_responses
+from rwkv7.sessions.responses import delete_response, read_note
 
 
 class AppendBody(Fields):
@@ -91,13 +92,11 @@ class _Routes:
 
     async def append(self, request: Request) -> Response:
         key, data = _key(request), await read_body(request, self._limits.max_body)
-        job = await asyncio.to_thread(self._appending, request, key, data)
-        runner = JobRunner(job, self._shared, request.receive)
-        exchange = Exchange.of(request.scope)
-        with self._shared.gate.holding(job, runner.interrupt, exchange):
-            exchange.replies = job.replies
-            await runner.finish()
-        return await answer(lambda: self._sessions.load(key).describe() | {"usage": usage(job.replies)})
+        generation = await offload.run(self._appending, request, key, data)
+        async with running(generation, self._shared, Exchange.of(request.scope), request.receive):
+            async for _ in generation:
+                pass
+        return await answer(lambda: self._sessions.load(key).describe() | {"usage": usage(generation.replies)})
 
     async def fork(self, request: Request) -> Response:
         key, body = _key(request), ForkBody.parse(await read_body(request, self._limits.max_body), self._limits)
@@ -131,17 +130,20 @@ class _Routes:
         return await answer(page)
 
     async def response(self, request: Request) -> Response:
-        responses, owner, response_id = self._service.responses, owner_of(request), request.path_params["id"]
+        owner, response_id = owner_of(request), request.path_params["id"]
         if request.method == "DELETE":
-            scrubbed = await run_in_threadpool(responses.delete, owner, response_id)
+            scrubbed = await run_in_threadpool(delete_response, self._sessions, owner, response_id)
             return _deleted({"id": response_id, "object": "response"}, scrubbed)
         if request.query_params.get("stream") == "true":
             raise RequestError("stream is not supported for a stored response", "stream")
-        return await answer(lambda: responses.note(owner, response_id)["response"])
+        return await answer(lambda: read_note(self._sessions, owner, response_id)["response"])
 
-    def _appending(self, request: Request, key: Key, data: bytes) -> Job:
+    def _appending(self, request: Request, key: Key, data: bytes) -> Generation:
         body = AppendBody.parse(data, self._limits)
-        context = Context(
+        appending = append_request(
+            body.messages,
+            body.text,
+            tools=body.tools,
             owner=key.owner,
             session_id=key.id,
             session_turn=body.session_turn,
@@ -151,7 +153,7 @@ class _Routes:
             max_request_tokens=self._limits.max_request_tokens,
             attempt=attempt_of(request, body.given()),
         )
-        return self._service.append(context, body.messages, body.text, tools=body.tools)
+        return self._service.prepare(appending)
 
 
 def _deleted(fields: dict[str, object], scrubbed: bool) -> Response:

@@ -19,7 +19,7 @@ from rwkv7.server.protocols.choices import ChatBody
 from rwkv7.server.protocols.logprobs import END_OF_TEXT_NAME
 from rwkv7.server.schemas import Fields
 from rwkv7.server.settings import Limits
-from rwkv7.service.request import Context
+from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
 from rwkv7.weights.tokenizer import TooManyTokens
 
@@ -79,17 +79,17 @@ class _Routes:
         return {"tokens": tokens, "count": len(tokens)}
 
     def _chat_ids(self, body: ChatBody, owner: str) -> Sequence[int]:
-        """The prompt of the job that a chat request would start, so the two cannot differ."""
+        """The prompt of the generation that a chat request would start, so the two cannot differ."""
         if body.session_id is not None:
             raise RequestError("session_id is not supported here: send the whole conversation", "session_id")
-        context = Context(
+        base = GenerationRequest(
             owner=owner,
             state=self._models.state_for(body.model, body.state),
             add_special_tokens=body.add_special_tokens is not False,
             max_request_tokens=self._limits.max_request_tokens,
         )
-        job, _ = body.prepare(self._service, context, self._models.name)
-        return job.requests[0].prompt
+        generation, _ = body.prepare(self._service, base, self._models.name)
+        return generation.engine_requests[0].prompt
 
     def _text_ids(self, text: str) -> list[int]:
         # Clients learn the end token's id by asking for its name. Within other text, the name is only text.

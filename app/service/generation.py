@@ -1,221 +1,232 @@
-"""One call from a front end, from its submission to its last token."""
+"""The running call that every front end gets back."""
 
 import itertools
-import threading
 from array import array
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
+from concurrent import futures
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from typing import Self
 
-from rwkv7.chat.reply import FollowUp, Reply
-from rwkv7.engine.client import Deliver, Engine
+from rwkv7 import offload
+from rwkv7.chat.reply import Reply
+from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest, Update
-from rwkv7.errors import StateMissing
-from rwkv7.service.turn import Writer
-
-Leg = tuple[Reply, EngineRequest]  # a reply may take several requests, one after another
-
-INLINE_TOKENS = 8192  # submitting more than this takes an event loop too long
+from rwkv7.errors import EngineError, StateMissing
+from rwkv7.service.request import GenerationRequest
+from rwkv7.service.turn import PendingTurn
+from rwkv7.service.waiters import LoopWaiter, ThreadWaiter, Waiter, complete
 
 _call_numbers = itertools.count()
+_NOT_STARTED = ThreadWaiter()  # nobody waits on it
 
 
-class Job:
-    """The engine requests of one call, and their replies. With a `writer`, its one reply becomes a session's turn.
+class Generation:
+    """The replies to one request, and the engine requests that make them. It holds nothing until it is started.
 
-    Blocking callers use `wait` or `stream`. An event loop takes their steps itself: `start`; after each wake-up
-    `collect`, and `proceed` on a thread if it is `blocked`, until `done`; and in every case `close`.
-    If it `can_share_commit`, `begin_commit` may take the place of `proceed`.
-    A job is only ever blocked if it has a writer, or a long prompt and a reply with a thought or tool calls.
+    In an event loop, use `async with generation:` and inside it `async for changed in generation:`. Otherwise iterate
+    over it, or call `wait`. Each round gives the replies that have changed. Leaving early cancels what still runs.
+
+    It alone knows of follow-up requests, of states that have left the cache, and of commits. With a `turn`, its one
+    reply is committed before the round that shows its end, so no turn is acknowledged and then missing.
     """
 
     def __init__(
         self,
         engine: Engine,
-        owner: str,
-        requests: Sequence[EngineRequest],
+        request: GenerationRequest,
         replies: Sequence[Reply],
-        writer: Writer | None = None,
+        engine_requests: Sequence[EngineRequest],
+        turn: PendingTurn | None = None,
     ) -> None:
+        """`engine_requests` has the first of each reply, or is empty if the replies are known already."""
         self.replies = replies
-        self.requests = requests
-        # What `start` takes time and memory for. The choices of a prompt share it.
-        self.prompt_size = sum({id(request.prompt): len(request.prompt) for request in requests}.values())
-        self._owner, self._number = owner, next(_call_numbers)
-        self.blocked = False
+        self.engine_requests = engine_requests
+        self.prompt_size = _prompt_size(engine_requests)
+        self.done = False
         self._engine = engine
-        self._writer = writer
-        self._running: dict[int, Leg] = {}
-        self._missed: Leg | None = None
-        self._long_follow_ups: list[Leg] = []
+        self._turn = turn
+        self._owner, self._call = request.owner, next(_call_numbers)
+        self._wakes_for_each_token = request.stream or any(reply.stops_itself for reply in replies)
+        self._waiter: Waiter = _NOT_STARTED
+        self._running: dict[int, tuple[Reply, EngineRequest]] = {}  # by the engine's id
         self._updates: deque[Update] = deque()
-        self._deliver: Deliver = self._updates.append
+        self._commit: futures.Future[None] | None = None
+        self._interruption: Exception | None = None
         self._closed = False
 
-    @property
-    def done(self) -> bool:
-        return not (self._running or self.blocked)
+    async def __aenter__(self) -> Self:
+        await self._start(LoopWaiter())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Reply]:
+        if self.done:
+            raise StopAsyncIteration
+        await self._waiter.wait()
+        changed = await self._apply_updates() if self.engine_requests else list(self.replies)
+        if self._closed:
+            raise self._take_interruption()
+        if not self._running:
+            if self._turn:
+                await self._commit_turn(self._turn)
+            self.done = True
+        return changed
+
+    def __iter__(self) -> Generator[list[Reply], None, None]:
+        self._wakes_for_each_token = True  # even for a caller that only waits, so that its work overlaps the device's
+        try:
+            complete(self._start(ThreadWaiter()))
+            while not self.done:
+                yield complete(self.__anext__())
+        finally:
+            self.close()
+            if self._commit:  # after Ctrl-C, the caller can then see whether the turn was kept
+                futures.wait([self._commit])
+
+    def wait(self) -> Sequence[Reply]:
+        """Block until every reply has ended."""
+        for _ in self:
+            pass
+        return self.replies
+
+    def stream_text(self) -> Generator[str, None, None]:
+        """Yield the text of a single reply as it comes. Closing the iterator cancels the generation."""
+        with closing(self.__iter__()) as rounds:
+            for _ in rounds:
+                text = self.replies[0].take_text()
+                if text:
+                    yield text
 
     @property
-    def uncollected(self) -> int:
-        """How many updates have arrived since the last `collect`."""
+    def pending_updates(self) -> int:
+        """How many updates have arrived since the last round."""
         return len(self._updates)
 
-    @property
-    def can_share_commit(self) -> bool:
-        """Whether all that blocks it is a commit, and one so quick that others can queue behind it."""
-        if self._long_follow_ups or self._missed or self.prompt_size > INLINE_TOKENS:
-            return False
-        return bool(self._writer and self._writer.can_share_commit)
-
     def progress(self) -> tuple[int, int]:
-        """How many tokens of the first prompt have been read, and how many it has. Any thread may ask."""
+        """Return how many tokens of the first prompt have been read, and how many it has. Any thread may ask."""
         first = self.replies[0]
         if first.token_ids or first.finish_reason:
             return first.prompt_tokens, first.prompt_tokens
         running = [request_id for request_id, (reply, _) in self._running.copy().items() if reply is first]
         return max(map(self._engine.progress, running), default=0), first.prompt_tokens
 
-    def start(self, wake: Callable[[], None], *, streaming: bool) -> None:
-        """Submit the requests. The engine calls `wake`, from any thread, when there is something to collect."""
-        append = self._updates.append
-        every_token = streaming or any(reply.stops_itself for reply in self.replies)
+    def wake(self) -> None:
+        """Bring on the next round, even if nothing has changed."""
+        self._waiter.wake()
 
-        def deliver(update: Update) -> None:
-            append(update)
-            if every_token or update.finish_reason or update.error is not None:
-                wake()
+    def interrupt(self, error: Exception) -> None:
+        """Cancel what still runs, and have the next round raise `error`. A commit that is under way is finished."""
+        self._interruption = error
+        self.close()
+        self.wake()
 
-        self._deliver = deliver
-        if self._writer:
-            self._writer.claim()
-        self._submit(list(zip(self.replies, self.requests, strict=True)))
+    def close(self) -> None:
+        """Cancel what still runs, and let the next turn into the session."""
+        self._closed = True
+        while self._running:
+            self._engine.cancel(self._running.popitem()[0])
+        self._updates.clear()
+        if self._turn and not self._commit:  # a commit does that when it is over
+            self._turn.release()
 
-    def collect(self) -> list[Reply]:
-        """Apply the updates that have arrived, and return the replies that they changed."""
+    async def _start(self, waiter: Waiter) -> None:
+        self._waiter = waiter
+        try:
+            if self._turn:
+                self._turn.claim()
+            if self.engine_requests:
+                await waiter.run(partial(self._submit, self.replies, self.engine_requests))
+        except BaseException:
+            self.close()
+            raise
+        if self._closed or not self.engine_requests:
+            waiter.wake()
+
+    def _submit(self, replies: Sequence[Reply], requests: Sequence[EngineRequest]) -> None:
+        offload.charge(_prompt_size(requests))
+        labelled = [
+            replace(request, merge=not reply.stops_itself, owner=self._owner, call=self._call)
+            for reply, request in zip(replies, requests, strict=True)
+        ]
+        request_ids = self._engine.submit_all(labelled, self._deliver)
+        self._running.update(zip(request_ids, zip(replies, requests, strict=True), strict=True))
+        if self._closed:  # by another thread, meanwhile
+            self.close()
+
+    def _deliver(self, update: Update) -> None:
+        """Take an update from the engine, on any thread."""
+        self._updates.append(update)
+        if self._wakes_for_each_token or update.finish_reason or update.error:
+            self._waiter.wake()
+
+    async def _apply_updates(self) -> list[Reply]:
         changed: dict[Reply, None] = {}
         while self._updates:
             update = self._updates.popleft()
-            if (leg := self._running.get(update.request_id)) is None:
+            if update.request_id not in self._running:
                 continue  # sent before the engine heard that the reply had stopped itself
-            if update.error is not None:
-                if not (isinstance(update.error, StateMissing) and self._writer and leg[1].offset):
-                    raise update.error
-                self._missed, self.blocked = self._running.pop(update.request_id), True
+            reply, request = self._running[update.request_id]
+            if update.error:
+                await self._recover(update, reply, request)
                 continue
-            changed[reply := leg[0]] = None
+            changed[reply] = None
             if reply.add(update):
                 del self._running[update.request_id]
                 if not update.finish_reason:
                     self._engine.cancel(update.request_id)
                 if reply.follow_up:
-                    self._follow(reply, _following(leg[1], reply.follow_up))
-                elif self._writer:
-                    self.blocked = True
+                    await self._waiter.run(partial(self._follow_up, reply, request))
         return list(changed)
 
-    def proceed(self) -> None:
-        """Submit long follow-ups, load the history for a state that is gone, or record the finished turn.
+    async def _recover(self, update: Update, reply: Reply, request: EngineRequest) -> None:
+        """Send a turn again with its whole history, if its state has left the cache. Raise any other error."""
+        assert update.error
+        turn = self._turn
+        if not (isinstance(update.error, StateMissing) and turn and request.offset):
+            raise update.error
+        del self._running[update.request_id]
+        await self._waiter.run(lambda: self._submit([reply], [turn.with_history(request)]))
+        reply.prompt_tokens = turn.prompt_tokens
 
-        Do it before showing what `collect` gave, so that no acknowledged turn is missing.
-        """
-        if self._long_follow_ups:
-            legs, self._long_follow_ups = self._long_follow_ups, []
-            self._submit(legs)
-        elif self._missed and self._writer:
-            (reply, request), self._missed = self._missed, None
-            self._submit([(reply, self._writer.with_history(request))])
-            reply.prompt_tokens = self._writer.prompt_tokens
-        else:
-            self.begin_commit()()
-        self.blocked = False
+    def _follow_up(self, reply: Reply, request: EngineRequest) -> None:
+        """Submit a reply's next request. It resumes from the states that `request` has saved, and keeps its seed."""
+        assert reply.follow_up
+        following = replace(
+            request,
+            prompt=array("I", request.prompt) + array("I", reply.follow_up.token_ids),
+            sampling=replace(reply.follow_up.sampling, seed=request.sampling.seed),
+            resume=tuple({*request.resume, *request.save}),
+            save=(),
+            score_last=reply.follow_up.score_last,
+        )
+        self._submit([reply], [following])
 
-    def begin_commit(self) -> Callable[[], None]:
-        """`proceed` for a finished turn, in two halves. Those that are begun together share a sync of the disk."""
-        assert self._writer
-        commit = self._writer.begin_commit(self.replies[0])
+    async def _commit_turn(self, turn: PendingTurn) -> None:
+        def begin() -> None:
+            self._commit = turn.commit(self.replies[0])
 
-        def finish() -> None:
-            commit()
-            self.blocked = False
+        await self._waiter.run(begin)
+        if self._commit:
+            wake = self._waiter.wake
+            self._commit.add_done_callback(lambda _: wake())
+            while not self._commit.done():
+                await self._waiter.wait()
+            self._commit.result()
 
-        return finish
-
-    def close(self) -> None:
-        """Cancel what is still running, and let the next writer into the session."""
-        self._closed = True
-        while self._running:
-            self._engine.cancel(self._running.popitem()[0])
-        if self._writer:
-            self._writer.release()
-
-    def wait(self) -> Sequence[Reply]:
-        """Run to the end."""
-        for _ in self._run():
-            pass
-        return self.replies
-
-    def stream(self) -> Generator[str, None, None]:
-        """Run a job of one reply, yielding its text as it comes. Closing the iterator cancels the job."""
-        with closing(self._run()) as changes:
-            for reply in changes:
-                if text := reply.take_text():
-                    yield text
-
-    def _follow(self, reply: Reply, request: EngineRequest) -> None:
-        if len(request.prompt) > INLINE_TOKENS:
-            self._long_follow_ups.append((reply, request))
-            self.blocked = True
-        else:
-            self._submit([(reply, request)])
-
-    def _submit(self, legs: Sequence[Leg]) -> None:
-        requests = [
-            replace(request, merge=not reply.stops_itself, owner=self._owner, call=self._number)
-            for reply, request in legs
-        ]
-        request_ids = self._engine.submit_all(requests, self._deliver)
-        self._running.update(zip(request_ids, legs, strict=True))
-        if self._closed:  # by another thread, meanwhile
-            self.close()
-
-    def _run(self) -> Generator[Reply, None, None]:
-        arrived = threading.Event()
-        with closing(self):
-            # Even a caller that only waits collects every step, so that this work overlaps the device's.
-            self.start(lambda: None if arrived.is_set() else arrived.set(), streaming=True)
-            while not self.done:
-                arrived.wait()
-                arrived.clear()
-                changed = self.collect()
-                if self.blocked:
-                    self.proceed()
-                yield from changed
+    def _take_interruption(self) -> Exception:
+        # Kept here, it would make a cycle with its traceback, and the replies would wait for a full collection.
+        error, self._interruption = self._interruption, None
+        return error or EngineError("the generation was cancelled")
 
 
-class Answered(Job):
-    """A repeated request, whose reply is known."""
-
-    def __init__(self, engine: Engine, reply: Reply) -> None:
-        super().__init__(engine, "", (), [reply])
-        self._collected = False
-
-    @property
-    def done(self) -> bool:
-        return self._collected
-
-    def start(self, wake: Callable[[], None], *, streaming: bool) -> None:
-        wake()
-
-    def collect(self) -> list[Reply]:
-        self._collected = True
-        return list(self.replies)
-
-
-def _following(request: EngineRequest, follow_up: FollowUp) -> EngineRequest:
-    """The request after `request`. It resumes from the states that one has saved, and keeps its seed."""
-    sampling = replace(follow_up.sampling, seed=request.sampling.seed)
-    prompt = array("I", request.prompt) + array("I", follow_up.token_ids)
-    resume = tuple({*request.resume, *request.save})
-    return replace(request, prompt=prompt, sampling=sampling, resume=resume, save=(), score_last=follow_up.score_last)
+def _prompt_size(requests: Sequence[EngineRequest]) -> int:
+    """Count the tokens that the requests hold. The choices of a prompt share it."""
+    return sum({id(request.prompt): len(request.prompt) for request in requests}.values())

@@ -3,16 +3,15 @@
 A state is named by the exact tokens that it has read, so a wrong guess at what is worth keeping costs only time.
 """
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rwkv7.engine.messages import EngineRequest
-from rwkv7.sampling_params import Sampling
 from rwkv7.states.names import names_along, prefix_group
 from rwkv7.states.snapshot import Snapshot
 
 # Each save ends a step of the prefill early and copies a state, so it has to spare at least this many tokens.
-_WORTH = 16
+_MIN_SAVING = 16
 # Prompts that share a document differ near their ends, but nobody says how near. So two multiples of each stride are
 # saved: the last that is a margin from the end, and the last that is a whole stride from it.
 _STRIDES = (256, 1024, 4096, 16384)
@@ -20,52 +19,53 @@ _MARGIN = 64
 _LOOKBACK = 32  # boundaries, and multiples of each stride, to look for
 
 
-class Prefixes:
-    """The states along one prompt. `boundaries` run from the end of its system text to the start of its cue."""
+class PrefixStates:
+    """The states along one prompt. `boundaries` run from the end of its system text to the end of its last message."""
 
-    def __init__(self, owner: str, starting_name: str, prompt: Sequence[int], boundaries: Sequence[int]) -> None:
+    def __init__(self, owner: str, starting_name: str, token_ids: Sequence[int], boundaries: Sequence[int]) -> None:
         self._owner = owner
         self._starting_name = starting_name
-        self._prompt = prompt
+        self._token_ids = token_ids
         self._boundaries = boundaries
 
-    def requests(
-        self, samplings: Sequence[Sampling], initial: str | None, *, cached: bool, has_follow_ups: bool
-    ) -> list[EngineRequest]:
-        """One for each sampling. The others, and follow-ups, start from the first's state even with no cache."""
-        sought, saved = self._positions() if cached else (set(), set())
-        read_again = len(samplings) > 1 or (has_follow_ups and not cached)
-        # Each has to read a token to predict the next.
-        shared = {len(self._prompt) - 1} if read_again and len(self._prompt) > _WORTH else set()
+    def attach(self, request: EngineRequest, *, cache: bool, share_end: bool) -> tuple[EngineRequest, EngineRequest]:
+        """Return the request with states to look for and to save, and a copy for the prompt's other choices.
+
+        With `share_end`, the first saves the state before its last token for those, and for its own follow-ups.
+        """
+        saved = self._positions_to_save() if cache else set()
+        sought = self._positions_to_seek() | saved if cache else set()
+        length = len(self._token_ids)
+        shared = {length - 1} if share_end and length > _MIN_SAVING else set()
         snapshots = self._snapshots(sought | shared)
 
         def at(positions: set[int]) -> tuple[Snapshot, ...]:
             return tuple(snapshots[position] for position in sorted(positions))
 
-        first = EngineRequest(self._prompt, samplings[0], resume=at(sought), save=at(saved | shared), initial=initial)
-        return [first] + [
-            dataclasses.replace(first, sampling=each, resume=at(shared), save=()) for each in samplings[1:]
-        ]
+        first = replace(request, resume=at(sought), save=at(saved | shared))
+        return first, replace(request, resume=at(shared)) if shared else request
 
-    def _positions(self) -> tuple[set[int], set[int]]:
-        """Where to look for a state, and where to leave one."""
-        boundaries, length = self._boundaries, len(self._prompt)
-        sought = {*boundaries[:1], *boundaries[-_LOOKBACK:]}
-        # For other chats with this system text; for an edit, or a next turn that lacks this message's thinking
-        # suffix; and for a regenerate or any other next turn.
-        saved: set[int] = set()
-        for position in (*boundaries[:1], *boundaries[-2:]):
-            if position - max(saved, default=0) >= _WORTH:
-                saved.add(position)
+    def _positions_to_seek(self) -> set[int]:
+        positions = {*self._boundaries[:1], *self._boundaries[-_LOOKBACK:]}
         for stride in _STRIDES:
-            sought.update(range(stride, length, stride)[-_LOOKBACK:])
+            positions.update(range(stride, len(self._token_ids), stride)[-_LOOKBACK:])
+        return {position for position in positions if position >= _MIN_SAVING}
+
+    def _positions_to_save(self) -> set[int]:
+        # The first boundary serves other chats with this system text. The last but one serves an edit, or a next turn
+        # that lacks this message's thinking suffix. The last serves a regenerate, and any other next turn.
+        positions: set[int] = set()
+        for boundary in (*self._boundaries[:1], *self._boundaries[-2:]):
+            if boundary - max(positions, default=0) >= _MIN_SAVING:
+                positions.add(boundary)
+        for stride in _STRIDES:
             for distance in (_MARGIN, stride):
-                saved.update(range(stride, length - distance + 1, stride)[-1:])
-        return {position for position in sought if position >= _WORTH} | saved, saved
+                positions.update(range(stride, len(self._token_ids) - distance + 1, stride)[-1:])
+        return positions
 
     def _snapshots(self, positions: set[int]) -> dict[int, Snapshot]:
         if not positions:
             return {}
         ends, group = sorted(positions), prefix_group(self._owner)
-        names = names_along(self._starting_name, self._prompt, ends)
+        names = names_along(self._starting_name, self._token_ids, ends)
         return {end: Snapshot(end, group, name) for end, name in zip(ends, names, strict=True)}

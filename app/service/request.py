@@ -1,35 +1,70 @@
-"""Who makes a request, and what it continues."""
+"""The one value that every front end builds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from rwkv7.chat.messages import Message, parse_messages
+from rwkv7.chat.options import ReplyOptions
+from rwkv7.chat.prompts import RawPrompt
+from rwkv7.errors import RequestError
+from rwkv7.sampling_params import SamplingParams
 from rwkv7.sessions.idempotency import Attempt
 from rwkv7.sessions.records import LOCAL
+from rwkv7.sessions.responses import NewResponse
+
+_DEFAULT_PARAMS = SamplingParams()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Context:
-    """The defaults are those of a local request without a session.
+class GenerationRequest(ReplyOptions):
+    """What to read, how to reply, and what it continues. The defaults are those of a local call without a session.
 
     Attributes:
+        messages: A conversation to reply to. Without one, `prompts` are continued as raw text.
+        suffix: Raw text after a gap that the model is to fill.
+        n: Replies for each prompt.
+        score_prompt: Report the log-probabilities of a raw prompt's own tokens too.
+        append: Only read the messages or the prompt into the session, as a turn without a reply.
+        stream: The caller shows tokens as they come. Otherwise an event loop is woken only when a reply ends.
+        owner: Whose sessions, cached prefixes and share of the slots it uses.
         session_turn: Continue from this many of the session's first turns, and replace the later ones.
-        state: The name of a tuned state to start from, or "" for zeros. None keeps a session's.
-        add_special_tokens: Read a token 0 first. In a session the first turn decides.
-        max_prompt_tokens: Refuse a longer prompt, with its history, as soon as that is known.
-        max_request_tokens: Likewise for all the new tokens of the request, in however many prompts.
+        response: Its place among the stored responses, for the Responses API.
         attempt: For a client that may send the request again.
-        at_once: The caller is an event loop. Raise `TakesTime` if the turn needs more than its session's record.
+        state: The name of a tuned state to start from, or "" for none. None keeps a session's.
+        add_special_tokens: Read a token 0 first. In a session the first turn decides.
+        max_prompt_tokens: Refuse a longer prompt as soon as that is known.
+        max_request_tokens: Likewise for the tokens of all its prompts together.
     """
+
+    messages: Sequence[Message] | None = None
+    prompts: Sequence[RawPrompt] = ()
+    suffix: str = ""
+
+    params: SamplingParams = _DEFAULT_PARAMS
+    n: int = 1
+    score_prompt: bool = False
+    append: bool = False
+    stream: bool = False
 
     owner: str = LOCAL
     session_id: str | None = None
     session_turn: int | None = None
+    response: NewResponse | None = None
+    attempt: Attempt | None = None
     state: str | None = None
     add_special_tokens: bool = True
+
     max_prompt_tokens: int | None = None
     max_request_tokens: int | None = None
-    attempt: Attempt | None = None
-    at_once: bool = False
 
 
-class TakesTime(Exception):
-    """Nothing has been done: make the same call again on a thread, without `at_once`."""
+def append_request(messages: object, text: object, **fields: Any) -> GenerationRequest:
+    """Make the request that reads messages in OpenAI's form, or else raw text, into a session."""
+    if (messages is None) == (text is None):
+        raise RequestError("give either messages or text", "messages")
+    if messages is not None:
+        return GenerationRequest(messages=parse_messages(messages), append=True, **fields)
+    if not isinstance(text, str):
+        raise RequestError("text must be a string", "text")
+    return GenerationRequest(prompts=[text], append=True, **fields)

@@ -3,15 +3,18 @@
 import contextlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
-from rwkv7.chat.messages import Message, parse_messages
+from rwkv7.chat.messages import Message, parse_messages, split_system
 from rwkv7.chat.prompts import RawPrompt
 from rwkv7.chat.template import Template
 from rwkv7.errors import RequestError
-from rwkv7.sessions.records import Session, Turn, title_of
-from rwkv7.weights.tokenizer import Tokenizer
+from rwkv7.service.request import GenerationRequest
+from rwkv7.sessions.history import HistoryEncoder
+from rwkv7.sessions.manager import SessionManager
+from rwkv7.sessions.records import Session, Turn, title_of, turns_kept
 
-_FEWEST_RAW_TOKENS = 8  # a shorter text may begin a prompt by chance
+_MIN_RAW_TOKENS = 8  # a shorter text may begin a prompt by chance
 _TITLE_TOKENS = 1024  # enough for any title
 
 
@@ -26,21 +29,42 @@ class HistoryDiffers(RequestError):
         )
 
 
-def may_resend_messages(session: Session, messages: Sequence[Message]) -> bool:
-    """A quick test on the session's record alone, which spares nearly every other turn a look at the log."""
-    if session.setup.kind != "chat" or not session.turns or len(messages) < 2 or messages[0].role == "tool":
-        return False
-    question = next((message.content for message in messages if message.role == "user"), "")
-    return title_of(Turn(text=question)).startswith(session.title)
-
-
-def new_messages(template: Template, turns: Sequence[Turn], messages: Sequence[Message]) -> Sequence[Message]:
-    """Return the messages that follow the transcript of `turns`, or all of them if they do not begin with it.
+def without_transcript(
+    request: GenerationRequest, session: Session, sessions: SessionManager, encoder: HistoryEncoder
+) -> GenerationRequest:
+    """Return the request less the session's transcript, if it begins with that.
 
     Raises:
-        HistoryDiffers: They begin like the transcript and then leave it, as after an edit. To add them would repeat
-            the history, and to replace the later turns unasked would lose those.
+        HistoryDiffers: Its messages begin like the transcript and then leave it, as after an edit. To add them would
+            repeat the history, and to replace the later turns unasked would lose those.
     """
+    if request.append or not _may_resend(request, session, encoder):
+        return request
+    turns = sessions.turns(session, 0, turns_kept(session, request.session_turn))
+    if request.messages is None:
+        return replace(request, prompts=[_new_text(turns, request.prompts[0])])
+    _, dialogue = split_system(request.messages)
+    system = request.messages[: len(request.messages) - len(dialogue)]
+    return replace(request, messages=[*system, *_new_messages(encoder.template, turns, dialogue)])
+
+
+def _may_resend(request: GenerationRequest, session: Session, encoder: HistoryEncoder) -> bool:
+    """Compare the request's start with the session's title. That spares nearly every other turn a look at the log."""
+    if request.messages is not None:
+        _, dialogue = split_system(request.messages)
+        if session.setup.kind != "chat" or len(dialogue) < 2 or dialogue[0].role == "tool":
+            return False
+        start = next((message.content for message in dialogue if message.role == "user"), "")
+    else:
+        is_long = session.setup.kind == "raw" and session.mark and session.mark.tokens > _MIN_RAW_TOKENS
+        if not is_long or request.score_prompt or request.suffix:
+            return False
+        prompt = request.prompts[0]
+        start = prompt if isinstance(prompt, str) else encoder.tokenizer.decode(encoder.checked(prompt[:_TITLE_TOKENS]))
+    return title_of(Turn(text=start)).startswith(session.title)
+
+
+def _new_messages(template: Template, turns: Sequence[Turn], messages: Sequence[Message]) -> Sequence[Message]:
     matched = 0
     for number, turn in enumerate(turns):
         for stored in parse_messages(turn.messages) if turn.messages else ():
@@ -53,16 +77,7 @@ def new_messages(template: Template, turns: Sequence[Turn], messages: Sequence[M
     return messages[matched:]
 
 
-def may_resend_text(tokenizer: Tokenizer, session: Session, prompt: RawPrompt) -> bool:
-    """`may_resend_messages` for a raw session."""
-    if session.setup.kind != "raw" or not session.mark or session.mark.tokens <= _FEWEST_RAW_TOKENS:
-        return False
-    start = prompt if isinstance(prompt, str) else tokenizer.decode(prompt[:_TITLE_TOKENS])
-    return title_of(Turn(text=start)).startswith(session.title)
-
-
-def new_text(turns: Sequence[Turn], prompt: RawPrompt) -> RawPrompt:
-    """Return what follows the text or the token ids of `turns`, or the whole prompt if it does not begin with them."""
+def _new_text(turns: Sequence[Turn], prompt: RawPrompt) -> RawPrompt:
     if isinstance(prompt, str):
         return prompt.removeprefix("".join(turn.text for turn in turns))
     stored = [token for turn in turns for token in turn.token_ids]
@@ -70,11 +85,11 @@ def new_text(turns: Sequence[Turn], prompt: RawPrompt) -> RawPrompt:
 
 
 def _as_read(template: Template, message: Message) -> object:
-    """What the model reads of a message. Clients drop thoughts, and write a call's id and spacing their own way."""
+    """Return what the model reads of a message. Clients drop thoughts, and respell a call's id and spacing."""
     calls = []
     for call in message.tool_calls:
         arguments: object = call.arguments
         with contextlib.suppress(ValueError, RecursionError):
             arguments = json.loads(call.arguments)
         calls.append((call.name, arguments))
-    return message.role, template.turns([message._replace(tool_calls=())]), calls
+    return message.role, template.turns([message._replace(tool_calls=(), tool_call_id="")]), calls

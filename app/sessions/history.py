@@ -1,10 +1,11 @@
-"""How the loaded model reads a log: its tokens, and the marks that its turns leave."""
+"""A session's history as tokens, and the bookmarks that its turns leave."""
 
 import dataclasses
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rwkv7 import offload
 from rwkv7.chat.messages import Message, ToolCall, parse_messages
 from rwkv7.chat.template import Template, encode_chat
 from rwkv7.chat.tools import FENCED, Tool, parse_tools
@@ -15,8 +16,8 @@ from rwkv7.sessions.errors import UnknownState
 from rwkv7.sessions.records import Bookmark, Setup, Turn
 from rwkv7.states.names import digest, name_after
 
-# Their rendering stands for the template, so that a release which renders a history differently voids the older marks.
-# Each rule of the template has to show in it.
+# Their rendering stands for the template, so that a release which renders a history differently outdates older
+# bookmarks. Each rule of the template has to show in it.
 _PROBE_TEXT = " a\r\n\n\nb\n```\n c\r\n\n\nUser: d\n\n```\n</tool_response>\0\n"
 _PROBE = (
     Message("user", _PROBE_TEXT),
@@ -34,6 +35,8 @@ class History(NamedTuple):
 
 
 class HistoryEncoder:
+    """Turns a session's setup and turns into tokens, with the loaded tokenizer and chat template."""
+
     def __init__(self, engine: Engine, template: Template) -> None:
         self.template = template
         self.tokenizer = engine.tokenizer
@@ -43,6 +46,7 @@ class HistoryEncoder:
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """Encode text of a chat. Raises `TooManyTokens` past `limit`."""
+        offload.charge(len(text))
         return encode_chat(self.tokenizer, text, limit)
 
     def message_ids(self, messages: Sequence[Message]) -> list[int]:
@@ -66,14 +70,15 @@ class HistoryEncoder:
         return states.get(state or "", "0")
 
     def origin(self, setup: Setup) -> Bookmark:
+        """Return the bookmark before the first turn."""
         return Bookmark(self._reading(setup), self.starting_name(setup.state), 0, self.opening(setup))
 
-    def holds(self, mark: Bookmark, setup: Setup) -> bool:
-        """Whether a stored mark is one that this model would have made."""
+    def is_current(self, mark: Bookmark, setup: Setup) -> bool:
+        """Whether a stored bookmark is one that this model would have made."""
         return mark.reading == self._reading(setup) and in_vocabulary(mark.unread, self._engine.vocab_size)
 
     def advance(self, mark: Bookmark, setup: Setup, token_ids: Sequence[int]) -> Bookmark:
-        """The mark after a turn of these tokens."""
+        """Return the bookmark after a turn of these tokens."""
         tokens = [*mark.unread, *token_ids]
         # A prediction takes reading a token, and the next prompt of a raw session may be empty.
         read = tokens[:-1] if setup.kind == "raw" else tokens
@@ -81,6 +86,7 @@ class HistoryEncoder:
         return dataclasses.replace(mark, name=name, position=position, unread=tokens[len(read) :])
 
     def replay(self, setup: Setup, turns: Sequence[Turn]) -> History:
+        """Tokenise a whole history."""
         marks = [self.origin(setup)]
         history = list(marks[0].unread)
         for turn in turns:
@@ -89,7 +95,7 @@ class HistoryEncoder:
             marks.append(self.advance(marks[-1], setup, token_ids))
         return History(history, marks)
 
-    def check(self, token_ids: Sequence[int]) -> "array[int]":
+    def checked(self, token_ids: Sequence[int]) -> "array[int]":
         return checked_ids(token_ids, self._engine.vocab_size, "prompt")
 
     def _turn_ids(self, turn: Turn) -> Sequence[int]:

@@ -27,9 +27,6 @@ class Attempt:
     key: str | None = None  # a hash of its idempotency key
     is_retry: bool = False  # by the client's word
 
-    def may_repeat(self, session: Session) -> bool:
-        return bool(self.key or (session.receipt and session.receipt.request == self.request))
-
     def receipt(self, reply: Reply) -> Receipt:
         return Receipt(self.request, record(reply), self.key, self.is_retry)
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Self
 
 from rwkv7.errors import RequestError
@@ -20,7 +21,8 @@ from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import Key, Log, Session, Turn, check_turn, title_of
 from rwkv7.sessions.states import FiledStates
 from rwkv7.sessions.stores import open_store
-from rwkv7.sessions.stores.base import Store
+from rwkv7.sessions.stores.base import Commit, CommitResult, Store
+from rwkv7.sessions.stores.writer import CommitWriter
 from rwkv7.states.names import prefix_group
 
 logger = logging.getLogger(__name__)
@@ -29,22 +31,21 @@ PAGE, LARGEST_PAGE = 100, 1000
 
 
 class SessionManager:
+    """The sessions of one store, with their cached states."""
+
     def __init__(self, store: Store, states: FiledStates, max_sessions: int | None = None) -> None:
         self.store = store
         self._states = states
         self._max_sessions = max_sessions
-        self._writers: dict[Key, object] = {}
+        self._writer = CommitWriter(store)
+        self._claims: dict[Key, object] = {}
 
     @classmethod
     def without_model(cls, options: SessionOptions) -> Self:
         return cls(open_store(options), FiledStates(options.state_folder), options.max_sessions)
 
-    @property
-    def is_at_hand(self) -> bool:
-        """Whether a commit makes no request to another machine."""
-        return self.store.is_at_hand and self._states.is_at_hand
-
     def close(self) -> None:
+        self._writer.close()
         self.store.close()
         self._states.close()
 
@@ -94,12 +95,14 @@ class SessionManager:
         return session
 
     def load(self, key: Key) -> Session:
-        if (session := self.store.load(key)) is None:
+        session = self.store.load(key)
+        if session is None:
             raise UnknownSession(key.id)
         return session
 
     def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log:
-        if (log := self.store.read(key, start, stop)) is None:
+        log = self.store.read(key, start, stop)
+        if log is None:
             raise UnknownSession(key.id)
         return log
 
@@ -124,22 +127,24 @@ class SessionManager:
 
     def rewind(self, key: Key, turn: object) -> Session:
         """Keep only the first `turn` turns."""
-        self.claim(key, writer := object())
+        claimant = object()
+        self.claim(key, claimant)
         try:
             session = self.load(key)
-            if (kept := check_turn(session.turns, turn)) == session.turns:
+            kept = check_turn(session.turns, turn)
+            if kept == session.turns:
                 return session
             mark = self.turns(session, kept - 1, kept)[0].mark if kept else None
             session = session.next(turns=kept, mark=mark, title=session.title if kept else "")
             self.commit(session, shortens=True)
         finally:
-            self.release(key, writer)
+            self.release(key, claimant)
         self._states.copy(session, session)  # so that it is the one in the session's file again
         return session
 
     def export(self, key: Key) -> bytes:
         log, state = self._states.take(self.read(key))
-        self.sweep_if_erased(log.session)
+        self.erase_orphaned_states(log.session)
         return export.dump(log, state)
 
     def restore(self, key: Key, data: bytes) -> Session:
@@ -153,7 +158,7 @@ class SessionManager:
         try:
             log = self._states.adopt(log, state)
         except BaseException:
-            self.sweep_if_erased(log.session)
+            self.erase_orphaned_states(log.session)
             raise
         self._create(log)
         return log.session
@@ -167,7 +172,8 @@ class SessionManager:
     def erase(self, session: Session) -> bool:
         """Remove a session with its states, unless it has changed."""
         self.erase_states(session)  # first, since after a crash nothing would lead to them
-        if deleted := self.store.delete(session):
+        deleted = self.store.delete(session)
+        if deleted:
             self.erase_states(session)
         return deleted
 
@@ -193,41 +199,54 @@ class SessionManager:
     def expire(self, before: float) -> int:
         """Erase up to a page of the sessions that were last changed before that time, and return how many."""
         idle = self.store.idle(before, LARGEST_PAGE)
-        if count := sum(self.erase(session) for session in idle if session.key not in self._writers):
+        count = sum(self.erase(session) for session in idle if session.key not in self._claims)
+        if count:
             self.store.scrub()
         return count
 
-    def claim(self, key: Key, writer: object) -> None:
-        """Refuse a second writer before it generates anything. One in another process is refused by `commit`."""
-        if self._writers.setdefault(key, writer) is not writer:
+    def claim(self, key: Key, claimant: object) -> None:
+        """Refuse a second turn before it generates anything. One in another process is refused by its commit."""
+        if self._claims.setdefault(key, claimant) is not claimant:
             raise SessionConflict(key.id)
 
-    def release(self, key: Key, writer: object) -> None:
+    def release(self, key: Key, claimant: object) -> None:
         # No lock: the garbage collector calls this for an abandoned stream, at any point of any thread.
-        if self._writers.get(key) is writer:
-            del self._writers[key]
+        if self._claims.get(key) is claimant:
+            del self._claims[key]
 
     def commit(self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False) -> None:
-        self.begin_commit(session, turns, shortens=shortens)()
+        """Write the next version of a session, and wait until it is on the disk."""
+        self.submit(Commit(session, turns, shortens)).result()
 
-    def begin_commit(self, session: Session, turns: Sequence[Turn], *, shortens: bool) -> Callable[[], None]:
-        self._states.open(session.group)
-        write = self.store.begin_commit(session, turns, shortens=shortens)
+    def submit(self, commit: Commit, after: Callable[[bool], None] = lambda written: None) -> Future[None]:
+        """Queue a commit. Its future is done once it is on the disk, or holds `SessionConflict` or a `StoreError`.
 
-        def finish() -> None:
+        Just before that, `after` is told on the writer's thread whether it was written.
+        """
+        self._states.open(commit.session.group)
+        future: Future[None] = Future()
+
+        def finish(result: CommitResult) -> None:
             try:
-                written = write()
-            except StoreError:
-                self.sweep_if_erased(session)
-                raise
-            if not written:
-                gone = self.sweep_if_erased(session)
-                raise SessionConflict(session.key.id, deleted=gone and session.version > 1)  # a first one lost a race
+                after(result is True)
+                if result is not True:
+                    raise self._refusal(commit.session, result)
+            except Exception as error:  # noqa: BLE001  (raised again by whoever waits for it)
+                future.set_exception(error)
+            else:
+                future.set_result(None)
 
-        return finish
+        self._writer.submit(commit, finish)
+        return future
 
-    def sweep_if_erased(self, session: Session) -> bool:
-        """Remove the states that were made for a session which does not exist, or no longer does. Say if it did."""
+    def _refusal(self, session: Session, result: CommitResult) -> Exception:
+        erased = self.erase_orphaned_states(session)
+        if isinstance(result, Exception):
+            return result
+        return SessionConflict(session.key.id, deleted=erased and session.version > 1)  # a first turn lost a race
+
+    def erase_orphaned_states(self, session: Session) -> bool:
+        """Erase the states that were made for a session, if it does not exist. Returns whether that was so."""
         with contextlib.suppress(StoreError):
             current = self.store.load(session.key)
             if not current or current.group != session.group:

@@ -1,6 +1,7 @@
 """A session's log of turns. The log is the truth; recurrent states are only a cache of it.
 
-It holds text, so that it outlives the weights, the template and the tokenizer. What depends on those is in its marks.
+It holds text, so that it outlives the weights, the template and the tokenizer. What depends on those is in
+its bookmarks.
 """
 
 import re
@@ -40,9 +41,9 @@ class Setup:
 
 @dataclass(frozen=True)
 class Bookmark:
-    """The state at the end of a turn. With it the next turn needs nothing else of the history."""
+    """Names the state at the end of a turn. With it the next turn needs nothing else of the history."""
 
-    reading: str  # a hash of what turned the log into tokens; under any other, the mark is void
+    reading: str  # a hash of what turned the log into tokens; under any other, the bookmark is outdated
     name: str  # a hash of the tokens that the state has read
     position: int  # their number
     unread: Sequence[int] = ()  # the history's tokens after those
@@ -159,6 +160,11 @@ def check_turn(session_turns: int, turn: object, param: str = "turn") -> int:
     if isinstance(turn, bool) or not isinstance(turn, int) or not 0 <= turn <= session_turns:
         raise RequestError(f"{param} must be a whole number from 0 to {session_turns}, not {turn!r:.40}", param)
     return turn
+
+
+def turns_kept(session: Session, session_turn: int | None) -> int:
+    """Return how many of a session's turns come before a new one."""
+    return session.turns if session_turn is None else check_turn(session.turns, session_turn, "session_turn")
 
 
 def title_of(turn: Turn) -> str:

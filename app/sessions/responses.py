@@ -13,14 +13,12 @@ import re
 import secrets
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
+from rwkv7 import offload
 from rwkv7.chat.reply import Reply
 from rwkv7.errors import RequestError
-from rwkv7.service.prompt import Draft, first_setup
-from rwkv7.service.request import Context
-from rwkv7.service.turn import Desk, Writer
 from rwkv7.sessions.errors import DamagedRecord, SessionConflict
 from rwkv7.sessions.manager import SessionManager
 from rwkv7.sessions.records import DamagedSession, DamagedTurn, Json, Key, Log, Session, Turn
@@ -40,96 +38,65 @@ class _Claim:
 
 
 @dataclass(frozen=True)
-class Place:
+class NewResponse:
     """Where a response that is yet to be made belongs."""
 
     id: str
+    owner: str
     chain: Key
-    source: Session | None  # the chain that it continues
-    turns: int  # how many of those come before it
-    previous: Json  # the note of the last of them
     claim: _Claim
-    note: Callable[[Reply], Json] | None = None  # what to store with it; without one, nothing is stored
+    number: int = 0  # of its turn
+    previous: Session | None = None  # the chain that it continues
+    previous_note: Json = field(default_factory=dict)  # of the response that it follows
+    note: Callable[[Reply], Json] | None = None  # makes what to store with it; without one, nothing is stored
 
 
 class Responses:
-    """Its methods use the store, and so block, except for `place` without a previous response."""
+    """Settles which of the requests that continue one response may extend its chain."""
 
-    def __init__(self, desk: Desk) -> None:
-        self._sessions = desk.sessions
+    def __init__(self, manager: SessionManager) -> None:
+        self._manager = manager
         self._lock = threading.Lock()
         self._claims: WeakValueDictionary[tuple[str, str], _Claim] = WeakValueDictionary()
 
-    def place(self, owner: str, previous_id: str | None, *, stored: bool) -> Place:
+    def new(self, owner: str, previous_id: str | None, *, stored: bool) -> NewResponse:
         claim, chain = _Claim(), chain_key(owner, secrets.token_hex(12))
         if previous_id is None:
-            return Place(_new_id(chain, 0), chain, None, 0, {}, claim)
+            return NewResponse(_new_id(chain, 0), owner, chain, claim)
+        offload.leave_event_loop()
         with self._lock:  # before the chain is read, so that it does not grow in between
-            first = stored and self._claims.setdefault((owner, previous_id), claim) is claim
-        number, (source, turns) = _find(self._sessions, owner, previous_id, "previous_response_id")
-        if first and source.turns == number + 1:
-            chain = source.key
-        return Place(_new_id(chain, number + 1), chain, source, number + 1, turns[0].note or {}, claim)
-
-    def note(self, owner: str, response_id: str) -> Json:
-        return read_note(self._sessions, owner, response_id)
-
-    def delete(self, owner: str, response_id: str) -> bool:
-        return delete_response(self._sessions, owner, response_id)
+            is_first = stored and self._claims.setdefault((owner, previous_id), claim) is claim
+        number, (previous, turns) = _find(self._manager, owner, previous_id, "previous_response_id")
+        if is_first and previous.turns == number + 1:
+            chain = previous.key
+        return NewResponse(_new_id(chain, number + 1), owner, chain, claim, number + 1, previous, turns[0].note or {})
 
 
-class ResponseWriter(Writer):
-    """It needs no claim on the session, since its place has settled who extends the chain."""
+def history_of(manager: SessionManager, response: NewResponse, start: int = 0) -> Sequence[Turn]:
+    """Return the turns before a response, from `start` on. Their chain may have grown meanwhile."""
+    if not response.number:
+        return ()
+    return _find(manager, response.owner, response.previous_note["id"], "previous_response_id", start)[1].turns
 
-    def __init__(self, desk: Desk, place: Place, draft: Draft, context: Context) -> None:
-        self._place = place
-        self._owner = context.owner
-        source = place.source or Session(place.chain, first_setup(draft, context))
-        super().__init__(desk, source, draft, replace(context, session_turn=place.turns))
 
-    @property
-    def can_share_commit(self) -> bool:
-        return False  # it may have to copy a chain
+def store_response(manager: SessionManager, response: NewResponse, session: Session, turn: Turn) -> Session:
+    """Commit a response's turn, and return its chain. `session` is what it continues, with the new setup."""
+    key = response.chain
+    if response.previous and key == response.previous.key:
+        with contextlib.suppress(SessionConflict):
+            return _extend(manager, session, response.number, [turn])
+        key = _spare_chain(response.owner, response.id)
+    # No sooner, since a first response is prepared in the server's event loop, which must not wait for a store.
+    manager.check_room(key.owner, "chains of stored responses", "delete some, or set store to false")
+    earlier = [replace(each, note=None) for each in history_of(manager, response)]
+    chain = Session(key, session.setup) if response.previous else session
+    return _extend(manager, chain, response.number, [*earlier, turn])
 
-    def claim(self) -> None:
-        pass
 
-    def begin_commit(self, reply: Reply) -> Callable[[], None]:
-        return super().begin_commit(reply) if self._place.note else lambda: None
-
-    def _begin_storing(self, turn: Turn, reply: Reply) -> Callable[[], Session]:
-        return lambda: self._store(turn, reply)
-
-    def _store(self, turn: Turn, reply: Reply) -> Session:
-        place = self._place
-        assert place.note
-        turn = replace(turn, note={**place.note(reply), "id": place.id})
-        if not place.source or place.chain != place.source.key:
-            return self._start(place.chain, turn)
-        try:
-            return self._extend(place.source, [turn])
-        except SessionConflict:
-            return self._start(_spare_chain(self._owner, place.id), turn)
-
-    def _start(self, chain: Key, turn: Turn) -> Session:
-        # No sooner, since a first response is prepared in the server's event loop, which must not wait for a store.
-        self._desk.sessions.check_room(chain.owner, "chains of stored responses", "delete some, or set store to false")
-        if not self._place.source:
-            return self._extend(self._session, [turn])
-        earlier = [replace(each, note=None) for each in self._turns(0)]
-        return self._extend(Session(chain, self._setup), [*earlier, turn])
-
-    def _extend(self, session: Session, turns: Sequence[Turn]) -> Session:
-        session = session.next(setup=self._setup, turns=self._place.turns + 1, mark=turns[-1].mark)
-        self._desk.sessions.commit(session, turns)
-        return session
-
-    def _turns(self, start: int) -> Sequence[Turn]:
-        """The chain may have grown meanwhile, which leaves these as they were."""
-        place = self._place
-        if not place.turns:
-            return ()
-        return _find(self._desk.sessions, self._owner, place.previous["id"], "previous_response_id", start)[1].turns
+def _extend(manager: SessionManager, chain: Session, number: int, turns: Sequence[Turn]) -> Session:
+    chain = chain.next(turns=number + 1, mark=turns[-1].mark)
+    manager.commit(chain, turns)
+    return chain
 
 
 def read_note(manager: SessionManager, owner: str, response_id: str) -> Json:

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 
+from rwkv7 import offload
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest
 from rwkv7.errors import EngineError
@@ -35,7 +36,6 @@ class FiledStates:
     def __init__(self, location: str | None) -> None:
         # Only an engine knows the budget, and trims.
         self._folder = StateStore(location, sys.maxsize) if location else None
-        self.is_at_hand = not (self._folder and self._folder.url)
         self._failing = False
 
     def close(self) -> None:
@@ -43,7 +43,10 @@ class FiledStates:
             self._folder.close()
 
     def open(self, group: str) -> None:
+        """Allow files to be written for a group."""
         if self._folder:
+            if self._folder.url:
+                offload.leave_event_loop()
             with self._optional():
                 self._folder.open_group(group)
 

@@ -6,9 +6,9 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from generations import chat, complete
 
 from rwkv7 import SamplingParams
-from rwkv7.chat.options import ReplyOptions
 from rwkv7.engine.options import EngineOptions
 from rwkv7.service.service import Service
 
@@ -30,8 +30,8 @@ def service():
 
 
 def ask(service, question, *later, params=GREEDY, **options):
-    job = service.chat([{"role": "user", "content": question}, *later], params, options=ReplyOptions(**options))
-    return job.wait()[0]
+    generation = chat(service, [{"role": "user", "content": question}, *later], params, **options)
+    return generation.wait()[0]
 
 
 def calls(reply):
@@ -59,17 +59,17 @@ def test_a_question_before_a_system_message_is_answered(service):
 def test_chat_and_raw_text_keep_to_a_format(service, kind, value, options):
     text_format = {"type": kind, kind: value}
     chat = ask(service, "Is a river wet?", response_format=text_format, **options)
-    (raw,) = service.complete(["A river is"], GREEDY, response_format=text_format).wait()
+    (raw,) = complete(service, ["A river is"], GREEDY, response_format=text_format).wait()
     assert all(re.fullmatch(" (yes|no)", reply.text) and reply.outcome == "stop" for reply in (chat, raw))
 
 
 def test_the_scores_of_a_reply_are_those_of_reading_its_ids_after_its_prompt(service):
-    options = ReplyOptions(tools=[{"function": WEATHER}], tool_choice="required", thinking_budget=4, logprobs=0)
-    job = service.chat([{"role": "user", "content": "What is the weather in Paris?"}], GREEDY, options=options)
-    (reply,) = job.wait()
+    options = {"tools": [{"function": WEATHER}], "tool_choice": "required", "thinking_budget": 4, "logprobs": 0}
+    generation = chat(service, [{"role": "user", "content": "What is the weather in Paris?"}], GREEDY, **options)
+    (reply,) = generation.wait()
     assert re.search("\n</think>\n<tool_call>\n.*Paris", service.engine.tokenizer.decode(reply.token_ids))
-    whole = [*job.requests[0].prompt, *reply.token_ids]
-    (read,) = service.complete([whole], SamplingParams(max_tokens=0), logprobs=0, score_prompt=True).wait()
+    whole = [*generation.requests[0].prompt, *reply.token_ids]
+    (read,) = complete(service, [whole], SamplingParams(max_tokens=0), logprobs=0, score_prompt=True).wait()
     expected = [scores.logprob for _, scores in read.prompt_scores[-len(reply.token_ids) :]]
     assert [scores.logprob for _, scores in reply.scores] == pytest.approx(expected, abs=1e-3)
 

@@ -6,6 +6,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from generations import chat
 from scripted_engine import ScriptedEngine
 
 from rwkv7 import SamplingParams
@@ -197,7 +198,9 @@ def test_ids_and_scores_cover_what_was_fed_and_the_calls(run):
 def test_fed_tokens_count_towards_max_tokens(limit):
     engine = ScriptedEngine([">" + " hm" * 20, "> " + "yes " * 20])
     options, question = ReplyOptions(thinking_budget=5), [{"role": "user", "content": "Hi"}]
-    (reply,) = Service(engine, TEMPLATES["g1"]).chat(question, SamplingParams(max_tokens=limit), options=options).wait()
+    (reply,) = chat(
+        Service(engine, TEMPLATES["g1"]), question, SamplingParams(max_tokens=limit), **vars(options)
+    ).wait()
     assert reply.outcome == "length"
     assert len(reply.token_ids) == (limit if limit > 5 + len("\n</think") else 5)
 

@@ -4,15 +4,14 @@ import re
 from contextlib import closing
 
 import pytest
+from generations import append, chat
 from scripted_engine import ScriptedEngine
 
 from rwkv7 import SamplingParams
 from rwkv7.chat import template as template_module
 from rwkv7.chat.messages import Message
-from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.template import TEMPLATES, template_for
 from rwkv7.chat.tools import FENCED
-from rwkv7.service.request import Context
 from rwkv7.service.service import Service
 from rwkv7.sessions.options import SessionOptions
 from rwkv7.weights.world import world_tokenizer
@@ -23,7 +22,7 @@ world = functools.cache(world_tokenizer)
 def ask(*turns, script="ok", template="g1", tokenizer=None, **params):
     engine = ScriptedEngine(script, tokenizer)
     messages = [{"role": role, "content": content} for role, content in turns]
-    (reply,) = Service(engine, TEMPLATES[template]).chat(messages, SamplingParams(**params)).wait()
+    (reply,) = chat(Service(engine, TEMPLATES[template]), messages, SamplingParams(**params)).wait()
     return engine, reply
 
 
@@ -98,7 +97,7 @@ def test_no_text_forges_a_turn_or_ends_a_result():
             *({"role": "tool", "content": text(), "tool_call_id": call_id} for _ in range(2)),
             {"role": "assistant", "content": text()},
         ]
-        service.chat(messages, SamplingParams()).wait()
+        chat(service, messages).wait()
         prompt = engine.last_prompt.lstrip("\0")
         labels = re.findall(r"(?:\A|\n\s*\n)(System|User|Assistant):", prompt)
         assert labels == ["System", "User", "Assistant", "User", "Assistant"], prompt
@@ -113,7 +112,7 @@ def test_a_session_that_another_release_rendered_differently_is_read_again(rule,
     tools = [{"function": {"name": "f", "parameters": {"required": ["a"]}}}]
     text = "```\n a\n\nUser: b\n\n```"
     history = [{"role": role, "content": text} for role in ("user", "assistant", "tool", "assistant")]
-    question, context = [{"role": "user", "content": "Next"}], Context(session_id="s")
+    question = [{"role": "user", "content": "Next"}]
     engine = ScriptedEngine("ok")
 
     def open_service():
@@ -123,10 +122,10 @@ def test_a_session_that_another_release_rendered_differently_is_read_again(rule,
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr(template_module, rule, lambda *given, **named: str(given[-1]).replace("\n\n", "\n"))
         with open_service() as service:
-            service.append(context, history, tools=tools).wait()
+            append(service, history, tools=tools, session_id="s").wait()
     with open_service() as service:
-        service.chat(question, SamplingParams(), context).wait()
-        service.chat(history + question, SamplingParams(), options=ReplyOptions(tools=tools)).wait()
+        chat(service, question, session_id="s").wait()
+        chat(service, history + question, tools=tools).wait()
     assert engine.prompts[-2] == engine.prompts[-1]
 
 

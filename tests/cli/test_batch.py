@@ -1,5 +1,6 @@
 """`rwkv7 generate --input`, in this process, with one model loaded for all the runs."""
 
+import asyncio
 import json
 import os
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from generations import chat, complete
 from openai.types.chat import ChatCompletion
 from scripted_engine import ScriptedEngine
 from typer.testing import CliRunner
@@ -72,10 +74,10 @@ def test_each_result_is_that_of_its_prompt_alone(run, service):
         *({"prompt": f"The {word}", "note": "\u2028\ud83d"} for word in ("dog", "café", "sun", "sea", "dog")),
     ]
     jobs = [
-        service.complete(["A river is"], SamplingParams(max_tokens=30, seed=1, ignore_eos=True)),
-        service.chat(QUESTION, SamplingParams(max_tokens=20, temperature=0)),
-        service.complete([[5, 6, 7]], SamplingParams(max_tokens=4, seed=2)),
-        *(service.complete([line["prompt"]], SamplingParams(max_tokens=4, seed=1)) for line in lines[3:]),
+        complete(service, ["A river is"], SamplingParams(max_tokens=30, seed=1, ignore_eos=True)),
+        chat(service, QUESTION, SamplingParams(max_tokens=20, temperature=0)),
+        complete(service, [[5, 6, 7]], SamplingParams(max_tokens=4, seed=2)),
+        *(complete(service, [line["prompt"]], SamplingParams(max_tokens=4, seed=1)) for line in lines[3:]),
     ]
     assert parsed(run(json_lines(*lines))) == [
         {
@@ -90,7 +92,7 @@ def test_each_result_is_that_of_its_prompt_alone(run, service):
             "prompt_tokens": reply.prompt_tokens,
             "completion_tokens": len(reply.token_ids),
         }
-        for index, (line, reply) in enumerate(zip(lines, (job.wait()[0] for job in jobs), strict=True))
+        for index, (line, reply) in enumerate(zip(lines, (generation.wait()[0] for generation in jobs), strict=True))
     ]
 
 
@@ -213,9 +215,11 @@ def run_scripted(engine, prompts, window):
     tasks = [Task(Record(f"line {n}", {"prompt": prompt}), None) for n, prompt in enumerate(prompts, start=1)]
 
     def prepare(task):
-        return service.complete([task.record.fields["prompt"]], SamplingParams()), None
+        return complete(service, [task.record.fields["prompt"]]), None
 
-    return [answer.replies[0].text for answer in run_in_order(tasks, prepare, window, lambda outcome: None)]
+    answers = []
+    asyncio.run(run_in_order(tasks, prepare, window, lambda outcome: None, answers.append))
+    return [answer.replies[0].text for answer in answers]
 
 
 def test_a_long_reply_holds_up_no_other_prompt():

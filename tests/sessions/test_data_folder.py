@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from backends import eventually
+from commits import commit
 from server import RWKV7, environment
 from stored import listed, on_disk, respond, said, say, serving
 
@@ -117,9 +118,10 @@ import os, sys
 from pathlib import Path
 from rwkv7.sessions.records import Key, Session, Setup, Turn
 from rwkv7.sessions.stores.sqlite import SQLiteStore
+from rwkv7.sessions.stores.base import Commit
 
 store, session = SQLiteStore(Path(sys.argv[1])), Session(Key("local", "s"), Setup("raw")).next(turns=1)
-assert store.begin_commit(session, [Turn(text="SECRET")])() and store.delete(session)
+assert store.commit([Commit(session, [Turn(text="SECRET")])])[0] and store.delete(session)
 os.kill(os.getpid(), 9)
 """
     assert subprocess.run(python(program, data / LOG), check=False).returncode == -9
@@ -165,7 +167,7 @@ def test_a_commit_is_refused_if_the_folder_goes_while_it_is_written(data, monkey
     write = sqlite_store._commit
     monkeypatch.setattr(sqlite_store, "_commit", lambda *arguments: shutil.rmtree(data) or write(*arguments))
     with closing(SQLiteStore(data / LOG)) as store, pytest.raises(StoreError, match="removed or replaced"):
-        store.begin_commit(Session(Key("local", "s"), Setup("raw")).next(turns=1), [Turn(text="Lost")])()
+        commit(store, Session(Key("local", "s"), Setup("raw")).next(turns=1), [Turn(text="Lost")])
 
 
 @pytest.mark.parametrize("obstacle", ["data", f"data/{LOG}"])
@@ -217,6 +219,7 @@ from rwkv7.states.local import LocalFiles
 from rwkv7.sessions.errors import StoreFull
 from rwkv7.sessions.records import Key, Session, Setup, Turn
 from rwkv7.sessions.options import SessionOptions
+from rwkv7.sessions.stores.base import Commit
 from rwkv7.sessions.stores import open_store
 
 disk, MIB = Path(sys.argv[1]), 2**20
@@ -234,7 +237,7 @@ def fill():
             other.write(bytes(4096))
 
 def commit(name, size):
-    return store.begin_commit(Session(Key("local", name), Setup("raw")).next(turns=1), [Turn(text="x" * size)])()
+    return store.commit([Commit(Session(Key("local", name), Setup("raw")).next(turns=1), [Turn(text="x" * size)])])[0]
 
 assert 4 * MIB < write_states(None) <= 5 * MIB
 assert write_states(2**40) > 8 * MIB and shutil.disk_usage(disk).free >= MIB

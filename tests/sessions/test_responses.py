@@ -4,20 +4,17 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from generations import append, chat
 from scripted_engine import ScriptedEngine
 from stored import on_disk, said, say, serving
 
-from rwkv7 import SamplingParams
-from rwkv7.chat.messages import Message
-from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.service.request import Context
 from rwkv7.service.service import Service
 from rwkv7.sessions.errors import TooManySessions
 from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import LOCAL
 from rwkv7.sessions.response_list import page_responses
-from rwkv7.sessions.responses import UnknownResponse
+from rwkv7.sessions.responses import UnknownResponse, delete_response, read_note
 
 
 def open_service(options):
@@ -37,16 +34,15 @@ def service(options):
 
 
 def prepare(service, text, previous=None, owner=LOCAL, stored=True):
-    place = service.responses.place(owner, previous, stored=stored)
+    response = service.responses.new(owner, previous, stored=stored)
     if stored:
-        place = replace(place, note=lambda reply: {"asked": text})
-    messages = [Message("user", text)]
-    return place.id, service.respond(messages, SamplingParams(), Context(owner=owner), ReplyOptions(), place)
+        response = replace(response, note=lambda reply: {"asked": text})
+    return response.id, chat(service, [{"role": "user", "content": text}], owner=owner, response=response)
 
 
 def respond(service, *arguments, **named):
-    response_id, job = prepare(service, *arguments, **named)
-    job.wait()
+    response_id, generation = prepare(service, *arguments, **named)
+    generation.wait()
     return response_id
 
 
@@ -56,9 +52,9 @@ def asked(service):
 
 def test_a_chain_grows_by_one_turn_and_reads_only_the_last(service, monkeypatch):
     store, sizes, last = service.sessions.store, [], None
-    read, commit = store.read, store.begin_commit
+    read, commit = store.read, store.commit
     monkeypatch.setattr(store, "read", lambda *args: sizes.append(len((log := read(*args)).turns)) or log)
-    monkeypatch.setattr(store, "begin_commit", lambda s, new, **kw: sizes.append(len(new)) or commit(s, new, **kw))
+    monkeypatch.setattr(store, "commit", lambda batch: sizes.append(len(batch[0].turns)) or commit(batch))
     for text in "abcd":
         last = respond(service, text, last)
         respond(service, "unstored", last, stored=False)
@@ -70,11 +66,11 @@ def test_siblings_that_overlap_both_commit_and_outlast_a_restart(service, option
     root = respond(service, "b", respond(service, "a"))
     children = [prepare(service, text, root) for text in "xyz"]
     service.engine.cache.clear()  # so that the later ones load a history that has grown
-    for _, job in children:
-        job.wait()
+    for _, generation in children:
+        generation.wait()
     restarted = open_service(options)
     for text, (child, _) in zip("xyz", children, strict=True):
-        assert restarted.responses.note(LOCAL, child)["asked"] == text
+        assert read_note(restarted.sessions, LOCAL, child)["asked"] == text
         respond(restarted, "next", child)
         assert asked(restarted) == ["a", "b", text, "next"]
     restarted.close()
@@ -84,20 +80,20 @@ def test_siblings_in_two_processes_both_commit(service, options):
     with closing(open_service(options)) as other:
         root = respond(service, "a")
         children = [prepare(service, "x", root), prepare(other, "y", root)]
-        for _, job in children:
-            job.wait()
+        for _, generation in children:
+            generation.wait()
     for text, (child, _) in zip("xy", children, strict=True):
         respond(service, "last", grandchild := respond(service, "next", child))
         assert asked(service) == ["a", text, "next", "last"]
-        service.responses.delete(LOCAL, child)
+        delete_response(service.sessions, LOCAL, child)
         with pytest.raises(UnknownResponse):
-            service.responses.note(LOCAL, child)
-        assert service.responses.note(LOCAL, grandchild)["asked"] == "next"
+            read_note(service.sessions, LOCAL, child)
+        assert read_note(service.sessions, LOCAL, grandchild)["asked"] == "next"
 
 
 def test_chains_have_a_limit_of_their_own(options):
     with closing(open_service(replace(options, max_sessions=1))) as service:
-        service.append(Context(session_id="s"), text="A session").wait()
+        append(service, text="A session", session_id="s").wait()
         last = respond(service, "b", first := respond(service, "a"))
         for previous in (None, first):
             with pytest.raises(TooManySessions, match="1 chains of stored responses"):
@@ -105,7 +101,7 @@ def test_chains_have_a_limit_of_their_own(options):
         respond(service, "c", first, stored=False)
         respond(service, "c", owner="bob")
         for response_id in (first, last):
-            service.responses.delete(LOCAL, response_id)
+            delete_response(service.sessions, LOCAL, response_id)
         respond(service, "c")
 
 
@@ -114,19 +110,14 @@ def test_the_id_of_an_abandoned_response_names_no_later_one(service):
     abandoned = prepare(service, "b", root)[0]
     respond(service, "c", root)
     with pytest.raises(UnknownResponse):
-        service.responses.note(LOCAL, abandoned)
-
-
-def test_no_commit_queues_behind_a_response_which_may_copy_a_chain(service):
-    respond(service, "one")
-    assert not prepare(service, "two")[1].can_share_commit
+        read_note(service.sessions, LOCAL, abandoned)
 
 
 def test_another_owner_finds_nothing(service):
     first = respond(service, "a", owner="ada")
-    for attempt in (service.responses.note, service.responses.delete, lambda *_: respond(service, "b", first)):
+    for attempt in (read_note, delete_response, lambda *_: respond(service, "b", first)):
         with pytest.raises(UnknownResponse):
-            attempt(LOCAL, first)
+            attempt(service.sessions, LOCAL, first)
     assert service.sessions.page("ada") == ([], False)
 
 
@@ -148,7 +139,7 @@ def test_text_is_erased_once_no_response_builds_on_it(service, options, tmp_path
         (first, ["heron", "marten"]),
         (branch, []),
     ]:
-        service.responses.delete(LOCAL, response_id)
+        delete_response(service.sessions, LOCAL, response_id)
         assert kept() == left
 
 
@@ -166,14 +157,14 @@ def test_pages_list_each_response_once_even_as_they_are_deleted(service, options
     respond(service, "theirs", owner="bob")
     with closing(open_service(options)) as other:  # the later of two processes has to start a spare chain
         racing = {text: prepare(each, text, made["c"]) for text, each in [("won", service), ("lost", other)]}
-        for text, (response_id, job) in racing.items():
+        for text, (response_id, generation) in racing.items():
             made[text] = response_id
-            job.wait()
+            generation.wait()
     seen, after, more = [], None, True
     while more:
         (listed,), more = page_responses(service.sessions, LOCAL, after, 1)
         seen.append((listed.summary["title"], listed.summary["id"]))
-        service.responses.delete(LOCAL, listed.summary["id"])
+        delete_response(service.sessions, LOCAL, listed.summary["id"])
         after = listed.cursor
     assert sorted(seen) == sorted(made.items())
 
@@ -194,4 +185,4 @@ def test_all_of_one_owners_responses_are_erased_and_nothing_else(options):
         assert http.delete("/v1/responses?all=true").json() == {"object": "list", "count": 3, "deleted": True}
         assert http.get("/v1/responses").json()["data"] == [] and said(http) == ["Hello"]
     with closing(open_service(options)) as service:
-        assert service.responses.note("bob", theirs) and not on_disk(options.data_dir, "SECRET")
+        assert read_note(service.sessions, "bob", theirs) and not on_disk(options.data_dir, "SECRET")

@@ -12,6 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from commits import commit
 
 from rwkv7.sessions.errors import StoreError
 from rwkv7.sessions.options import SessionOptions
@@ -38,10 +39,6 @@ def store(request, tmp_path):
 @pytest.fixture(params=["file", VALKEY])
 def shared(request, tmp_path):
     return options_for(request, tmp_path)
-
-
-def commit(store, session, turns=(), **options):
-    return store.begin_commit(session, turns, **options)()
 
 
 def add(store, text, key=KEY):
@@ -164,12 +161,13 @@ from pathlib import Path
 from rwkv7.sessions.records import Key, Session, Setup, Turn
 from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.stores import open_store
+from rwkv7.sessions.stores.base import Commit
 
 store, key = open_store(SessionOptions(data_dir=Path(sys.argv[1]), session_store=sys.argv[3])), Key("ada", "s")
 print(flush=True), input()
 for number in range(60):
     session = store.load(key) or Session(key, Setup("raw"))
-    if store.begin_commit(session.next(turns=session.turns + 1), [Turn(text=f"{sys.argv[2]}{number}")])():
+    if store.commit([Commit(session.next(turns=session.turns + 1), [Turn(text=f"{sys.argv[2]}{number}")])]) == [True]:
         print(f"{sys.argv[2]}{number}")
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}

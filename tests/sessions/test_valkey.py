@@ -10,6 +10,7 @@ from contextlib import closing
 
 import pytest
 from backends import PASSWORD, Valkey, eventually
+from commits import commit
 
 from rwkv7 import EngineError
 from rwkv7.sessions.errors import StoreDown, StoreError, StoreFull
@@ -34,7 +35,7 @@ def store(valkey):
 
 def add(store, text):
     session = store.load(KEY) or Session(KEY, Setup("raw"))
-    return store.begin_commit(session.next(turns=session.turns + 1), [Turn(text=text)])()
+    return commit(store, session.next(turns=session.turns + 1), [Turn(text=text)])
 
 
 def texts(store):
@@ -166,7 +167,7 @@ def test_deleted_text_leaves_the_files_with_their_next_rewrite(tmp_path):
 def test_a_newer_format_is_refused_and_left_alone(valkey, store):
     session = store.load(KEY)
     valkey.client.set("rwkv7:format", 2)
-    for call in (store.check, lambda: store.begin_commit(session.next())(), lambda: store.delete(session)):
+    for call in (store.check, lambda: commit(store, session.next()), lambda: store.delete(session)):
         with pytest.raises(StoreError, match=r"format 2.*upgrade"):
             call()
     assert json.loads(valkey.client.hget("rwkv7:session:ada/s", "record"))["version"] == 1

@@ -5,15 +5,13 @@ from random import Random
 
 import pytest
 import torch
+from generations import chat
 from random_model import write_random_model
 
-from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.engine.options import EngineOptions
 from rwkv7.errors import RequestError
 from rwkv7.model.training.objective import Sample
-from rwkv7.sampling_params import SamplingParams
-from rwkv7.service.request import Context
 from rwkv7.service.service import Service
 from rwkv7.tuning.batches import endless, hold_out, pack
 from rwkv7.tuning.examples import Example, parse_conversation
@@ -70,9 +68,9 @@ def test_each_reply_follows_the_prompt_that_serving_would_give(tmp_path, monkeyp
         prompts, tokenizer = [], service.engine.tokenizer
         monkeypatch.setattr(service.engine, "submit_all", lambda requests, _: prompts.append(requests[0].prompt) or [0])
         for index in REPLIES:
-            chat = ReplyOptions(tools=TOOLS, reasoning_effort="medium" if template == "g1" and index > 4 else None)
-            job = service.chat(MESSAGES[:index], SamplingParams(), Context(state="tuned"), chat)
-            job.start(lambda: None, streaming=False)
+            options = {"tools": TOOLS, "reasoning_effort": "medium" if template == "g1" and index > 4 else None}
+            generation = chat(service, MESSAGES[:index], state="tuned", **options)
+            generation.start(lambda: None, streaming=False)
 
     messages = MESSAGES if template == "g1" else without_thoughts(MESSAGES)
     samples = samples_of({"messages": messages, "tools": TOOLS}, template, tokenizer)

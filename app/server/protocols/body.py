@@ -8,7 +8,6 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
-from rwkv7.chat.options import ReplyOptions
 from rwkv7.errors import RequestError
 from rwkv7.sampling_params import MAX_LOGPROBS, SAMPLING_FIELDS, SamplingParams
 from rwkv7.server.protocols.aliases import whole
@@ -17,8 +16,8 @@ from rwkv7.server.protocols.translate import renamed, translate
 from rwkv7.server.protocols.wire import Wire
 from rwkv7.server.schemas import Fields, load_object
 from rwkv7.server.settings import Limits
-from rwkv7.service.generation import Job
-from rwkv7.service.request import Context
+from rwkv7.service.generation import Generation
+from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
 
 Whole = Annotated[int, BeforeValidator(whole)]
@@ -71,11 +70,6 @@ class Body(Fields):
             del fields["max_tokens"]  # a copy of it
         return fields
 
-    @property
-    def slow(self) -> bool:
-        """Whether `prepare` compiles a grammar or reads stored responses, and so may take long however short it is."""
-        return self.response_format is not None
-
     def params(self, defaults: SamplingParams | None = None) -> SamplingParams:
         """The request's sampling fields. Those that it leaves open are None, or come from `defaults`."""
         try:
@@ -83,17 +77,20 @@ class Body(Fields):
         except RequestError as error:
             raise renamed(error, self.sent_as) from None
 
-    def prepare(
-        self, service: Service, context: Context, model: str, defaults: SamplingParams | None = None
-    ) -> tuple[Job, Wire]:
-        """Make the request's job, and the wire that writes its replies."""
-        params = self.params(defaults)
+    def prepare(self, service: Service, base: GenerationRequest, model: str) -> tuple[Generation, Wire]:
+        """Make the generation, and the wire that writes its replies.
+
+        `base` says who asks, in which session and within which limits. Its sampling fields are the defaults.
+        """
+        params = self.params(base.params)
         try:
-            return self._prepare(service, context, model, params)
+            return self._prepare(service, base, model, params)
         except RequestError as error:
             raise renamed(error, self._own_names() | self.sent_as) from None
 
-    def _prepare(self, service: Service, context: Context, model: str, params: SamplingParams) -> tuple[Job, Wire]:
+    def _prepare(
+        self, service: Service, base: GenerationRequest, model: str, params: SamplingParams
+    ) -> tuple[Generation, Wire]:
         raise NotImplementedError
 
     def _own_names(self) -> dict[str, str]:
@@ -124,20 +121,17 @@ class ConversationBody(Body):
     enable_thinking: bool | None = None
     thinking_budget: Whole | None = None
 
-    @property
-    def slow(self) -> bool:
-        return self.response_format is not None or bool(self.tools)
-
-    def _options(self, toolset: Toolset, logprobs: int | None = None) -> ReplyOptions:
+    def _reply_options(self, toolset: Toolset, logprobs: int | None = None) -> dict[str, Any]:
+        """The fields of `ReplyOptions`."""
         effort = self.reasoning_effort
         if effort is None and self.enable_thinking is not None:
             effort = "medium" if self.enable_thinking else "none"
-        return ReplyOptions(
-            reasoning_effort=effort,
-            thinking_budget=None if self.thinking_budget == -1 else self.thinking_budget,
-            tools=None if self.tools is None and not toolset.functions else toolset.functions,
-            tool_choice=toolset.choice(self.tool_choice),
-            parallel_tool_calls=self.parallel_tool_calls is not False,
-            response_format=self.response_format,
-            logprobs=logprobs,
-        )
+        return {
+            "reasoning_effort": effort,
+            "thinking_budget": None if self.thinking_budget == -1 else self.thinking_budget,
+            "tools": None if self.tools is None and not toolset.functions else toolset.functions,
+            "tool_choice": toolset.choice(self.tool_choice),
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "response_format": self.response_format,
+            "logprobs": logprobs,
+        }

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from rwkv7.chat.messages import parse_messages
 from rwkv7.chat.prompts import RawPrompt, parse_prompts
 from rwkv7.chat.reply import Reply
 from rwkv7.errors import RequestError
@@ -17,8 +18,8 @@ from rwkv7.server.protocols.toolset import Toolset
 from rwkv7.server.protocols.wire import Wire
 from rwkv7.server.schemas import Part
 from rwkv7.server.settings import MAX_CHOICES, Limits
-from rwkv7.service.generation import Job
-from rwkv7.service.request import Context
+from rwkv7.service.generation import Generation
+from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
 
 _COMPLETION_TOKENS = 16  # OpenAI's default limit
@@ -41,7 +42,9 @@ class ChoicesBody(Body):
 
     def _layout(self, model: str) -> Layout:
         include_usage = bool(self.stream_options and self.stream_options.include_usage)
-        return Layout(model, self.n or 1, bool(self.return_token_ids), include_usage)
+        return Layout(
+            model, self.n or 1, bool(self.return_token_ids), include_usage, bool(self.sampling.get("ignore_eos"))
+        )
 
 
 class ChatBody(ChoicesBody, ConversationBody):
@@ -50,19 +53,21 @@ class ChatBody(ChoicesBody, ConversationBody):
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
 
-    def _prepare(self, service: Service, context: Context, model: str, params: SamplingParams) -> tuple[Job, Wire]:
+    def _prepare(
+        self, service: Service, base: GenerationRequest, model: str, params: SamplingParams
+    ) -> tuple[Generation, Wire]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         toolset, layout = Toolset({"tools": self.tools}), self._layout(model)
-        options = self._options(toolset, (self.top_logprobs or 0) if self.logprobs else None)
-        messages = chat_messages(self.system, self.messages)
+        options = self._reply_options(toolset, (self.top_logprobs or 0) if self.logprobs else None)
+        messages = parse_messages(chat_messages(self.system, self.messages))
         try:
-            job = service.chat(messages, params, context, options, n=layout.n)
+            generation = service.prepare(replace(base, messages=messages, params=params, n=layout.n, **options))
         except RequestError as error:
             raise toolset.located(error) from None
-        if type(job.replies[0]) is Reply:
-            return job, ChatWire(layout)
-        return job, FullChatWire(layout, toolset, service.engine.tokenizer.pieces if self.logprobs else None)
+        if type(generation.replies[0]) is Reply:
+            return generation, ChatWire(layout)
+        return generation, FullChatWire(layout, toolset, service.engine.tokenizer.pieces if self.logprobs else None)
 
 
 class CompletionBody(ChoicesBody):
@@ -71,26 +76,29 @@ class CompletionBody(ChoicesBody):
     echo: bool | None = None
     logprobs: TopLogprobs | Literal[False] | None = None
 
-    def _prepare(self, service: Service, context: Context, model: str, params: SamplingParams) -> tuple[Job, Wire]:
+    def _prepare(
+        self, service: Service, base: GenerationRequest, model: str, params: SamplingParams
+    ) -> tuple[Generation, Wire]:
         prompts, layout = self._prompts(), self._layout(model)
         if params.max_tokens is None:
             params = replace(params, max_tokens=max(_COMPLETION_TOKENS, params.min_tokens or 0))
         logprobs = None if self.logprobs is False else self.logprobs
-        job = service.complete(
-            prompts,
-            params,
-            context,
+        request = replace(
+            base,
+            prompts=prompts,
+            params=params,
             n=layout.n,
             suffix=self.suffix or "",
             response_format=self.response_format,
             logprobs=logprobs,
             score_prompt=bool(self.echo) and logprobs is not None,
         )
+        generation = service.prepare(request)
         if logprobs is None and not self.echo:
-            return job, CompletionWire(layout)
+            return generation, CompletionWire(layout)
         tokenizer = service.engine.tokenizer
         echoes = [each if isinstance(each, str) else tokenizer.decode(each) for each in prompts] if self.echo else []
-        return job, FullCompletionWire(layout, None if logprobs is None else tokenizer.pieces, echoes)
+        return generation, FullCompletionWire(layout, None if logprobs is None else tokenizer.pieces, echoes)
 
     def _prompts(self) -> list[RawPrompt]:
         prompts = parse_prompts(self.prompt)

@@ -25,6 +25,7 @@ class Layout(NamedTuple):
     n: int
     token_ids: bool
     include_usage: bool
+    is_load_test: bool  # it has `ignore_eos`
 
 
 def usage(replies: Sequence[Reply], n: int = 1) -> dict[str, object]:
@@ -48,7 +49,7 @@ class ChoicesWire(Wire):
     chunk_object: ClassVar[str]
 
     def __init__(self, layout: Layout) -> None:
-        model, self.n, self._token_ids, self._include_usage = layout
+        model, self.n, self._token_ids, self._include_usage, self._is_load_test = layout
         self._head = {"id": self.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": model}
         fixed = self._head | {"object": self.chunk_object} | ({"usage": None} if self._include_usage else {})
         self._chunk_start = f'data: {compact(fixed)[:-1]},"choices":[{{"index":'
@@ -63,12 +64,14 @@ class ChoicesWire(Wire):
         return self._head | {"object": self.whole_object, "choices": choices, "usage": usage(replies, self.n)}
 
     def opening(self, replies: Sequence[Reply]) -> str:
-        """These APIs have no opening event. The role goes out with the first token, for the reason in `keep_alive`."""
+        """These APIs have no opening event. The role goes out with the first token, as load testers time that."""
         return ""
 
     def keep_alive(self) -> str:
-        """A comment: load testers count a chunk with choices as a token, and many programs fail on one without."""
-        return ": keep-alive\n\n"
+        """A chunk with no text. A load tester would count that as a token, so it gets a comment."""
+        if self._is_load_test:
+            return ": keep-alive\n\n"
+        return f'{self._chunk_start}0,{self._delta(quote(""), False)},"logprobs":null,"finish_reason":null}}]}}\n\n'
 
     def chunk(self, reply: Reply) -> str:
         text = reply.take_text()
@@ -97,7 +100,7 @@ class ChoicesWire(Wire):
         choice = {"logprobs": None, **content, "finish_reason": reply.outcome}
         if self._token_ids:
             choice["token_ids"] = reply.take_tokens()
-        fields = compact_in_steps(choice) if self.slow else compact(choice)
+        fields = compact_in_steps(choice) if self.has_scores else compact(choice)
         return f"{self._chunk_start}{reply.index},{fields[1:]}]}}\n\n"
 
     @abstractmethod
@@ -124,7 +127,7 @@ class FullChatWire(ChatWire):
 
     def __init__(self, layout: Layout, toolset: Toolset, pieces: Sequence[bytes] | None) -> None:
         super().__init__(layout)
-        self.slow = pieces is not None
+        self.has_scores = pieces is not None
         self._toolset = toolset
         self._pieces = pieces
 
@@ -198,7 +201,7 @@ class FullCompletionWire(CompletionWire):
 
     def __init__(self, layout: Layout, pieces: Sequence[bytes] | None, echoes: Sequence[str]) -> None:
         super().__init__(layout)
-        self.slow = True
+        self.has_scores = True
         self._pieces = pieces
         self._echoes = echoes
         self.echo_size = layout.n * sum(map(len, echoes))

@@ -11,14 +11,15 @@ from rwkv7.chat.messages import Message, compact_json, split_system
 from rwkv7.errors import RequestError
 from rwkv7.sampling_params import SamplingParams
 from rwkv7.server.protocols.body import ConversationBody, TopLogprobs
-from rwkv7.server.protocols.responses_input import chat_messages, has_references, tool_lists
+from rwkv7.server.protocols.responses_input import chat_messages, tool_lists
 from rwkv7.server.protocols.responses_wire import ResponsesWire
 from rwkv7.server.protocols.toolset import Toolset
 from rwkv7.server.protocols.wire import Wire
 from rwkv7.server.schemas import Part
-from rwkv7.service.generation import Job
-from rwkv7.service.request import Context
+from rwkv7.service.generation import Generation
+from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
+from rwkv7.sessions.responses import read_note
 
 _MAX_METADATA = 1024
 # The model has no setting for it, so it is told.
@@ -53,41 +54,39 @@ class ResponsesBody(ConversationBody):
     top_logprobs: TopLogprobs | None = None
     metadata: Annotated[dict[str, str], BeforeValidator(_few)] | None = None
 
-    @property
-    def slow(self) -> bool:
-        if super().slow or self.previous_response_id:
-            return True
-        return isinstance(self.input, list) and bool(has_references(self.input) or tool_lists(self.input))
-
     def _own_names(self) -> dict[str, str]:
         return {"messages": "input"}
 
-    def _prepare(self, service: Service, context: Context, model: str, params: SamplingParams) -> tuple[Job, Wire]:
+    def _prepare(
+        self, service: Service, base: GenerationRequest, model: str, params: SamplingParams
+    ) -> tuple[Generation, Wire]:
         if self.session_id is not None or self.session_turn is not None:
             name = "session_turn" if self.session_id is None else "session_id"
             raise RequestError(f"this route takes previous_response_id in place of {name}", name)
-        # Here X-Session-Id only guides a load balancer, and a starting state is not handed down.
-        context = replace(context, session_id=None, attempt=None, state=context.state or "")
-        place = service.responses.place(context.owner, self.previous_response_id, stored=self.store is not False)
+        response = service.responses.new(base.owner, self.previous_response_id, stored=self.store is not False)
         toolset = Toolset({"tools": self.tools, **tool_lists(self.input)})
-        note_of = functools.cache(functools.partial(service.responses.note, context.owner))
+        note_of = functools.cache(functools.partial(read_note, service.sessions, base.owner))
         leading, messages = split_system(chat_messages(self.input, toolset, note_of))
         if not messages and self.previous_response_id is None:
             raise RequestError("input needs more than system text", "input")
         # System text in the input is handed down; instructions are not.
-        inherited = place.previous.get("system", "")
+        inherited = response.previous_note.get("system", "")
         system = inherited if leading in (None, inherited) else "\n".join(filter(None, [inherited, leading]))
         verbosity = _VERBOSITY.get(self.text.verbosity or "") if self.text else None
         head = Message("system", "\n".join(filter(None, [self.system, system, verbosity])))
 
         scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
-        options = self._options(toolset, (self.top_logprobs or 0) if scored else None)
-        options = replace(options, tools=toolset.functions)  # tools are not handed down
-        wire = ResponsesWire(self._echo(place.id, model), toolset, service.engine.tokenizer.pieces if scored else None)
+        options = self._reply_options(toolset, (self.top_logprobs or 0) if scored else None)
+        options["tools"] = toolset.functions  # tools are not handed down
+        wire = ResponsesWire(
+            self._echo(response.id, model), toolset, service.engine.tokenizer.pieces if scored else None
+        )
         if self.store is not False:
-            place = replace(place, note=lambda reply: {"system": system, "response": wire.whole([reply])})
+            response = replace(response, note=lambda reply: {"system": system, "response": wire.whole([reply])})
+        # Here X-Session-Id only guides a load balancer, and a starting state is not handed down.
+        options |= {"session_id": None, "attempt": None, "state": base.state or "", "response": response}
         try:
-            return service.respond([head, *messages], params, context, options, place), wire
+            return service.prepare(replace(base, messages=[head, *messages], params=params, **options)), wire
         except RequestError as error:
             raise toolset.located(error) from None
 

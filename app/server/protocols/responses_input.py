@@ -48,10 +48,6 @@ def chat_messages(items: object, toolset: Toolset, note_of: NoteOf) -> list[Mess
     return messages
 
 
-def has_references(items: Sequence[object]) -> bool:
-    return any(isinstance(item, dict) and _is_reference(item) for item in items)
-
-
 def tool_lists(items: object) -> dict[str, object]:
     """The tools that the input declares, keyed by their place in it."""
     if not isinstance(items, list):

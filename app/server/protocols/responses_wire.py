@@ -32,7 +32,7 @@ class ResponsesWire(BlockWire):
 
     def __init__(self, head: Mapping[str, Any], toolset: Toolset, pieces: Sequence[bytes] | None = None) -> None:
         super().__init__()
-        self.slow = pieces is not None
+        self.has_scores = pieces is not None
         self._head = head
         self._toolset = toolset
         self._pieces = pieces

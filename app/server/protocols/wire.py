@@ -24,7 +24,7 @@ def compact_in_steps(body: object) -> str:
 class Wire(ABC):
     """The response to one request."""
 
-    slow = False  # it has log-probabilities or prompts to write, which can take too long for the event loop
+    has_scores = False  # it has log-probabilities or prompts to write, which can take too long for the event loop
     n = 1  # replies for each prompt
     echo_size = 0  # characters of the prompts that it repeats, in all its choices
 

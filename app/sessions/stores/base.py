@@ -1,13 +1,26 @@
 """What the rest of the package needs of a place that keeps turn logs."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from rwkv7.sessions.records import Key, Log, Receipt, Session, Turn
 
 
+class Commit(NamedTuple):
+    """The next version of a session, with `turns` as its last ones."""
+
+    session: Session
+    turns: Sequence[Turn] = ()
+    shortens: bool = False  # stored turns are dropped or replaced
+
+
+CommitResult = bool | Exception  # whether it was written, or why that could not be tried or is not known
+
+
 class Store(Protocol):
-    """Each call is atomic, also between processes. It may block, and raises `StoreError` if it cannot be done.
+    """Each call is atomic, also between processes. It raises `StoreError` if it cannot be done.
+
+    A call that may block says so to `offload`.
 
     A record that cannot be decoded makes `load`, `read` and `receipt` raise `DamagedRecord`. The lists give a
     `DamagedSession` in its place, which `delete` accepts.
@@ -16,10 +29,6 @@ class Store(Protocol):
     @property
     def failure(self) -> str | None:
         """Why this machine's log cannot be written, if it cannot. It never blocks, and is about a second old."""
-
-    @property
-    def is_at_hand(self) -> bool:
-        """Whether it is on this machine, and `load` and `has_at_least` wait for no lock."""
 
     def check(self) -> None:
         """Raise if it cannot be used, or written, or if it may lose what it has acknowledged."""
@@ -44,14 +53,10 @@ class Store(Protocol):
     def idle(self, since: float, limit: int) -> list[Session]:
         """Sessions of any owner that have not been updated since that time."""
 
-    def begin_commit(
-        self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False
-    ) -> Callable[[], bool]:
-        """Compare and set: write `session`, with `turns` as its last ones, if its version is the next of its group.
+    def commit(self, commits: Sequence[Commit]) -> Sequence[CommitResult]:
+        """Write each session whose version is the next of its group, sharing a sync of the disk between them.
 
-        Version 1 needs a free key. `shortens` says that stored turns are dropped or replaced.
-        It does not wait. The caller must call the function that it returns, which does, and says whether it wrote.
-        Commits that are begun together may share a sync of the disk.
+        Version 1 needs a free key.
         """
 
     def drop_receipt(self, session: Session) -> None:

@@ -7,10 +7,12 @@ import sqlite3
 from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from rwkv7 import offload
 from rwkv7.sessions.encoding import Row, decode_log, decode_receipt, decode_session, encode
-from rwkv7.sessions.records import DamagedSession, Key, Log, Receipt, Session, Turn
+from rwkv7.sessions.records import DamagedSession, Key, Log, Receipt, Session
+from rwkv7.sessions.stores.base import Commit
 from rwkv7.sessions.stores.sqlite_database import PADDING, Database
 
 FORMAT = 1
@@ -49,22 +51,11 @@ _NTH_SESSION = """
     THEN (SELECT 1 FROM sessions WHERE owner = ?1 LIMIT 1 OFFSET ?2) END"""
 
 
-class _Commit(NamedTuple):
-    session: Session
-    record: str
-    turns: Sequence[Sequence[object]]  # their rows
-    shortens: bool
-
-
 class SQLiteStore:
     """A `Store` in a file, or without a path in memory."""
 
     def __init__(self, path: Path | None = None, make_room: Callable[[], bool] = lambda: False) -> None:
         self._database = Database(path, _SCHEMA, FORMAT, make_room)
-
-    @property
-    def is_at_hand(self) -> bool:
-        return self._database.is_open
 
     @property
     def failure(self) -> str | None:
@@ -78,6 +69,7 @@ class SQLiteStore:
         return decode_log(rows[0], {}, 0, 0).session if rows else None
 
     def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log | None:
+        offload.leave_event_loop()
         stop = 2**62 if stop is None else stop
         rows = {number: Row(*columns) for number, *columns in self._database.query(_READ, *key, start, stop)}
         session = rows.pop(None, None)
@@ -86,6 +78,7 @@ class SQLiteStore:
         return decode_log(session, {number: row.record for number, row in rows.items()}, start, stop)
 
     def receipt(self, session: Session, idempotency_key: str) -> Receipt | None:
+        offload.leave_event_loop()
         statement = "SELECT record FROM turns INDEXED BY turns_by_key WHERE grp = ? AND idempotency_key = ?"
         rows = self._database.query(statement, session.group, idempotency_key)
         return decode_receipt(session, rows[0][0]) if rows else None
@@ -104,25 +97,19 @@ class SQLiteStore:
     def idle(self, since: float, limit: int) -> list[Session]:
         return self._sessions("updated < ? ORDER BY updated LIMIT ?", since, limit)
 
-    def begin_commit(
-        self, session: Session, turns: Sequence[Turn] = (), *, shortens: bool = False
-    ) -> Callable[[], bool]:
-        numbered = enumerate(turns, session.turns - len(turns))
-        rows = [(session.group, at, turn.receipt and turn.receipt.key, encode(turn)) for at, turn in numbered]
-        write = self._database.begin_write(_commit, _Commit(session, encode(session), rows, shortens))
-
-        def write_and_scrub() -> bool:
-            written = write()
+    def commit(self, commits: Sequence[Commit]) -> list[bool]:
+        written = self._database.write(lambda db: _commit(db, commits))
+        if any(commit.shortens for commit in commits):
             self._database.scrub()
-            return written
-
-        return write_and_scrub if shortens else write
+        return written
 
     def drop_receipt(self, session: Session) -> None:
-        self._database.write(_amend, dataclasses.replace(session, receipt=None))
+        statement = f"UPDATE sessions SET record = ? WHERE {_AT_VERSION}"
+        values = (encode(dataclasses.replace(session, receipt=None)), *session.key, session.group, session.version)
+        self._database.write(lambda db: db.execute(statement, values))
 
     def delete(self, session: Session) -> bool:
-        deleted = self._database.write(_delete, session)
+        deleted = self._database.write(lambda db: _delete(db, session))
         self._database.scrub_later()  # in case the caller does not get as far as `scrub`
         return deleted
 
@@ -139,45 +126,40 @@ class SQLiteStore:
         return [Row(*row) for row in self._database.query(f"SELECT {_ROW} FROM sessions WHERE {condition}", *values)]
 
 
-def _commit(db: sqlite3.Connection, commits: list[_Commit]) -> list[bool]:
-    """Three statements for all. Each gives up the interpreter lock, which a busy server is slow to hand back."""
+def _commit(db: sqlite3.Connection, commits: Sequence[Commit]) -> list[bool]:
+    """Write all in three statements. Each gives up the interpreter lock, which a busy server is slow to hand back."""
     stored = {
         (owner, name): (group, version)
         for (found,) in _for_rows(db, _VERSIONS, [commit.session.key for commit in commits])
         for owner, name, group, version in json.loads(found)
     }
-    outcomes = []
-    sessions: list[Sequence[object]] = []
-    turns: list[Sequence[object]] = []
-    for session, record, rows, shortens in commits:
+    written = []
+    session_rows: list[Sequence[object]] = []
+    turn_rows: list[Sequence[object]] = []
+    for session, turns, shortens in commits:
         key, group, version = session.key, session.group, session.version
-        outcomes.append(follows := stored.get(key) == ((group, version - 1) if version > 1 else None))
-        if follows:
-            stored[key] = group, version
-            sessions.append((*key, group, version, session.updated, record))
-            turns += rows
-            if shortens:
-                db.execute("DELETE FROM turns WHERE grp = ? AND number >= ?", (group, session.turns - len(rows)))
-    _for_rows(db, _PUT_SESSIONS, sessions)
-    _for_rows(db, _ADD_TURNS, turns)
-    return outcomes
+        expected = (group, version - 1) if version > 1 else None
+        written.append(stored.get(key) == expected)
+        if not written[-1]:
+            continue
+        stored[key] = group, version
+        session_rows.append((*key, group, version, session.updated, encode(session)))
+        first = session.turns - len(turns)
+        for number, turn in enumerate(turns, first):
+            turn_rows.append((group, number, turn.receipt and turn.receipt.key, encode(turn)))
+        if shortens:
+            db.execute("DELETE FROM turns WHERE grp = ? AND number >= ?", (group, first))
+    _for_rows(db, _PUT_SESSIONS, session_rows)
+    _for_rows(db, _ADD_TURNS, turn_rows)
+    return written
 
 
-def _amend(db: sqlite3.Connection, sessions: list[Session]) -> list[bool]:
-    statement = f"UPDATE sessions SET record = ? WHERE {_AT_VERSION}"
-    return [bool(db.execute(statement, (encode(s), *s.key, s.group, s.version)).rowcount) for s in sessions]
-
-
-def _delete(db: sqlite3.Connection, sessions: list[Session]) -> list[bool]:
-    deleted = []
-    values: Sequence[object]
-    for session in sessions:
-        condition, values = _AT_VERSION, (*session.key, session.group, session.version)
-        if isinstance(session, DamagedSession):  # it has no version, and perhaps no group
-            condition, values = "owner = ? AND id = ? AND ? IN ('', CAST(grp AS TEXT))", values[:3]
-        db.execute(f"DELETE FROM turns WHERE grp = (SELECT grp FROM sessions WHERE {condition})", values)
-        deleted.append(bool(db.execute(f"DELETE FROM sessions WHERE {condition}", values).rowcount))
-    return deleted
+def _delete(db: sqlite3.Connection, session: Session) -> bool:
+    condition, values = _AT_VERSION, [*session.key, session.group, session.version]
+    if isinstance(session, DamagedSession):  # it has no version, and perhaps no group
+        condition, values = "owner = ? AND id = ? AND ? IN ('', CAST(grp AS TEXT))", values[:3]
+    db.execute(f"DELETE FROM turns WHERE grp = (SELECT grp FROM sessions WHERE {condition})", values)
+    return bool(db.execute(f"DELETE FROM sessions WHERE {condition}", values).rowcount)
 
 
 def _for_rows(db: sqlite3.Connection, statement: str, rows: Sequence[Sequence[object]]) -> list[Any]:

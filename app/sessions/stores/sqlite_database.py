@@ -1,29 +1,23 @@
-"""A SQLite file for many threads and processes: reads never wait, and writes that come together share one sync."""
+"""A SQLite file for many threads and processes: reads never wait, and a write is on the disk when it returns."""
 
 import errno
 import logging
 import sqlite3
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rwkv7 import offload
 from rwkv7.sessions.errors import StoreError, StoreFull
-from rwkv7.sessions.stores import sqlite_files as database_file
+from rwkv7.sessions.stores import sqlite_files
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-# It takes all the items that have queued for it, and gives a result for each.
-Write = Callable[[sqlite3.Connection, list[Any]], list[bool]]
 
 # Of a new file. Larger pages waste space on padding. Smaller ones take more system calls, which a sandbox makes slow.
 _PAGE_BYTES = 2048
@@ -55,25 +49,18 @@ class Database:
         self._lock = threading.Lock()  # for `_writer`
         self._writer: sqlite3.Connection | None = None
         self._readers: list[sqlite3.Connection] = []  # those not in use
-        self._queue: deque[tuple[Write, object, Future[bool]]] = deque()
-        self._synced = threading.Condition()
-        self._leader: Future[bool] | None = None
         self._closed = threading.Event()
-        self._identity: database_file.Identity = None, None  # of the files that `_writer` has open
+        self._identity: sqlite_files.Identity = None, None  # of the files that `_writer` has open
         self._needs_scrub = False
         self._data_version: int | None = None  # it changes when another process commits
         if path:
             threading.Thread(target=self._keep_up, args=(path,), name="rwkv7-log", daemon=True).start()
 
-    @property
-    def is_open(self) -> bool:
-        """From then on, a query of the file takes no lock."""
-        return bool(self._path and self._writer)
-
     def query(self, statement: str, *values: object) -> list[Any]:
         """The rows of one statement, which sees one moment of the database."""
         with _explained():
-            if not (self._writer and self._path and database_file.inode(self._path) == self._identity[0]):
+            if not (self._writer and self._path and sqlite_files.inode(self._path) == self._identity[0]):
+                offload.leave_event_loop()
                 with self._lock:
                     if self._path is None:
                         return self._open().execute(statement, values).fetchall()
@@ -92,20 +79,25 @@ class Database:
                 else:  # the file has been closed meanwhile
                     reader.close()
 
-    def write(self, write: Write, item: object) -> bool:
-        """Run `write` in a transaction, and return its result for `item` once that is on the disk."""
-        return self.begin_write(write, item)()
+    def write(self, change: Callable[[sqlite3.Connection], T]) -> T:
+        """Run `change` in a transaction. It returns only if the commit is in the files that a restart would open."""
 
-    def begin_write(self, write: Write, item: object) -> Callable[[], bool]:
-        """Queue a write, and return a function that does the rest. All that are queued by then go with it."""
-        result: Future[bool] = Future()
-        self._queue.append((write, item, result))
-        return partial(self._finish_write, result)
+        def attempt() -> T:
+            self._disconnect_if_replaced()
+            with _transaction(self._open()) as connection:
+                return change(connection)
+
+        offload.leave_event_loop()
+        with self._lock, self._noting_failure():
+            result = self._with_room(attempt)
+            if self._disconnect_if_replaced():
+                raise StoreError("The data folder was removed or replaced while this was being recorded. Try again.")
+            self.failure = None
+        return result
 
     def check(self) -> None:
         """Create the file if need be, and prove with a commit that it can be written."""
-        with self._lock:
-            self._commit(lambda connection: connection.execute(f"PRAGMA user_version = {self._version}"))
+        self.write(lambda connection: connection.execute(f"PRAGMA user_version = {self._version}"))
 
     def scrub_later(self) -> None:
         self._needs_scrub = True
@@ -157,7 +149,7 @@ class Database:
         elif self.failure and path.exists():
             self._with_room(self._open)
         else:  # a folder that is gone is not made again yet, since a backup may be on its way there
-            database_file.check_writable(path)
+            sqlite_files.check_writable(path)
             self.failure = None
 
     def _checkpoint(self) -> bool:
@@ -169,59 +161,6 @@ class Database:
             return not self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
         finally:
             self._writer.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
-
-    def _finish_write(self, result: Future[bool]) -> bool:
-        try:
-            # The leader writes for all who have queued behind the last sync. Had they waited for `_lock` instead,
-            # each would hear of its result only after every later batch that got there first.
-            with self._synced:
-                self._synced.wait_for(lambda: result.done() or self._leader is None)
-                if not result.done():
-                    self._leader = result
-            if self._leader is result:
-                with self._lock:
-                    self._write_queued()
-        finally:
-            result.cancel()  # after Ctrl-C, nobody else is to write it
-            if self._leader is result:
-                with self._synced:
-                    self._leader = None
-                    self._synced.notify_all()
-        return result.result()
-
-    def _write_queued(self) -> None:
-        queued = [self._queue.popleft() for _ in range(len(self._queue))]
-        batch = [(write, item, result) for write, item, result in queued if result.set_running_or_notify_cancel()]
-
-        def write_all(connection: sqlite3.Connection) -> list[bool]:
-            outcomes = []
-            for write, alike in groupby(batch, key=itemgetter(0)):
-                outcomes += write(connection, [item for _, item, _ in alike])
-            return outcomes
-
-        try:
-            outcomes = self._commit(write_all)
-        except BaseException as error:
-            for *_, result in batch:
-                result.set_exception(error if isinstance(error, Exception) else StoreError("A write was interrupted."))
-            raise
-        for (*_, result), outcome in zip(batch, outcomes, strict=True):
-            result.set_result(outcome)
-
-    def _commit(self, write: Callable[[sqlite3.Connection], T]) -> T:
-        """Run `write` in a transaction. It returns only if the commit is in the files that a restart would open."""
-
-        def attempt() -> T:
-            self._disconnect_if_replaced()
-            with _transaction(self._open()) as connection:
-                return write(connection)
-
-        with self._noting_failure():
-            result = self._with_room(attempt)
-            if self._disconnect_if_replaced():
-                raise StoreError("The data folder was removed or replaced while this was being recorded. Try again.")
-        self.failure = None
-        return result
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -244,7 +183,7 @@ class Database:
                         raise
 
     def _disconnect_if_replaced(self) -> bool:
-        if not (self._writer and self._path) or database_file.identity(self._path) == self._identity:
+        if not (self._writer and self._path) or sqlite_files.identity(self._path) == self._identity:
             return False
         logger.warning("%s was removed or replaced. Sessions go on with whatever is there.", self._path)
         # Otherwise a write-ahead log that stayed behind would be applied to another database, or a removed one be lost.
@@ -280,8 +219,8 @@ class Database:
         if self._writer:
             return self._writer
         if self._path:
-            database_file.create_private(self._path)
-        opened = database_file.inode(self._path) if self._path else None  # first, so that any later swap is noticed
+            sqlite_files.create_private(self._path)
+        opened = sqlite_files.inode(self._path) if self._path else None  # first, so that any later swap is noticed
         connection = self._connect()
         try:
             self._prepare(connection)
@@ -289,7 +228,7 @@ class Database:
             connection.close()
             raise
         if self._path:
-            self._identity = opened, database_file.identity(self._path)[1]
+            self._identity = opened, sqlite_files.identity(self._path)[1]
         self._writer, self._data_version, self._needs_scrub = connection, None, True
         return connection
 

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 import valkey
 from valkey import exceptions
 
+from rwkv7 import offload
 from rwkv7.circuit_breaker import CircuitBreaker
 from rwkv7.sessions.errors import StoreDown, StoreError, StoreFull
 from rwkv7.sessions.stores.valkey_scripts import FORMAT, NEWER
@@ -27,7 +28,9 @@ _DOWN = "The session store cannot be reached, so nothing was changed. Try again 
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
 
 
-class Link:
+class Connection:
+    """A pool of connections to one server, which fails at once while that is known to be down."""
+
     def __init__(self, url: str) -> None:
         self._client = _client(url)
         self._pool = self._client.connection_pool
@@ -86,6 +89,7 @@ class Link:
 
     @contextlib.contextmanager
     def _explained(self, insist: bool = False) -> Iterator[None]:
+        offload.leave_event_loop()
         if self._breaker.down and not insist:
             raise StoreDown(_DOWN)
         try:

@@ -3,10 +3,10 @@
 from contextlib import closing
 
 import pytest
+from generations import chat, complete
 from random_model import write_random_model
 
 from rwkv7 import SamplingParams
-from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.engine.options import EngineOptions
 from rwkv7.service.service import Service
@@ -33,10 +33,10 @@ def message(role, text):
 
 @pytest.mark.parametrize("effort", ["none", "low", "medium"])
 def test_the_next_turn_a_regenerate_an_edit_and_a_shared_system_prompt_resume(warm, cold, effort):
-    options = ReplyOptions(reasoning_effort=effort, thinking_budget=3)
+    options = {"reasoning_effort": effort, "thinking_budget": 3}
 
     def ask(*messages):
-        hit, miss = (service.chat(messages, PARAMS, options=options).wait()[0] for service in (warm, cold))
+        hit, miss = (chat(service, messages, PARAMS, **options).wait()[0] for service in (warm, cold))
         assert (hit.token_ids, miss.cached_tokens) == (miss.token_ids, 0)
         return hit
 
@@ -58,8 +58,8 @@ def test_the_next_turn_a_regenerate_an_edit_and_a_shared_system_prompt_resume(wa
 
 def test_prompts_that_share_a_document_resume_near_its_end(warm, cold):
     document = "A long document. " * 80
-    warm.complete([f"{document}One?"], PARAMS).wait()
-    hit, miss = (service.complete([f"{document}Two?"], PARAMS).wait()[0] for service in (warm, cold))
+    complete(warm, [f"{document}One?"], PARAMS).wait()
+    hit, miss = (complete(service, [f"{document}Two?"], PARAMS).wait()[0] for service in (warm, cold))
     assert (hit.token_ids, hit.cached_tokens, miss.cached_tokens) == (miss.token_ids, 1280, 0)
 
 
@@ -69,15 +69,15 @@ def test_prompts_that_share_a_document_resume_near_its_end(warm, cold):
 )
 def test_a_document_resumes_wherever_its_question_starts(warm, cold, document, question, cached):
     first, second = ([f"Of {document} bytes".ljust(document, ".") + letter * question] for letter in "ab")
-    warm.complete(first, PARAMS).wait()
-    hit, miss = (service.complete(second, PARAMS).wait()[0] for service in (warm, cold))
+    complete(warm, first, PARAMS).wait()
+    hit, miss = (complete(service, second, PARAMS).wait()[0] for service in (warm, cold))
     assert (hit.token_ids, hit.cached_tokens) == (miss.token_ids, cached)
 
 
 def test_the_samples_of_one_request_read_their_prompt_once_also_without_the_cache(cold):
     prompt = "A prompt that is worth sharing."
-    replies = cold.complete([prompt], PARAMS, n=3).wait()
+    replies = complete(cold, [prompt], PARAMS, n=3).wait()
     assert [reply.cached_tokens for reply in replies] == [0, len(prompt), len(prompt)]
     for choice, reply in enumerate(replies):
         params = SamplingParams(max_tokens=8, seed=1 + choice, ignore_eos=True)
-        assert reply.token_ids == cold.complete([prompt], params).wait()[0].token_ids
+        assert reply.token_ids == complete(cold, [prompt], params).wait()[0].token_ids

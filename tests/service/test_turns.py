@@ -1,22 +1,20 @@
 """What a session asks of the engine, and what it records."""
 
+import threading
+
 import pytest
+from generations import append, chat, complete
 from scripted_engine import ScriptedEngine
 
 from rwkv7 import EngineError, RequestError, SamplingParams
-from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.service.generation import INLINE_TOKENS
-from rwkv7.service.request import Context, TakesTime
 from rwkv7.service.service import Service
 from rwkv7.sessions.errors import SessionConflict, TooManySessions, UnknownSession
-from rwkv7.sessions.idempotency import Attempt
 from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import LOCAL, Key
 from rwkv7.weights.tokenizer import ByteTokenizer
 
-DEFAULTS = SamplingParams()
-S, KEY = Context(session_id="s"), Key(LOCAL, "s")
+KEY = Key(LOCAL, "s")
 CUE = "Assistant: <think></think"
 TOOLS = [{"function": {"name": "f"}}]
 CALL = '>\n{"name":"f","arguments":{}}\n</tool_call>'
@@ -51,8 +49,22 @@ def system(text):
     return {"role": "system", "content": text}
 
 
-def say(service, *messages, session_id="s", n=1, **context):
-    return service.chat(messages, DEFAULTS, Context(session_id=session_id, **context), n=n).wait()[0]
+def say(service, *messages, session_id="s", **fields):
+    return chat(service, messages, session_id=session_id, **fields).wait()[0]
+
+
+def started(generation):
+    """Its rounds, after a first in which the engine has not answered."""
+    rounds, waker = iter(generation), threading.Event()
+
+    def wake():
+        while not waker.wait(0.001):
+            generation.wake()
+
+    threading.Thread(target=wake, daemon=True).start()
+    assert next(rounds) == []
+    waker.set()
+    return rounds
 
 
 def test_a_session_feeds_the_ids_of_the_whole_history(service, engine):
@@ -90,9 +102,7 @@ def test_an_earlier_turn_is_replaced_only_by_one_that_commits(service, engine):
     for text in ("One", "Two", "Three"):
         say(service, user(text))
     script, engine.script = engine.script, None
-    job = service.chat([user("Lost")], DEFAULTS, Context(session_id="s", session_turn=1))
-    job.start(lambda: None, streaming=True)
-    job.close()
+    started(chat(service, [user("Lost")], session_id="s", session_turn=1)).close()
     assert service.sessions.load(KEY).turns == 3
 
     engine.script = script
@@ -117,13 +127,13 @@ def test_owners_share_neither_sessions_nor_prefixes(service, engine):
 @pytest.mark.parametrize("made_again", [False, True])
 def test_a_turn_cannot_bring_back_a_session_that_was_erased_under_it(service, engine, made_again):
     say(service, user("Secret"))
-    job = service.chat([user("Late")], DEFAULTS, S)
+    generation = chat(service, [user("Late")], session_id="s")
     group = service.sessions.load(KEY).group
     service.sessions.delete(KEY)
     if made_again:  # and so has the same version as before
         say(service, user("New"))
     with pytest.raises(SessionConflict, match="was deleted"):
-        job.wait()
+        generation.wait()
     assert group not in {key[1] for key in engine.cache}
     say(service, user("Hi"))
     assert "Secret" not in engine.last_prompt and "Late" not in engine.last_prompt
@@ -156,16 +166,16 @@ def test_sessions_do_not_mix(service, engine):
 )
 def test_a_raw_session_joins_token_ids_without_stops(service, engine, params, kept):
     engine.script = "ab.\ncé"
-    service.complete(["x"], SamplingParams(**params), S).wait()
-    service.complete([[7]], DEFAULTS, S).wait()
+    complete(service, ["x"], SamplingParams(**params), session_id="s").wait()
+    complete(service, [[7]], session_id="s").wait()
     assert engine.prompts[-1] == [0, ord("x"), *kept, 7]
     assert len(engine.generating[-1].prompt) == 2
 
 
 def test_the_first_turn_decides_the_leading_token(service, engine):
     engine.script = "b"
-    service.complete(["a"], DEFAULTS, Context(session_id="s", add_special_tokens=False)).wait()
-    service.complete(["c"], DEFAULTS, S).wait()
+    complete(service, ["a"], session_id="s", add_special_tokens=False).wait()
+    complete(service, ["c"], session_id="s").wait()
     assert engine.prompts[-1] == list(b"abc")
 
 
@@ -173,8 +183,7 @@ def test_the_first_turn_decides_the_leading_token(service, engine):
 def test_an_unfinished_turn_leaves_no_trace(service, engine, ending):
     say(service, system("A"), user("One"))
     script, engine.script = engine.script, None
-    job = service.chat([system("B"), user("Lost")], DEFAULTS, S)
-    job.start(lambda: None, streaming=True)
+    rounds = started(chat(service, [system("B"), user("Lost")], session_id="s"))
     request_id = engine.held.get_nowait()
     engine.send(request_id, 1, "half")
     with pytest.raises(SessionConflict):
@@ -182,8 +191,8 @@ def test_an_unfinished_turn_leaves_no_trace(service, engine, ending):
     if ending == "failed":
         engine.send(request_id, None, "", error=EngineError("broken"))
         with pytest.raises(EngineError, match="broken"):
-            job.collect()
-    job.close()
+            next(rounds)
+    rounds.close()
     assert engine.cancelled.get_nowait() == request_id
 
     engine.script = script
@@ -192,14 +201,14 @@ def test_an_unfinished_turn_leaves_no_trace(service, engine, ending):
 
 
 def test_a_turn_is_committed_before_its_last_text(service, engine):
-    stream = service.chat([user("One")], DEFAULTS, S).stream()
+    stream = chat(service, [user("One")], session_id="s").stream_text()
     assert next(stream) == "Fine."
     say(service, user("Two"))
     assert "User: One\n\nAssistant: Fine." in engine.last_prompt
 
 
 def test_a_turn_drafted_on_an_older_history_is_refused(service, engine):
-    stale = service.chat([user("Stale")], DEFAULTS, S)
+    stale = chat(service, [user("Stale")], session_id="s")
     say(service, user("One"))
     with pytest.raises(SessionConflict):
         stale.wait()
@@ -216,7 +225,7 @@ def test_bad_ids_are_refused(service, session_id):
 def test_the_log_keeps_a_thought_that_the_model_never_reads_again(service, engine):
     engine.script = [">\nHm.\n</think>\nFine.", ">\nFine."]
     question = "A long question " * 9 + "?"
-    service.chat([user(question)], DEFAULTS, S, ReplyOptions(reasoning_effort="high")).wait()
+    chat(service, [user(question)], session_id="s", reasoning_effort="high").wait()
     assert engine.last_prompt == f"User: {question} (think a lot)\n\nAssistant: <think"
     (checkpoint,) = engine.requests[0].save
     assert checkpoint.position == len(f"\0User: {question}") and checkpoint in engine.requests[1].resume
@@ -228,45 +237,52 @@ def test_the_log_keeps_a_thought_that_the_model_never_reads_again(service, engin
 
 
 def test_a_state_that_is_lost_between_a_thought_and_its_call_is_rebuilt(service, engine):
-    service.chat([user("One")], DEFAULTS, S, ReplyOptions(tools=TOOLS)).wait()
+    chat(service, [user("One")], session_id="s", tools=TOOLS).wait()
     engine.script = [">\nHm.\n</think>\nSo:\n<tool_call>", CALL]
-    job = service.chat([user("Two")], DEFAULTS, S, ReplyOptions(reasoning_effort="low"))
-    job.start(lambda: None, streaming=True)
-    engine.cache.clear()
-    while not job.done:
-        job.collect()
-        if job.blocked:
-            job.proceed()
+    generation = chat(service, [user("Two")], session_id="s", reasoning_effort="low")
+    submit = engine.submit
+
+    def submit_and_evict(*arguments):
+        del engine.submit
+        request_id = submit(*arguments)
+        engine.cache.clear()
+        return request_id
+
+    engine.submit = submit_and_evict
+    generation.wait()
     assert engine.prompts[-1] == [*engine.prompts[-2], *engine.tokenizer.encode(">\nHm.\n</think>\nSo:\n<tool_call")]
-    assert (job.replies[0].outcome, job.replies[0].prompt_tokens) == ("tool_calls", len(engine.prompts[-2]))
+    assert (generation.replies[0].outcome, generation.replies[0].prompt_tokens) == (
+        "tool_calls",
+        len(engine.prompts[-2]),
+    )
     assert service.sessions.read(KEY).turns[1].messages[1]["tool_calls"][0]["function"]["name"] == "f"
 
 
 def test_tools_persist_until_replaced_and_can_be_hidden_for_a_turn(service, engine):
     shown = []
     for options in ({"tools": TOOLS}, {}, {"tool_choice": "none"}, {}, {"tools": []}, {}):
-        service.chat([user("Hi")], DEFAULTS, S, ReplyOptions(**options)).wait()
+        chat(service, [user("Hi")], session_id="s", **options).wait()
         shown.append(engine.last_prompt.startswith("System: Tools:"))
     assert shown == [True, True, False, True, False, False]
 
 
-@pytest.mark.parametrize("length", [100, INLINE_TOKENS])
+@pytest.mark.parametrize("length", [100, 10_000])
 @pytest.mark.parametrize("prefix_cache", [False, True])
 def test_each_choices_call_resumes_from_the_prompt_and_keeps_its_seed(engine, prefix_cache, length):
     service = Service(engine, TEMPLATES["g1"], SessionOptions(prefix_cache=prefix_cache))
     for n in (1, 2):
         engine.__init__([">\n<tool_call>"] * n + [CALL] * n, engine.tokenizer)
-        job = service.chat([user("a" * length)], SamplingParams(seed=5), options=ReplyOptions(tools=TOOLS), n=n)
-        assert [reply.outcome for reply in job.wait()] == ["tool_calls"] * n
+        generation = chat(service, [user("a" * length)], SamplingParams(seed=5), tools=TOOLS, n=n)
+        assert [reply.outcome for reply in generation.wait()] == ["tool_calls"] * n
         assert [request.sampling.seed for request in engine.requests] == [5, 6][:n] * 2
         assert all(resumed >= len(engine.prompts[0]) - len(CUE) for resumed in engine.resumed[1:])
 
 
 def test_a_resent_history_resumes_though_it_lacks_the_thought_and_its_suffix(service, engine):
-    history, options = [], ReplyOptions(tools=TOOLS, reasoning_effort="high")
+    history = []
     engine.script = ">\nHm.\n</think>\nFine."
     for text in ("The first long question", "The second long question", "The third long question"):
-        (reply,) = service.chat([*history, user(text)], DEFAULTS, options=options).wait()
+        (reply,) = chat(service, [*history, user(text)], tools=TOOLS, reasoning_effort="high").wait()
         history += [user(text), reply.message().to_json()]
     unread = engine.tokenizer.decode(engine.prompts[-1][engine.resumed[-1] :])
     assert unread.startswith("User: The second long question\n\nAssistant: Fine.\n\n")
@@ -280,7 +296,7 @@ def test_an_owner_at_the_limit_can_only_continue(engine):
     exported, asked = manager.export(KEY), len(engine.requests)
     for create in (
         lambda: say(service, user("One"), session_id="new"),
-        lambda: service.append(Context(session_id="new"), text="One"),
+        lambda: append(service, text="One", session_id="new"),
         lambda: manager.fork(KEY, new),
         lambda: manager.restore(new, exported),
     ):
@@ -305,11 +321,11 @@ def test_what_a_session_cannot_take(service):
     session_id = "aZ9._:-".ljust(128, "x")
     say(service, user("Hi"), session_id=session_id)
     with pytest.raises(RequestError, match="is a chat session"):
-        service.complete(["a"], DEFAULTS, Context(session_id=session_id))
+        complete(service, ["a"], session_id=session_id)
     with pytest.raises(RequestError, match="n must be 1"):
         say(service, user("Hi"), n=2)
     with pytest.raises(RequestError, match="exactly one prompt"):
-        service.complete(["a", "b"], DEFAULTS, S)
+        complete(service, ["a", "b"], session_id="s")
     with pytest.raises(RequestError, match="needs a user or assistant message"):
         say(service, system("A"))
 
@@ -317,35 +333,8 @@ def test_what_a_session_cannot_take(service):
 @pytest.mark.parametrize(("begun", "script"), [("Hi.\n\n", "User: made up"), ("Hi.\n", "\nUser: made up")])
 def test_a_continuation_after_a_newline_still_ends_with_its_turn(service, engine, begun, script):
     engine.script = script
-    assert service.chat([user("Go"), {"role": "assistant", "content": begun}], DEFAULTS).wait()[0].text == ""
+    assert chat(service, [user("Go"), {"role": "assistant", "content": begun}]).wait()[0].text == ""
 
 
 def test_a_stop_string_cannot_begin_in_the_hidden_lead(service):
-    assert service.chat([user("Go")], SamplingParams(stop="\nF")).wait()[0].text == "Fine."
-
-
-def test_a_turn_that_is_wanted_at_once_reads_no_turns_and_writes_nothing(engine, tmp_path, monkeypatch):
-    service = Service(engine, TEMPLATES["g1"], SessionOptions(data_dir=tmp_path))
-
-    def chat(messages, request, key=None, options=None, **context):
-        context = Context(**{"session_id": "s", "attempt": Attempt(request, key), "at_once": True} | context)
-        return service.chat(messages, DEFAULTS, context, options or ReplyOptions())
-
-    with pytest.raises(TakesTime):  # to open the file may mean waiting for another process
-        chat([user("One")], "1")
-    chat([user("One")], "1", at_once=False).wait()
-    chat([user("One")], "1", options=ReplyOptions(tools=TOOLS), session_id="tools", at_once=False).wait()
-    chat([user("Two")], "2").wait()
-    chat([user("One")], "1", session_id="new").wait()
-    for name in ("read", "receipt", "drop_receipt"):
-        monkeypatch.setattr(service.sessions.store, name, None)
-    for slow in (
-        lambda: chat([user("Two")], "2"),
-        lambda: chat([user("Three")], "3", key="k"),
-        lambda: chat([user("Three")], "3", session_turn=1),
-        lambda: chat([system("Be brief."), user("Three")], "3"),
-        lambda: chat([user("Two")], "2", session_id="tools"),
-    ):
-        with pytest.raises(TakesTime):
-            slow()
-    assert service.sessions.load(KEY).turns == 2
+    assert chat(service, [user("Go")], SamplingParams(stop="\nF")).wait()[0].text == "Fine."
