@@ -20,9 +20,9 @@ import numpy as np
 import valkey
 
 from rwkv7.chat.messages import Message
-from rwkv7.chat.recorded import record
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.messages import Update
+from rwkv7.sessions.recorded_reply import record
 from rwkv7.sessions.records import Bookmark, Key, Receipt, Session, Setup, Turn, title_of
 from rwkv7.sessions.stores.base import Commit
 from rwkv7.sessions.stores.valkey import ValkeyStore

@@ -13,7 +13,7 @@ _EFFORTS = {"none": None, "minimal": None, "low": " (think a bit)", "medium": ""
 _EFFORTS |= dict.fromkeys(["high", "xhigh", "max"], " (think a lot)")
 
 
-class Thinking(NamedTuple):
+class ThinkingPlan(NamedTuple):
     suffix: str  # added to the user's last text
     budget: int | None  # in tokens
 
@@ -36,7 +36,7 @@ class ReplyOptions:
     response_format: object = None
     logprobs: int | None = None  # how many alternatives to report for each token
 
-    def thinking(self) -> Thinking | None:
+    def thinking(self) -> ThinkingPlan | None:
         """The thought that is asked for, if any."""
         effort, budget = self.reasoning_effort, self.thinking_budget
         if budget is not None and (not isinstance(budget, int) or isinstance(budget, bool) or budget < 0):
@@ -46,7 +46,7 @@ class ReplyOptions:
         if not isinstance(effort, str) or effort not in _EFFORTS:
             raise RequestError(f"reasoning_effort must be one of {', '.join(_EFFORTS)}", "reasoning_effort")
         suffix = _EFFORTS[effort]
-        return None if suffix is None or budget == 0 else Thinking(suffix, budget)
+        return None if suffix is None or budget == 0 else ThinkingPlan(suffix, budget)
 
     def choice_among(self, tools: Sequence[Tool]) -> ToolChoice:
         """Which of `tools` the reply may call, and whether it must."""

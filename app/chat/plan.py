@@ -8,9 +8,9 @@ budget, and where a grammar begins. Free text thus never waits for a grammar's m
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rwkv7.chat.formats import parse_format
-from rwkv7.chat.grammars import call_rules, calls_grammar, text_grammar
-from rwkv7.chat.options import ReplyOptions, Thinking, ToolChoice
+from rwkv7.chat.grammar.replies import call_rules, calls_grammar, text_grammar
+from rwkv7.chat.grammar.response_format import parse_format
+from rwkv7.chat.options import ReplyOptions, ThinkingPlan, ToolChoice
 from rwkv7.chat.template import AFTER_TAG, CHAT_SAMPLING, REASONING_SAMPLING, GenerationPrompt, Preamble, Template
 from rwkv7.chat.tools import FENCED, TAGGED, CallForm, Tool
 from rwkv7.errors import RequestError
@@ -23,7 +23,7 @@ _CALL_SAMPLING = replace(CHAT_SAMPLING, temperature=0.0)  # the model author mak
 class Plan:
     generation_prompt: GenerationPrompt
     prefix: str  # the assistant's text that the reply continues
-    thinking: Thinking | None
+    thinking: ThinkingPlan | None
     thought: Sampling
     text: Sampling  # has a grammar if there is a response format
     text_preamble: Preamble

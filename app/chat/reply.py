@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from rwkv7.chat.calls import CallDelta
 from rwkv7.chat.messages import Message, ToolCall
 from rwkv7.chat.template import NO_PREAMBLE, Preamble
+from rwkv7.chat.tool_call_parser import CallDelta
 from rwkv7.engine.detokenizer import Detokenizer
 from rwkv7.engine.messages import FinishReason, Logprobs, Update
 from rwkv7.sampling_params import Sampling
 
-Outcome = Literal["stop", "length", "tool_calls"]
+StopCause = Literal["stop", "length", "tool_calls"]
 Score = tuple[int, Logprobs]  # a token, and how likely it and its rivals were
 
 
@@ -56,7 +56,7 @@ class Reply:
         return "".join(self._taken) + self._fresh
 
     @property
-    def outcome(self) -> Outcome | None:
+    def outcome(self) -> StopCause | None:
         return "tool_calls" if self.finish_reason == "stop" and self.tool_calls else self.finish_reason
 
     @property

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from rwkv7.chat.calls import CallDelta, CallReader
 from rwkv7.chat.markers import find_call, find_leading_call, find_marker
-from rwkv7.chat.pending import PendingTokens, Token
+from rwkv7.chat.pending_tokens import PendingTokens, Token
 from rwkv7.chat.plan import Plan
 from rwkv7.chat.reply import FollowUp, Reply, Score
 from rwkv7.chat.template import END_THINK
+from rwkv7.chat.tool_call_parser import CallDelta, CallReader
 from rwkv7.chat.tools import CallForm
 from rwkv7.engine.messages import Update
 from rwkv7.sampling_params import Sampling

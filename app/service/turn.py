@@ -19,7 +19,7 @@ from rwkv7.errors import EngineError, RequestError
 from rwkv7.sampling_params import READ_ONLY, Sampling
 from rwkv7.service.prompt import Prompt
 from rwkv7.service.request import GenerationRequest
-from rwkv7.sessions.history import History, HistoryEncoder
+from rwkv7.sessions.history import HistoryEncoder, TokenizedHistory
 from rwkv7.sessions.idempotency import Idempotency
 from rwkv7.sessions.manager import SessionManager
 from rwkv7.sessions.records import Bookmark, Session, Turn, title_of, turns_kept
@@ -55,7 +55,7 @@ class PendingTurn:
         if prompt.begins_with_tool_result and self._follows_tool_result():
             # The template joins results in a row, and the state has read the end of the earlier ones' turn.
             raise RequestError("the results of a reply's tool calls must come together, in one turn", "messages")
-        self._history: History | None = None
+        self._history: TokenizedHistory | None = None
         self._base = self._stored_bookmark() or self._load_history().marks[-1]
 
     @property
@@ -157,7 +157,7 @@ class PendingTurn:
         messages = self._kept_turns(self._kept - 1)[0].messages if self._kept else ()
         return bool(messages) and messages[-1]["role"] == "tool"
 
-    def _load_history(self) -> History:
+    def _load_history(self) -> TokenizedHistory:
         self._history = self._encoder.replay(self._visible_setup, self._kept_turns(0) if self._kept else ())
         return self._history
 

@@ -13,6 +13,8 @@ _LONGEST_PAUSE = 60
 
 
 class Expiry:
+    """A thread that erases the sessions which have not changed for `ttl` seconds."""
+
     def __init__(self, manager: SessionManager, ttl: float) -> None:
         self._sessions = manager
         self._ttl = ttl

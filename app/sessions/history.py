@@ -29,7 +29,7 @@ _PROBE = (
 _PROBE_TOOL = Tool("f", "h", {"properties": {"g": {}}, "required": ["g"], "anyOf": [{}]})
 
 
-class History(NamedTuple):
+class TokenizedHistory(NamedTuple):
     token_ids: list[int]
     marks: list[Bookmark]  # before the first turn, and then after each
 
@@ -85,7 +85,7 @@ class HistoryEncoder:
         name, position = name_after(mark.name, read), mark.position + len(read)
         return dataclasses.replace(mark, name=name, position=position, unread=tokens[len(read) :])
 
-    def replay(self, setup: Setup, turns: Sequence[Turn]) -> History:
+    def replay(self, setup: Setup, turns: Sequence[Turn]) -> TokenizedHistory:
         """Tokenise a whole history."""
         marks = [self.origin(setup)]
         history = list(marks[0].unread)
@@ -93,7 +93,7 @@ class HistoryEncoder:
             token_ids = self._turn_ids(turn)
             history += token_ids
             marks.append(self.advance(marks[-1], setup, token_ids))
-        return History(history, marks)
+        return TokenizedHistory(history, marks)
 
     def checked(self, token_ids: Sequence[int]) -> "array[int]":
         return checked_ids(token_ids, self._engine.vocab_size, "prompt")

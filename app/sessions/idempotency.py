@@ -7,10 +7,10 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rwkv7.chat.recorded import RecordedReply, record
 from rwkv7.chat.reply import Reply
 from rwkv7.errors import RequestError
 from rwkv7.sessions.errors import StoreError
+from rwkv7.sessions.recorded_reply import RecordedReply, record
 from rwkv7.sessions.records import Key, Receipt, Session
 from rwkv7.sessions.stores.base import Store
 
@@ -41,8 +41,9 @@ class _Unanswered(NamedTuple):
 
 
 class Idempotency:
-    """Without a key, a retry may belong to the last turn or to a later call with the same words that never became one.
+    """Finds the stored reply to a request that is sent again.
 
+    Without a key, a retry may belong to the last turn or to a later call with the same words that never became one.
     So the latest first attempt of each request is remembered until it, or a retry, commits.
     """
 
@@ -52,7 +53,7 @@ class Idempotency:
         self._unanswered: OrderedDict[tuple[Key, str], _Unanswered] = OrderedDict()
 
     def arrive(self, key: Key, attempt: Attempt) -> None:
-        """Call this before anything can refuse the attempt."""
+        """Remember a first attempt. Call this before anything can refuse it."""
         if attempt.key or attempt.is_retry:
             return
         now, unanswered = time.time(), self._unanswered
@@ -81,13 +82,14 @@ class Idempotency:
         return None
 
     def committing(self, session: Session, attempt: Attempt) -> None:
-        """Call this before the store is given `session`, with the attempt's turn."""
+        """Note which commit answers the attempt. Call this before the store is given `session`."""
         with self._lock:
             first = self._unanswered.get((session.key, attempt.request))
             if first and attempt is first.attempt:
                 self._unanswered[session.key, attempt.request] = first._replace(commits_at=session.updated)
 
     def committed(self, key: Key, attempt: Attempt) -> None:
+        """Forget the first attempt, which has been answered."""
         with self._lock:
             first = self._unanswered.get((key, attempt.request))
             if first and (attempt.is_retry or attempt is first.attempt):

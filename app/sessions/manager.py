@@ -50,7 +50,7 @@ class SessionManager:
         self._states.close()
 
     def check_room(self, owner: str, kind: str = "sessions", remedy: str = "delete some") -> None:
-        """Call this before making a session. Requests that are under way together may each take the last place."""
+        """Raise if the owner may make no further session. Requests under way together may each take the last place."""
         if self._max_sessions and self.store.has_at_least(owner, self._max_sessions):
             raise TooManySessions(f"the limit of {self._max_sessions} {kind} (--max-sessions) is reached: {remedy}")
 
@@ -210,6 +210,7 @@ class SessionManager:
             raise SessionConflict(key.id)
 
     def release(self, key: Key, claimant: object) -> None:
+        """Give up a claim, if `claimant` holds it."""
         # No lock: the garbage collector calls this for an abandoned stream, at any point of any thread.
         if self._claims.get(key) is claimant:
             del self._claims[key]

@@ -18,9 +18,9 @@ from jsonschema import Draft202012Validator
 from pydantic import AnyUrl, BaseModel, Field, SecretStr, TypeAdapter, create_model
 
 from rwkv7 import RequestError, SamplingParams
+from rwkv7.chat.grammar.schema_simplifier import simplify
 from rwkv7.chat.options import ReplyOptions
 from rwkv7.chat.plan import plan_reply, raw_sampling
-from rwkv7.chat.schemas import simplify
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.chat.tools import FENCED, parse_tools
 

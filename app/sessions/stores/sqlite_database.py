@@ -28,13 +28,13 @@ _CHECKPOINT_BYTES = 2**22
 PADDING = f"padding BLOB NOT NULL DEFAULT (zeroblob({_PAGE_BYTES}))"
 
 _BUSY_SECONDS = 30  # to wait for another process
-_UPKEEP_SECONDS = 0.5
+_MAINTENANCE_SECONDS = 0.5
 _SCRUB_PAUSE = 0.02
 _FULL = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 
 class Database:
-    """The file is made by the first write. Without a path the database is in memory.
+    """One connection that writes, and a pool that read. The first write makes the file; without a path there is none.
 
     `version` is kept as the file's `user_version`, and a file with a higher one is refused. After a failure,
     `make_room` may free space on the disk, and says whether it did.
@@ -54,11 +54,11 @@ class Database:
         self._needs_scrub = False
         self._data_version: int | None = None  # it changes when another process commits
         if path:
-            threading.Thread(target=self._keep_up, args=(path,), name="rwkv7-log", daemon=True).start()
+            threading.Thread(target=self._maintain, args=(path,), name="rwkv7-log", daemon=True).start()
 
     def query(self, statement: str, *values: object) -> list[Any]:
         """The rows of one statement, which sees one moment of the database."""
-        with _explained():
+        with _as_store_errors():
             if not (self._writer and self._path and sqlite_files.inode(self._path) == self._identity[0]):
                 offload.leave_event_loop()
                 with self._lock:
@@ -88,8 +88,8 @@ class Database:
                 return change(connection)
 
         offload.leave_event_loop()
-        with self._lock, self._noting_failure():
-            result = self._with_room(attempt)
+        with self._lock, self._recording_failure():
+            result = self._making_room(attempt)
             if self._disconnect_if_replaced():
                 raise StoreError("The data folder was removed or replaced while this was being recorded. Try again.")
             self.failure = None
@@ -113,7 +113,7 @@ class Database:
             with self._lock:
                 self._needs_scrub = True
                 with suppress(StoreError):
-                    self._needs_scrub = not self._with_room(self._checkpoint)
+                    self._needs_scrub = not self._making_room(self._checkpoint)
                 if not self._needs_scrub:
                     return True
             if time.monotonic() >= deadline:
@@ -125,11 +125,11 @@ class Database:
             self._closed.set()
             self._disconnect(checkpoint=self._needs_scrub)
 
-    def _keep_up(self, path: Path) -> None:
+    def _maintain(self, path: Path) -> None:
         """Finish scrubs that had to wait, and keep `failure` up to date while nobody writes."""
         starting = True
-        while not self._closed.wait(_UPKEEP_SECONDS):
-            with suppress(StoreError), self._noting_failure():
+        while not self._closed.wait(_MAINTENANCE_SECONDS):
+            with suppress(StoreError), self._recording_failure():
                 with self._lock:
                     if starting:  # a killed process may have left deleted text
                         starting = False
@@ -147,7 +147,7 @@ class Database:
             if data_version != self._data_version:  # another process may have deleted text, and ended
                 self._data_version, self._needs_scrub = data_version, True
         elif self.failure and path.exists():
-            self._with_room(self._open)
+            self._making_room(self._open)
         else:  # a folder that is gone is not made again yet, since a backup may be on its way there
             sqlite_files.check_writable(path)
             self.failure = None
@@ -163,18 +163,18 @@ class Database:
             self._writer.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
 
     @contextmanager
-    def _noting_failure(self) -> Iterator[None]:
+    def _recording_failure(self) -> Iterator[None]:
         try:
-            with _explained():
+            with _as_store_errors():
                 yield
         except StoreError as error:
             self.failure = str(error)
             self._needs_scrub = True  # a failed commit leaves its pages in the write-ahead log, taking up space
             raise
 
-    def _with_room(self, action: Callable[[], T]) -> T:
+    def _making_room(self, action: Callable[[], T]) -> T:
         """Repeat a failed action for as long as space can be freed. A full disk shows as several kinds of error."""
-        with _explained():
+        with _as_store_errors():
             while True:
                 try:
                     return action()
@@ -205,12 +205,12 @@ class Database:
     def _open_existing(self, path: Path) -> bool:
         """Open the file if there is one, and say if there is."""
         self._disconnect_if_replaced()
-        with self._noting_failure():
+        with self._recording_failure():
             try:
                 path.stat()  # not `exists`, which would hide that the data folder is a file
             except FileNotFoundError:
                 return False
-            self._with_room(self._open)
+            self._making_room(self._open)
         return True
 
     def _open(self) -> sqlite3.Connection:
@@ -269,15 +269,15 @@ class Database:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_store_errors() -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, OSError) as error:
-        raise storage_error(error) from error
+        raise _store_error(error) from error
 
 
-def storage_error(error: sqlite3.Error | OSError) -> StoreError:
-    """The message names no path, since a server's clients read it."""
+def _store_error(error: sqlite3.Error | OSError) -> StoreError:
+    """Describe a failure. The message names no path, since a server's clients read it."""
     code = error.errno if isinstance(error, OSError) else getattr(error, "sqlite_errorcode", None)
     if code in ((errno.ENOSPC, errno.EDQUOT) if isinstance(error, OSError) else _FULL):
         return StoreFull("The disk of the data folder is full, so nothing was recorded. Earlier turns are safe.")

@@ -11,7 +11,7 @@ from rwkv7.sessions.errors import StoreDown, StoreError
 from rwkv7.sessions.records import DamagedSession, Key, Log, Receipt, Session, Turn
 from rwkv7.sessions.stores import valkey_scripts as scripts
 from rwkv7.sessions.stores.base import Commit, CommitResult
-from rwkv7.sessions.stores.valkey_connection import Connection
+from rwkv7.sessions.stores.valkey_connection import ValkeyPool
 
 _CONNECTIONS = 32  # over which a batch's commits are sent at once, so that they share Valkey's sync
 _SETTINGS_SECONDS = 1  # between two looks at Valkey's settings
@@ -27,7 +27,7 @@ class ValkeyStore:
     failure = None  # all replicas share an outage of Valkey, so it is no reason to take one out of service
 
     def __init__(self, url: str, *, allow_lossy: bool = False) -> None:
-        self._connection = Connection(url)
+        self._connection = ValkeyPool(url)
         self._allow_lossy = allow_lossy
         self._senders = ThreadPoolExecutor(_CONNECTIONS, "rwkv7-valkey")
 

@@ -28,7 +28,7 @@ _DOWN = "The session store cannot be reached, so nothing was changed. Try again 
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
 
 
-class Connection:
+class ValkeyPool:
     """A pool of connections to one server, which fails at once while that is known to be down."""
 
     def __init__(self, url: str) -> None:
@@ -40,7 +40,7 @@ class Connection:
 
     def run(self, script: str, *arguments: str | float, insist: bool = False) -> Any:
         """Send a script once. `insist` tries even though Valkey is known to be down."""
-        with self._explained(insist):
+        with self._as_store_errors(insist):
             try:
                 return self._client.evalsha(_sha(script), 0, *arguments)
             except exceptions.NoScriptError:
@@ -48,7 +48,7 @@ class Connection:
 
     def time(self) -> float:
         """By Valkey's clock."""
-        with self._explained():
+        with self._as_store_errors():
             seconds, microseconds = self._client.time()
         return float(seconds + microseconds / 1e6)
 
@@ -58,7 +58,7 @@ class Connection:
         if now - self._found_durable < max_age:
             return
         self._found_durable = -math.inf
-        with self._explained():
+        with self._as_store_errors():
             try:
                 settings = self._client.config_get(*_DURABLE, "maxmemory-policy")
             except exceptions.ResponseError:  # managed services have no CONFIG
@@ -88,7 +88,7 @@ class Connection:
             self._client.exists("rwkv7:format")
 
     @contextlib.contextmanager
-    def _explained(self, insist: bool = False) -> Iterator[None]:
+    def _as_store_errors(self, insist: bool = False) -> Iterator[None]:
         offload.leave_event_loop()
         if self._breaker.down and not insist:
             raise StoreDown(_DOWN)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
-from rwkv7.chat.gbnf import gbnf_to_lark, is_gbnf
-from rwkv7.chat.lark import cache_by_text, embed, json_rule, one_of, without_surrogates
+from rwkv7.chat.grammar.compile_check import compile_error
+from rwkv7.chat.grammar.gbnf import gbnf_to_lark, is_gbnf
+from rwkv7.chat.grammar.lark import cache_by_text, embed, json_rule, one_of, without_surrogates
+from rwkv7.chat.grammar.schema_keywords import without_idle_keywords
+from rwkv7.chat.grammar.schema_simplifier import simplify
 from rwkv7.chat.messages import compact_json
-from rwkv7.chat.schema_keywords import without_idle_keywords
-from rwkv7.chat.schemas import simplify
-from rwkv7.chat.trial import compile_error
 from rwkv7.errors import RequestError
 
 MAX_SCHEMA_LENGTH = 2**20  # characters, as are the next two
@@ -20,12 +20,12 @@ _MAX_REGEX_LENGTH = 2**16
 _MAX_CHOICES = 2**14
 
 
-class Format(NamedTuple):
+class ResponseFormat(NamedTuple):
     grammar: str  # in Lark
     is_json: bool = False  # so white space before the text means nothing
 
 
-def parse_format(response_format: object) -> Format | None:
+def parse_format(response_format: object) -> ResponseFormat | None:
     """Check a `response_format`. None means free text. This compiles, so keep it off an event loop."""
     match response_format:
         case None | {"type": "text"}:
@@ -35,11 +35,11 @@ def parse_format(response_format: object) -> Format | None:
         case {"type": "json_object", **rest}:
             return _json_format(rest.get("schema") or {"type": "object"})
         case {"type": "choice", "choice": choices}:
-            return Format(_checked(_choice_grammar, compact_json(choices, "response_format"), "choice"))
+            return ResponseFormat(_checked(_choice_grammar, compact_json(choices, "response_format"), "choice"))
         case {"type": "regex", "regex": str(regex)}:
-            return Format(_checked(_regex_grammar, regex, "regular expression"))
+            return ResponseFormat(_checked(_regex_grammar, regex, "regular expression"))
         case {"type": "grammar", "grammar": str(grammar)}:
-            return Format(_checked(_lark_grammar, grammar, "grammar"))
+            return ResponseFormat(_checked(_lark_grammar, grammar, "grammar"))
     forms = "json_schema with a schema, choice with a list of strings, or regex or grammar with a string"
     raise RequestError(f"response_format must have type text, json_object, {forms}", "response_format")
 
@@ -49,10 +49,10 @@ def strict_rule(schema: Mapping[str, Any], where: str) -> str:
     return _checked(_schema_rule, compact_json(schema, where), "schema", where)
 
 
-def _json_format(schema: object) -> Format:
+def _json_format(schema: object) -> ResponseFormat:
     if not (schema is True or isinstance(schema, Mapping)):
         raise RequestError("the schema in response_format must be an object", "response_format")
-    return Format(f"start: {strict_rule({} if schema is True else schema, 'response_format')}", is_json=True)
+    return ResponseFormat(f"start: {strict_rule({} if schema is True else schema, 'response_format')}", is_json=True)
 
 
 def _checked(translate: Callable[[str], str], text: str, noun: str, where: str = "response_format") -> str:

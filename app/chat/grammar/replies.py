@@ -5,13 +5,13 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rwkv7.chat.formats import MAX_SCHEMA_LENGTH, Format, strict_rule
-from rwkv7.chat.json_rules import SHARED_RULES, json_rules
-from rwkv7.chat.lark import NO_FORCING, cache_by_text, embed, literal, one_of
+from rwkv7.chat.grammar.compile_check import compile_error
+from rwkv7.chat.grammar.json_rules import SHARED_RULES, json_rules
+from rwkv7.chat.grammar.lark import NO_FORCING, cache_by_text, embed, literal, one_of
+from rwkv7.chat.grammar.response_format import MAX_SCHEMA_LENGTH, ResponseFormat, strict_rule
+from rwkv7.chat.grammar.schema_simplifier import simplify
 from rwkv7.chat.messages import compact_json
-from rwkv7.chat.schemas import simplify
 from rwkv7.chat.tools import CALL_OPENINGS, FENCED, CallForm, Tool
-from rwkv7.chat.trial import compile_error
 from rwkv7.errors import RequestError
 
 _MAX_TOOLS_COST = 50_000  # of all of a request's tools, in the units of `schemas`
@@ -40,7 +40,7 @@ class _Arguments(NamedTuple):
 _ANY_ARGUMENTS = _Arguments("any_object")
 
 
-def text_grammar(text_format: Format, preamble: str | None, may_call: bool = False) -> str:
+def text_grammar(text_format: ResponseFormat, preamble: str | None, may_call: bool = False) -> str:
     """`preamble` and a blank, then text in the format or the opening of a call. Raw text has no preamble."""
     start = literal(preamble) if preamble else ""
     if text_format.is_json:

@@ -6,9 +6,9 @@ puts the skipped value somewhere else: `{"a":12,"b":30}` becomes `{"a":122013}`.
 
 import json
 
-from rwkv7.chat.lark import json_rule, literal, one_of
-from rwkv7.chat.schema_keywords import Schema
-from rwkv7.chat.schemas import MAX_REQUIRED, NOTHING
+from rwkv7.chat.grammar.lark import json_rule, literal, one_of
+from rwkv7.chat.grammar.schema_keywords import Schema
+from rwkv7.chat.grammar.schema_simplifier import MAX_REQUIRED, NOTHING
 
 # Every grammar that holds these rules has these too.
 SHARED_RULES = "\n".join(

@@ -6,13 +6,12 @@ its stack. In a child, that costs at most a second and ends no other request.
 
 import atexit
 import contextlib
-import functools
 import hashlib
 import json
 import re
 import subprocess
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from pathlib import Path
 
 from rwkv7.engine.grammar import PARSER_LIMITS
@@ -24,23 +23,22 @@ _CACHED_RESULTS = 4096
 _ERROR = re.compile(r"(?:.*?JSON schema: )?(.*?)(?:\n +\d+(?: \||: <).*)?", re.DOTALL)
 
 _idle: deque["subprocess.Popen[bytes]"] = deque()
+_errors: OrderedDict[bytes, str] = OrderedDict()  # by the grammar's digest, as grammars can be megabytes long
 
 
 def compile_error(grammar: str) -> str:
     """Why the engine could not follow `grammar`, in one line, or "" if it can. Blocks unless the answer is cached."""
     line = json.dumps([grammar, PARSER_LIMITS]).encode() + b"\n"
-    result = _result_for(hashlib.sha256(line).digest())
-    if not result:
+    key = hashlib.sha256(line).digest()
+    error = _errors.pop(key, None)
+    if error is None:
         error = _ask_worker(line).replace("<non-verbose/>", "").replace("NoExtensionBias", "no text fits it")
         found = _ERROR.fullmatch(error)
-        result.append(" ".join((found[1] if found else error).split())[:300])
-    return result[0]
-
-
-@functools.lru_cache(_CACHED_RESULTS)
-def _result_for(digest: bytes) -> list[str]:
-    """A place for a grammar's result, empty at first. The key is a digest, as grammars can be megabytes long."""
-    return []
+        error = " ".join((found[1] if found else error).split())[:300]
+    _errors[key] = error
+    if len(_errors) > _CACHED_RESULTS:
+        _errors.popitem(last=False)
+    return error
 
 
 def _ask_worker(line: bytes) -> str:
@@ -68,7 +66,7 @@ def _take_worker() -> "subprocess.Popen[bytes]":
 
 
 def _start_worker() -> "subprocess.Popen[bytes]":
-    command = [sys.executable, "-P", str(Path(__file__).with_name("trial_worker.py"))]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("compile_check_worker.py"))]
     # In a session of its own, Ctrl-C does not reach it. It ends when its input does.
     worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
     assert worker.stdout

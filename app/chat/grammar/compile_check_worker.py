@@ -1,4 +1,4 @@
-"""The process behind `trial`. It reads a grammar and limits from each line, and answers with an error or "".
+"""The process behind `compile_check`. It reads a grammar and limits from each line, and answers with an error or "".
 
 It runs as a script and imports nothing of this package, so that it starts quickly.
 """

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rwkv7.chat.calls import CallDelta
 from rwkv7.chat.messages import ToolCall
 from rwkv7.chat.reply import Reply
+from rwkv7.chat.tool_call_parser import CallDelta
 from rwkv7.engine.messages import Logprobs
 
 _ALWAYS = ("text", "token_ids", "finish_reason", "prompt_tokens", "cached_tokens")

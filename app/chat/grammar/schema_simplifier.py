@@ -17,8 +17,8 @@ from urllib.parse import unquote
 
 from llguidance import LLMatcher, LLParserLimits
 
-from rwkv7.chat.lark import cache_by_text, json_rule
-from rwkv7.chat.schema_keywords import (
+from rwkv7.chat.grammar.lark import cache_by_text, json_rule
+from rwkv7.chat.grammar.schema_keywords import (
     ENFORCED,
     RELAXED,
     TYPES,
@@ -319,5 +319,5 @@ def _is_moderate(value: Any) -> bool:
 
 @cache_by_text
 def _compiles(rule: str) -> bool:
-    """Whether llguidance accepts the rule of a scalar, which is small and flat enough to need no `trial`."""
+    """Whether llguidance accepts the rule of a scalar, which is small and flat enough to need no `compile_check`."""
     return not LLMatcher.validate_grammar(f"start: {rule}", limits=_SCALAR_LIMITS)

@@ -1,0 +1,1 @@
+"""Turning tools and response formats into the grammars that the engine follows."""
