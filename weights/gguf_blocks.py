@@ -65,7 +65,8 @@ def _q6_k(blocks: Bytes) -> Grouped:
 
 
 def _joined(low: Bytes, high: Bytes) -> Bytes:
-    return np.bitwise_or(low, high << 4)
+    codes: Bytes = low | high << 4
+    return codes
 
 
 def _half(blocks: Bytes, offset: int) -> NDArray[np.float16]:
