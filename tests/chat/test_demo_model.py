@@ -68,7 +68,7 @@ def test_the_scores_of_a_reply_are_those_of_reading_its_ids_after_its_prompt(ser
     generation = chat(service, [{"role": "user", "content": "What is the weather in Paris?"}], GREEDY, **options)
     (reply,) = generation.wait()
     assert re.search("\n</think>\n<tool_call>\n.*Paris", service.engine.tokenizer.decode(reply.token_ids))
-    whole = [*generation.requests[0].prompt, *reply.token_ids]
+    whole = [*generation.engine_requests[0].prompt, *reply.token_ids]
     (read,) = complete(service, [whole], SamplingParams(max_tokens=0), logprobs=0, score_prompt=True).wait()
     expected = [scores.logprob for _, scores in read.prompt_scores[-len(reply.token_ids) :]]
     assert [scores.logprob for _, scores in reply.scores] == pytest.approx(expected, abs=1e-3)
