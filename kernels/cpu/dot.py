@@ -45,13 +45,24 @@ def dot(_, sums, codes, inputs, stride, bits):
                 for vector in range(codes.vectors):
                     own = [weights[quad * codes.vectors + vector] for quad in quads]
                     index = row * codes.vectors + vector
-                    totals[index] = emit(builder, totals[index], own, values, bits.literal_value)
+                    totals[index] = _pinned(builder, emit(builder, totals[index], own, values, bits.literal_value))
         return join(builder, totals)
 
     return Tile(types.int32, sums.rows, codes.vectors)(sums, codes, inputs, types.int64, bits), codegen
 
 
 Registers = Sequence[ir.Value]
+
+
+def _pinned(builder: ir.IRBuilder, register: ir.Value) -> ir.Value:
+    """Pass a register through an empty piece of assembly, which keeps the sums in the order that they are written in.
+
+    Left alone, LLVM finishes one sum before it starts the next, and spills the operands that they share.
+    """
+    if TARGET.dot == "none":
+        return register
+    constraint = "=w,0" if TARGET.dot == "sdot" else "=v,0"
+    return builder.asm(ir.FunctionType(INTS, [INTS]), "", constraint, [register], side_effect=True)
 
 
 def _vpdpbusd(builder: ir.IRBuilder, total: ir.Value, codes: Registers, inputs: Registers, bits: int) -> ir.Value:

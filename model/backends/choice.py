@@ -33,7 +33,8 @@ def choose_backend(
         log.info("Running on the CPU with %s kernels (%s)", backend_type.name, precision)
         return backend_type(device, format, state_dtype)
     if missing := missing_requirement(device) or _missing_in_model(shape, format):
-        log.warning("Running on %s with the slow PyTorch kernels (%s): Triton's need %s", device, precision, missing)
+        message = "Running on %s with the slow PyTorch kernels (%s): the Triton kernels need %s"
+        log.warning(message, device, precision, missing)
         return ReferenceBackend(device, format, state_dtype)
     log.info("Running on %s with Triton kernels (%s)", torch.cuda.get_device_name(device), precision)
     return TritonBackend(device, format, state_dtype, Gpu.of(device))
