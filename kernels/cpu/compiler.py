@@ -4,6 +4,7 @@ Kernels call nothing outside themselves, so each is cached as a plain object fil
 in the files that a kernel imports, and would take a second to start its compiler even with nothing to compile.
 """
 
+import ctypes
 import hashlib
 import logging
 import sys
@@ -45,6 +46,18 @@ def address(function: Function) -> int:
         if function not in _addresses:
             _addresses[function] = _load(function)
         return _addresses[function]
+
+
+def entry_point(function: Function) -> Callable[..., int]:
+    """Return a way to call a function of 64-bit words from Python. The call releases the interpreter lock."""
+    code = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (2 + len(function.argument_types)))(address(function))
+
+    def call(*arguments: int) -> int:
+        result = ctypes.c_int64()
+        code(ctypes.addressof(result), 0, *arguments)
+        return result.value
+
+    return call
 
 
 def _load(function: Function) -> int:

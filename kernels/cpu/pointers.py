@@ -96,23 +96,27 @@ def _to_float16(builder: ir.IRBuilder, values: ir.Value) -> ir.Value:
     return builder.trunc(builder.or_(sign, size), _SHORTS)
 
 
+def _loaded_tile(pointer: Pointer, rows: int, vectors: int) -> Tile:
+    return Tile(types.int32 if isinstance(pointer.dtype, types.Integer) else types.float32, rows, vectors)
+
+
+def _widen(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> ir.Value:
+    if dtype == float16:
+        return _from_float16(builder, stored)
+    if dtype.bitwidth == 32:
+        return stored
+    return builder.sext(stored, INTS) if dtype.signed else builder.zext(stored, INTS)
+
+
 @operation
 def load(_, pointer, *shape):
     """Consecutive values, as a tile of one vector, of `vectors`, or of `rows, vectors`."""
     rows, vectors = (1, 1, *(size.literal_value for size in shape))[-2:]
-    dtype = pointer.dtype
-    tile = Tile(types.int32 if isinstance(dtype, types.Integer) else types.float32, rows, vectors)
-
-    def widen(builder, stored):
-        if dtype == float16:
-            return _from_float16(builder, stored)
-        if dtype.bitwidth == 32:
-            return stored
-        return builder.sext(stored, INTS) if dtype.signed else builder.zext(stored, INTS)
+    tile = _loaded_tile(pointer, rows, vectors)
 
     def codegen(context, builder, signature, operands):
         addresses = [_register_address(builder, operands[0], index) for index in range(tile.size)]
-        return join(builder, [widen(builder, builder.load(address, align=1)) for address in addresses])
+        return join(builder, [_widen(builder, builder.load(address, align=1), pointer.dtype) for address in addresses])
 
     return tile(pointer, types.StarArgTuple.from_types(shape)), codegen
 
@@ -134,13 +138,13 @@ def store(_, pointer, tile):
 
 @operation
 def load_column(_, pointer, rows, stride):
-    """A vector for each row, filled with `pointer[row * stride]`, a 32-bit value."""
-    tile = Tile(pointer.dtype, rows.literal_value)
+    """A vector for each row, filled with `pointer[row * stride]`."""
+    tile = _loaded_tile(pointer, rows.literal_value, 1)
 
     def codegen(context, builder, signature, operands):
         first, _, step = operands
         addresses = [builder.gep(first, [builder.mul(step, step.type(row))]) for row in range(tile.rows)]
-        return join(builder, [splat(builder, builder.load(address)) for address in addresses])
+        return join(builder, [_widen(builder, splat(builder, builder.load(each)), pointer.dtype) for each in addresses])
 
     return tile(pointer, rows, types.int64), codegen
 

@@ -24,7 +24,7 @@ from rwkv7.kernels.sample import SamplerState
 from rwkv7.model.backends.base import Backend, Size, Workspace
 from rwkv7.model.backends.cpu.cores import torch_on_this_thread_only, usable_cores
 from rwkv7.model.backends.cpu.layer import Activations, CompiledLayer
-from rwkv7.model.backends.cpu.loading import Packer
+from rwkv7.model.backends.cpu.loading import Packer, embedding_stages
 from rwkv7.model.formats.base import Linear
 from rwkv7.model.layers.base import Layer
 from rwkv7.model.network import Network
@@ -129,19 +129,23 @@ class _Workspace:
         self._layer_weights = shape.parameters - 2 * self._head_weights
         self._act, self._sequences = Activations(shape, rows), Sequences(*np.zeros((3, rows), np.int32))
         self.x = torch.from_numpy(self._act.x[:, : shape.width])
-        layers = cast(Sequence[CompiledLayer], network.layers)
-        self._body = Program([stage for layer in layers for stage in layer.stages(self._act, pool, self._sequences)])
+        self._tokens = np.zeros(rows, np.int32)
+        stages = embedding_stages(network.embedding, self._tokens, self._act.x)
+        for layer in cast(Sequence[CompiledLayer], network.layers):
+            stages += layer.stages(self._act, pool, self._sequences)
+        self._body = Program(stages)
         self._head = _BoundProgram()
 
     def forward(self, batch: Batch) -> None:
         tokens, slots, rows = batch.tokens.numpy(), batch.slots.numpy(), len(batch.tokens)
+        self._tokens[:rows] = np.where(tokens < 0, self._sampled[slots], tokens)  # which checks the slots' range too
+        if self._tokens[:rows].max() >= self._network.shape.vocab:
+            raise IndexError("a token is outside the vocabulary")
         self._sequences.slots[:rows] = slots
         self._sequences.last_rows[:rows] = batch.last_rows.numpy()
         if self._backend.state_dtype == torch.float16:
             self._sequences.ends[: len(batch.decode_ends)] = batch.decode_ends.numpy()
             self._sequences.ends[(batch.chunk_rows + batch.chunk_sizes - 1).numpy()] = batch.chunk_ends.numpy()
-        resolved = torch.from_numpy(np.where(tokens < 0, self._sampled[slots], tokens))
-        self.x[:rows] = self._network.embedding.rows(resolved).dequantize()
         self._body.run(rows, self._backend.threads_for(rows * self._layer_weights))
 
     def predict(self, rows: Tensor, logits: Tensor) -> None:

@@ -7,14 +7,17 @@ import torch
 from numpy.typing import NDArray
 
 from rwkv7.kernels.cpu.buffers import Arena, Floats
+from rwkv7.kernels.cpu.embed import embed
+from rwkv7.kernels.cpu.norm import layer_norm
 from rwkv7.kernels.cpu.panels import Panels, pack_panels
+from rwkv7.kernels.cpu.program import Stage
 from rwkv7.kernels.cpu.strips import Strips, pack_strips
 from rwkv7.kernels.cpu.wkv import WkvWeights
 from rwkv7.model.backends.cpu.layer import LOW_RANK_ACTIVATIONS, ChannelMix, CompiledLayer, TimeMix
 from rwkv7.model.formats.base import Matrix
 from rwkv7.model.formats.dense import DenseMatrix
 from rwkv7.model.formats.eight_bit import EightBitMatrix
-from rwkv7.model.formats.grouped import GroupedMatrix
+from rwkv7.model.formats.grouped import GroupedEmbedding, GroupedMatrix
 from rwkv7.model.layers.rwkv7 import MIXES, WKV_VECTORS
 from rwkv7.model.reader import WeightReader, round_up
 from rwkv7.weights.grouped import RUN, Grouped, GroupValues, pack_codes
@@ -55,6 +58,17 @@ class Packer:
 
     def _vectors(self, names: Iterable[str]) -> Floats:
         return self._arena.copy(np.stack([self._reader.vector(name).numpy().ravel() for name in names]))
+
+
+def embedding_stages(table: Matrix, tokens: NDArray[np.int32], x: Floats) -> list[Stage]:
+    """Return the stages that look tokens up. They read the table where it is."""
+    if isinstance(table, EightBitMatrix):
+        codes, scales = (tensor.flatten(1).numpy() for tensor in table.stored)
+        return [[embed(Grouped(pack_codes(codes.view(np.uint8), 8), GroupValues(scales)), tokens, x, signed=True)]]
+    lookup = [embed(_as_arrays(table), tokens, x)]
+    if isinstance(table, GroupedEmbedding):
+        return [lookup, [layer_norm(x, np.arange(len(x), dtype=np.int32), torch.stack(tuple(table.norm)).numpy(), x)]]
+    return [lookup]
 
 
 def _as_arrays(matrix: Matrix) -> NDArray[np.float16] | Grouped:

@@ -4,6 +4,7 @@ from cpu_matrices import GROUPED, random_matrix
 
 from rwkv7.kernels.cpu import matmul
 from rwkv7.kernels.cpu.buffers import Arena, activations
+from rwkv7.kernels.cpu.embed import embed
 from rwkv7.kernels.cpu.panels import pack_panels
 from rwkv7.kernels.cpu.program import Program
 from rwkv7.kernels.cpu.sparse import ActiveInputs, add_sparse
@@ -81,6 +82,14 @@ def test_the_sparse_product_is_exact(name, rng):
     x[0], x[1] = 0, 1 + x[1]
     start = rng.standard_normal((ROWS, 300)).astype(np.float32)
     assert error(product("sparse", x, matrix, start), start + x @ weights.T) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["float16", "int8", *GROUPED])
+def test_an_embedding_has_its_tables_values(name, rng):
+    table, weights = random_matrix(name, 11, 512, rng)
+    tokens, x = np.int32([10, 0, 3, 3, 7]), activations(5, 512)
+    Program([[embed(table, tokens, x)]]).run(5, 2)
+    assert np.array_equal(x, weights[tokens])
 
 
 @formats

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -47,6 +48,19 @@ def test_callers_share_the_pool_and_stages_keep_their_order():
 
     with ThreadPoolExecutor(3) as callers:
         list(callers.map(check, [2, 3, 8]))
+
+
+def test_ctrl_c_ends_a_run_only_when_its_tasks_are_done(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    program, values = chain()
+    program.run(50, 2)
+    expected, values[1:] = values.copy(), np.nan
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Event, "set", interrupt)
+        program.run(50, 2)
+    assert np.array_equal(values, expected)
 
 
 def start(**variables):
