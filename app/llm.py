@@ -1,25 +1,22 @@
 """The Python API."""
 
-import math
 import os
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Literal, Self, overload
 
 from rwkv7.chat.messages import parse_messages
 from rwkv7.chat.prompts import is_batch, parse_prompts
 from rwkv7.chat.reply import Reply
-from rwkv7.engine.options import EngineOptions
-from rwkv7.engine.units import in_bytes
 from rwkv7.errors import RequestError
 from rwkv7.llm_sessions import Sessions
+from rwkv7.options.declare import describe_keywords, from_keywords
+from rwkv7.options.engine import EngineOptions
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sampling_params import SamplingParams
 from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
-from rwkv7.sessions.options import SessionOptions, data_folder
-from rwkv7.weights.errors import LoadError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,25 +41,10 @@ class Completion:
 class LLM:
     """A loaded model. Calls from several threads share one batch.
 
-    Args:
-        model: A file, a folder, `owner/repo`, `owner/repo/file`, a size such as "1.5b", "demo" or "synthetic:1.5B".
-        template: "g1" or "world". By default "world" if the checkpoint's name says so.
-        tokenizer: "world", "bytes" or a file. By default it follows from the checkpoint.
-        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
-        dtype: "float16" or "float32", for the weights.
-        state_dtype: The same for the recurrent state.
-        quantize: "int8", "w8a8" or "fp8" for eight-bit weights, or "int6" or "int4".
-        max_batch: The most sequences that run at once; others wait their turn.
-        data_dir: Where sessions are kept. By default the platform's folder for user data.
-        states: Tuned starting states: a name for each file.
-        allow_state_mismatch: Load a state that was tuned for other weights, with a warning.
-        prefix_cache: Let calls without a session resume from states that earlier calls left.
-        device_cache: Room for idle states on the device: bytes, or a size such as "2GiB".
-        host_cache: The same in host memory.
-        disk_cache: The same in files.
-
     Raises:
         LoadError: The model cannot be loaded with these options.
+
+    Args:
     """
 
     def __init__(
@@ -84,24 +66,9 @@ class LLM:
         host_cache: int | str | None = None,
         disk_cache: int | str | None = None,
     ) -> None:
-        if states and not hasattr(states, "items"):
-            raise LoadError(f"states must map each name to a file, not be a {type(states).__name__}.")
-        options = EngineOptions(
-            model=None if model is None else os.fspath(model),
-            tokenizer=None if tokenizer is None else os.fspath(tokenizer),
-            device=device,
-            dtype=dtype,
-            state_dtype=state_dtype,
-            quantize=quantize,
-            max_batch=max_batch,
-            states=tuple((name, os.fspath(file)) for name, file in (states or {}).items()),
-            allow_state_mismatch=allow_state_mismatch,
-            device_cache=_budget("device_cache", device_cache),
-            host_cache=_budget("host_cache", host_cache),
-            disk_cache=_budget("disk_cache", disk_cache),
-        )
-        folder = data_folder(None if data_dir is None else os.fspath(data_dir))
-        self._service = Service.load(options, template, SessionOptions(data_dir=folder, prefix_cache=prefix_cache))
+        keywords = locals()
+        engine, sessions = from_keywords(EngineOptions, keywords), from_keywords(SessionOptions, keywords)
+        self._service = Service.load(engine, engine.template, sessions)
         self._close = weakref.finalize(self, self._service.close)  # also runs when the program exits
 
     @property
@@ -209,18 +176,7 @@ class LLM:
         self.close()
 
 
-def _budget(name: str, size: int | str | None) -> int | None:
-    if isinstance(size, str):
-        try:
-            return in_bytes(size)
-        except ValueError as error:
-            raise LoadError(f"{name} must be a size: {error}.") from None
-    if size is None:
-        return None
-    # -1 and True may be meant as "no limit", but would empty the cache.
-    if size is True or not (isinstance(size, Real) and size >= 0):
-        raise LoadError(f"{name} must be a size: {size!r} is not a number of bytes.")
-    return size if size == math.inf else int(size)  # a float, as in 2e9
+LLM.__doc__ = describe_keywords(LLM, EngineOptions, SessionOptions)
 
 
 def _text_request(

@@ -216,9 +216,10 @@ def test_the_engine_lives_as_long_as_the_llm_or_its_stream(model, request):
     next(stream)
     assert set(threading.enumerate()) - before
     del stream
-    assert set(threading.enumerate()) <= before
+    wait_until(lambda: set(threading.enumerate()) <= before, timeout=10)  # the log's thread is not joined
 
 
+@pytest.mark.slow
 def test_a_program_can_exit_in_mid_stream(model):
     program = (
         "import sys, rwkv7\n"

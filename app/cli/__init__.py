@@ -8,6 +8,7 @@ import typer
 from rwkv7.cli.bench import bench
 from rwkv7.cli.chat import chat
 from rwkv7.cli.evaluate import evaluate
+from rwkv7.cli.flags import with_flags
 from rwkv7.cli.generate import generate
 from rwkv7.cli.serve import serve
 from rwkv7.cli.sessions import sessions
@@ -25,9 +26,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (generate, chat, serve, bench, tune):
-    app.command()(command)
-app.command("eval")(evaluate)
+for name, command in {"generate": generate, "chat": chat, "serve": serve, "bench": bench, "tune": tune}.items():
+    app.command(name)(with_flags(command))
+app.command("eval")(with_flags(evaluate))
 app.add_typer(sessions, name="sessions")
 
 

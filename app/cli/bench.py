@@ -7,17 +7,17 @@ from typing import Annotated, Any
 from typer import BadParameter, Option
 
 from rwkv7.bench.cases import Result, parse_cases
-from rwkv7.cli import options
-from rwkv7.engine.options import EngineOptions
+from rwkv7.cli.flags import MODEL, JsonFlag
+from rwkv7.options.engine import EngineOptions
 
 
-class Mode(StrEnum):
+class BenchMode(StrEnum):
     forward = "forward"
     generate = "generate"
     wkv = "wkv"
 
 
-_CASES = {Mode.forward: "1x1,32x1,1x512", Mode.generate: "1x256,32x256", Mode.wkv: "1x4096,1024x1"}
+_CASES = {BenchMode.forward: "1x1,32x1,1x512", BenchMode.generate: "1x256,32x256", BenchMode.wkv: "1x4096,1024x1"}
 _COLUMNS = {
     "case": ("case", ""),
     "tokens_per_second": ("tokens/s", ",.1f"),
@@ -34,11 +34,12 @@ _COLUMNS = {
 
 
 def bench(
+    engine: Annotated[EngineOptions, *MODEL],
     cases: Annotated[
         str | None, Option("--cases", metavar="BxT,...", help="Sequences x tokens each, as in 1x1,256x1,1x8192.")
     ] = None,
     mode: Annotated[
-        Mode | None,
+        BenchMode | None,
         Option("--mode", help="Time forward passes (the default), sampled generation, or one layer's WKV kernels."),
     ] = None,
     url: Annotated[
@@ -60,28 +61,19 @@ def bench(
         bool,
         Option("--peers", help="Also time the rwkv package and llama.cpp (forward), or flash-linear-attention (wkv)."),
     ] = False,
-    as_json: Annotated[bool, Option("--json", help="Print a JSON list in place of a table.")] = False,
-    model: options.ModelOption = None,
-    tokenizer: options.TokenizerOption = None,
-    device: options.DeviceOption = None,
-    dtype: options.DtypeOption = None,
-    state_dtype: options.StateDtypeOption = None,
-    quantize: options.QuantizeOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure speed."""
-    mode = mode or (Mode.generate if url else Mode.forward)
-    if url and mode != Mode.generate:
+    mode = mode or (BenchMode.generate if url else BenchMode.forward)
+    if url and mode != BenchMode.generate:
         raise BadParameter("a server can only be timed generating", param_hint="--mode")
     if long_prompt and not url:
         raise BadParameter("it needs --url", param_hint="--long-prompt")
-    if same_machine and not (url and model):
+    if same_machine and not (url and engine.model):
         raise BadParameter("it needs --url, and the server's --model", param_hint="--same-machine")
-    if peers and mode == Mode.generate:
+    if peers and mode == BenchMode.generate:
         raise BadParameter("peers are timed in the modes forward and wkv", param_hint="--peers")
     chosen = parse_cases(cases or _CASES[mode])
-    engine = EngineOptions(
-        model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype, quantize=quantize
-    )
     hardware = None
     if same_machine:
         from rwkv7.bench import limits
@@ -91,7 +83,7 @@ def bench(
         from rwkv7.bench.http import time_server
 
         results = time_server(url, chosen, prompt_tokens, long_prompt, api_key)
-    elif mode == Mode.generate:
+    elif mode == BenchMode.generate:
         from rwkv7.bench.generate import time_generation
 
         results = time_generation(engine, chosen, prompt_tokens)
@@ -99,7 +91,7 @@ def bench(
         from rwkv7.bench.forward import time_forward
         from rwkv7.bench.wkv import time_wkv
 
-        results = (time_wkv if mode == Mode.wkv else time_forward)(engine, chosen, peers)
+        results = (time_wkv if mode == BenchMode.wkv else time_forward)(engine, chosen, peers)
     if hardware:
         limits.add_generation_shares(results, prompt_tokens, *hardware)
     if as_json:

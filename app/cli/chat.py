@@ -3,19 +3,20 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from rwkv7.cli import options
+from rwkv7.cli.flags import MODEL, STORES, StateFlag, with_states
 from rwkv7.cli.terminal import decode_input, notice
-from rwkv7.engine.options import EngineOptions
 from rwkv7.errors import EngineError, RequestError
+from rwkv7.options.engine import EngineOptions
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from rwkv7.cli.conversation import Conversation
-    from rwkv7.sessions.options import SessionOptions
 
 _HISTORY_TURNS = 200
 
@@ -25,52 +26,23 @@ def chat(
         str | None, Option("--session", metavar="NAME", help="Save the conversation under this name, or resume it.")
     ] = None,
     system: Annotated[str | None, Option("--system", metavar="TEXT", help="The system message.")] = None,
-    data_dir: options.DataDirOption = None,
-    session_store: options.SessionStoreOption = None,
-    allow_lossy_store: options.AllowLossyStoreOption = False,
-    state_store: options.StateStoreOption = None,
-    disk_cache: options.DiskCacheOption = None,
-    max_tokens: options.MaxTokensOption = None,
-    temperature: options.TemperatureOption = None,
-    top_p: options.TopPOption = None,
-    top_k: options.TopKOption = None,
-    seed: options.SeedOption = None,
-    model: options.ModelOption = None,
-    template: options.TemplateOption = None,
-    tokenizer: options.TokenizerOption = None,
-    device: options.DeviceOption = None,
-    dtype: options.DtypeOption = None,
-    state_dtype: options.StateDtypeOption = None,
-    quantize: options.QuantizeOption = None,
+    state: StateFlag = None,
+    *,
+    params: SamplingParams,
+    engine: Annotated[EngineOptions, *MODEL, "template", "allow_state_mismatch", "disk_cache"],
+    sessions: Annotated[SessionOptions, *STORES, "allow_lossy_store"],
 ) -> None:
     """Talk to a model in the terminal."""
     from rwkv7.cli.conversation import Conversation
     from rwkv7.service.service import Service
-    from rwkv7.sessions.options import SessionOptions, data_folder
 
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
-    engine_options = EngineOptions(
-        model=model,
-        tokenizer=tokenizer,
-        device=device,
-        dtype=dtype,
-        state_dtype=state_dtype,
-        quantize=quantize,
-        max_batch=1,
-        disk_cache=disk_cache,
-    )
     if sys.stdin is None:
         raise RequestError("Standard input is closed, so there is nothing to answer.")
-    sessions = SessionOptions(
-        data_dir=data_folder(data_dir),
-        session_store=session_store,
-        allow_lossy_store=allow_lossy_store,
-        state_store=state_store,
-    )
+    engine = with_states(replace(engine, max_batch=1), [state] if state else [])
     if session is not None:
         _check_session(sessions, session)
-    with closing(Service.load(engine_options, template, sessions)) as service:
-        conversation = Conversation(service, session, system, params)
+    with closing(Service.load(engine, engine.template, sessions)) as service:
+        conversation = Conversation(service, session, system, params, engine.states[0][0] if state else None)
         if sys.stdin.isatty():
             _talk(conversation)
         else:
@@ -80,8 +52,8 @@ def chat(
                     break
 
 
-def _check_session(sessions: "SessionOptions", name: str) -> None:
-    """Before a model takes its time to load."""
+def _check_session(sessions: SessionOptions, name: str) -> None:
+    """Refuse a session that cannot be continued, before the model takes its time to load."""
     from rwkv7.sessions.records import LOCAL, make_key
     from rwkv7.sessions.stores import check_store, open_store
 
@@ -108,7 +80,7 @@ def _talk(conversation: "Conversation") -> None:
 
 
 def _typed_lines(history: Sequence[str]) -> Iterator[str]:
-    """The history comes from the session, and not from a file of its own, which would outlast an erase."""
+    """Yield the lines that the user types. `history` comes from the session: a file would outlast its erasure."""
     with suppress(ImportError):
         import readline  # gives `input` line editing
 

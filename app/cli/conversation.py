@@ -30,12 +30,15 @@ _RECAP_CHARACTERS = 600
 class Conversation:
     """A conversation with a name is a session of `saved`. One without lives in memory, on the same engine."""
 
-    def __init__(self, saved: Service, name: str | None, system: str | None, params: SamplingParams) -> None:
+    def __init__(
+        self, saved: Service, name: str | None, system: str | None, params: SamplingParams, state: str | None
+    ) -> None:
         self.ended = False
         self._saved = saved
         self._unsaved = Service(saved.engine, saved.template)
         self._preamble = [] if system is None else [{"role": "system", "content": system}]
         self._params = params
+        self._state = state
         self._open(name)
 
     def take(self, line: str) -> None:
@@ -56,15 +59,17 @@ class Conversation:
             plain[command]()
 
     def questions(self, most: int) -> list[str]:
-        """What the user wrote in the last `most` turns."""
+        """Return what the user wrote in the last `most` turns."""
         seen = self._seen
         turns = self._service.sessions.turns(seen, max(seen.turns - most, 0), seen.turns) if seen else ()
         return [message["content"] for turn in turns for message in turn.messages if message["role"] == "user"]
 
     def recap(self) -> None:
+        """Show where the conversation stands."""
+        session = self._seen
         if self._name is None:
             notice("[This conversation is not saved. /fork NAME saves it.]")
-        elif not (session := self._seen) or not session.turns:
+        elif not session or not session.turns:
             notice(f"[Session {self._name} is empty.]")
         else:
             notice(f"[Session {self._name} has {count(session.turns, 'turn')}. The last:]")
@@ -88,7 +93,9 @@ class Conversation:
     def _answer(self, messages: Sequence[Json], params: SamplingParams, kept: int | None = None) -> None:
         before = self._load()
         parsed = parse_messages([*self._preamble, *messages])
-        request = GenerationRequest(messages=parsed, params=params, session_id=self._key.id, session_turn=kept)
+        request = GenerationRequest(
+            messages=parsed, params=params, state=self._state, session_id=self._key.id, session_turn=kept
+        )
         try:
             print_reply(self._service.prepare(request))
         except KeyboardInterrupt:
@@ -109,10 +116,9 @@ class Conversation:
         if reply["role"] != "assistant" or all(message["role"] == "system" for message in asked):
             raise RequestError("The last turn has no message with a reply, so there is nothing to retry.")
         self._retries += 1
-        seed = self._params.seed  # with the same one, the reply would be the same
-        params = (
-            self._params if seed is None else dataclasses.replace(self._params, seed=(seed + self._retries) % 2**64)
-        )
+        params = self._params
+        if params.seed is not None and params.seed != -1:  # with the same one, the reply would be the same
+            params = dataclasses.replace(params, seed=(params.seed + self._retries) % 2**64)
         self._answer(asked, params, session.turns - 1)
 
     def _undo(self) -> None:
@@ -155,18 +161,19 @@ class Conversation:
         notice(f"[Now in session {name}.{left}]")
 
     def _free_key(self, name: str | None) -> Key:
-        """Without a name, ada is followed by ada-2 and ada-3."""
+        """Return the key for a new session. Without a name, ada is followed by ada-2 and ada-3."""
         store = self._saved.sessions.store
         if name is None:
             stem = re.sub(r"-\d{1,3}$", "", self._key.id)[:120]
             keys = (Key(LOCAL, f"{stem}-{number}") for number in itertools.count(2))
             return next(key for key in keys if key != self._key and not store.load(key))
-        if store.load(key := make_key(LOCAL, name, "the name")):
+        key = make_key(LOCAL, name, "the name")
+        if store.load(key):
             raise SessionExists(name)
         return key
 
     def _latest(self, action: str) -> Session:
-        """A server may share the session, and a turn that the user has not seen is not theirs to drop."""
+        """Return the session, unless a server has added a turn that the user has not seen and might drop."""
         seen, self._seen = self._seen, self._load()
         if not self._seen or not self._seen.turns:
             raise RequestError(f"There is nothing to {action}.")

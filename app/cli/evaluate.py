@@ -6,12 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rwkv7.cli import options
-from rwkv7.cli.lines import read_text
+from rwkv7.cli.datafiles.text import read_text
+from rwkv7.cli.flags import MODEL, EncodingFlag, JsonFlag
 from rwkv7.cli.progress import reading_bar
 from rwkv7.cli.transcript import count
-from rwkv7.engine.options import EngineOptions
 from rwkv7.errors import RequestError
+from rwkv7.options.engine import EngineOptions
 
 
 def evaluate(
@@ -19,14 +19,10 @@ def evaluate(
     max_tokens: Annotated[
         int | None, Option("--max-tokens", metavar="N", min=1, help="Read only this much of the text.")
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print a JSON object in place of a table.")] = False,
-    encoding: options.EncodingOption = None,
-    model: options.ModelOption = None,
-    tokenizer: options.TokenizerOption = None,
-    device: options.DeviceOption = None,
-    dtype: options.DtypeOption = None,
-    state_dtype: options.StateDtypeOption = None,
-    quantize: options.QuantizeOption = None,
+    as_json: JsonFlag = False,
+    encoding: EncodingFlag = None,
+    *,
+    engine: Annotated[EngineOptions, *MODEL],
 ) -> None:
     """Measure a text's perplexity. With --quantize, compare that mode with the unquantized model."""
     text = read_text(file, encoding)
@@ -34,9 +30,6 @@ def evaluate(
         raise RequestError(f"{file} is empty.")
     from rwkv7.bench.quality import Evaluation
 
-    engine = EngineOptions(
-        model=model, tokenizer=tokenizer, device=device, dtype=dtype, state_dtype=state_dtype, quantize=quantize
-    )
     evaluation = Evaluation(engine, text, max_tokens)
     with reading_bar(evaluation.progress):
         figures = evaluation.run()

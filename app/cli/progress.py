@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_PATIENCE_SECONDS = 0.5  # a bar that came and went sooner would only flicker
+_DELAY_SECONDS = 0.5  # a bar that came and went sooner would only flicker
 _REDRAW_SECONDS = 0.1
 _LOG_SECONDS = 30
 
@@ -32,7 +32,7 @@ def reading_bar(progress: Callable[[], tuple[int, int]]) -> Iterator[None]:
 
 
 def _draw_reading(progress: Callable[[], tuple[int, int]], ended: threading.Event) -> None:
-    if ended.wait(_PATIENCE_SECONDS):
+    if ended.wait(_DELAY_SECONDS):
         return
     read, total = progress()
     if read >= total:
@@ -44,7 +44,7 @@ def _draw_reading(progress: Callable[[], tuple[int, int]], ended: threading.Even
             bar.update(task, completed=read, total=total)
 
 
-class _Counter:
+class _StepProgress:
     """A bar while the block lasts, or else a line now and then."""
 
     def __init__(self, description: str, unit: str, done: int, total: int, *, draw: bool) -> None:
@@ -70,7 +70,7 @@ class _Counter:
             print(f"[{line}]", file=sys.stderr, flush=True)
 
 
-class BatchProgress(_Counter):
+class BatchProgress(_StepProgress):
     """Counts the finished prompts of a file, `done` of which an earlier run finished."""
 
     def __init__(self, done: int, total: int, *, draw: bool) -> None:
@@ -95,7 +95,7 @@ class BatchProgress(_Counter):
         self._show(self._done, self._speed, self.summary)
 
 
-class TuneProgress(_Counter):
+class TuneProgress(_StepProgress):
     def __init__(self, steps: int) -> None:
         super().__init__("Tuning", "steps", 0, steps, draw=True)
         self._steps = steps

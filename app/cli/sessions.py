@@ -5,15 +5,17 @@ import re
 import sys
 import time
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option, Typer
 
-from rwkv7.cli.options import AllowLossyStoreOption, DataDirOption, SessionStoreOption, StateStoreOption
-from rwkv7.cli.terminal import notice, printable
+from rwkv7.cli.flags import STORES, JsonFlag, with_flags
+from rwkv7.cli.terminal import notice, print_table, printable
 from rwkv7.cli.transcript import count, transcript
 from rwkv7.errors import RequestError
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.private_files import make_descriptor_private, private_opener
 from rwkv7.sessions.records import LOCAL, DamagedSession, Session, make_key
 
@@ -28,35 +30,30 @@ _STREAM = Path("-")
 _DAMAGED = "(damaged: it can only be deleted)"
 
 
-def _owner(name: str) -> str:
+def _parse_owner(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._:@-]{1,128}", name):
         raise BadParameter("it must be 1 to 128 letters, digits and ._:@-")
     return name
 
 
-OwnerOption = Annotated[
+_OwnerFlag = Annotated[
     str,
     Option(
         "--owner",
         metavar="NAME",
-        parser=_owner,
+        parser=_parse_owner,
         help="Whose sessions: a name from the server's --api-keys file, or the key-… that its log shows for a key.",
     ),
 ]
-IdArgument = Annotated[str, Argument(metavar="ID", help="The session's id.")]
-JsonOption = Annotated[bool, Option("--json", help="Print JSON, with the fields of the HTTP API.")]
+_IdArgument = Annotated[str, Argument(metavar="ID", help="The session's id.")]
+_Stores = Annotated[SessionOptions, *STORES]
 
 
 @sessions.command("list")
-def list_(
-    as_json: JsonOption = False,
-    owner: OwnerOption = LOCAL,
-    data_dir: DataDirOption = None,
-    session_store: SessionStoreOption = None,
-    state_store: StateStoreOption = None,
-) -> None:
+@with_flags
+def list_(as_json: JsonFlag = False, *, owner: _OwnerFlag = LOCAL, stores: _Stores) -> None:
     """List the sessions, the latest first."""
-    with _sessions(data_dir, session_store, state_store) as manager:
+    with _open(stores) as manager:
         found = sorted(manager.every(owner), key=lambda session: session.updated, reverse=True)
     if as_json:
         print(json.dumps([session.describe() for session in found], indent=2))
@@ -65,23 +62,14 @@ def list_(
     elif not found:
         notice("There are no sessions. `rwkv7 chat --session NAME` starts one.")
     else:
-        rows = [("ID", "KIND", "TURNS", "TOKENS", "UPDATED", "TITLE"), *map(_row, found)]
-        width = max(len(row[0]) for row in rows)
-        for name, kind, turns, tokens, updated, title in rows:
-            print(f"{name:{width}}  {kind:4}  {turns:>5}  {tokens:>9}  {updated:16}  {title}".rstrip())
+        print_table([("ID", "KIND", "TURNS", "TOKENS", "UPDATED", "TITLE"), *map(_row, found)])
 
 
-@sessions.command()
-def show(
-    session_id: IdArgument,
-    as_json: JsonOption = False,
-    owner: OwnerOption = LOCAL,
-    data_dir: DataDirOption = None,
-    session_store: SessionStoreOption = None,
-    state_store: StateStoreOption = None,
-) -> None:
+@sessions.command("show")
+@with_flags
+def show(session_id: _IdArgument, as_json: JsonFlag = False, *, owner: _OwnerFlag = LOCAL, stores: _Stores) -> None:
     """Print a session's transcript."""
-    with _sessions(data_dir, session_store, state_store) as manager:
+    with _open(stores) as manager:
         described = manager.read(make_key(owner, session_id, "the id")).describe()
     _keep_output_private()
     if as_json:
@@ -90,42 +78,42 @@ def show(
         print(transcript(described["messages"]) if described["kind"] == "chat" else printable(described["text"]))
 
 
-@sessions.command()
+@sessions.command("export")
+@with_flags
 def export(
-    session_id: IdArgument,
+    session_id: _IdArgument,
     file: Annotated[
         Path | None, Argument(metavar="[FILE]", help="A new file, or - for standard output. By default ID.safetensors.")
     ] = None,
-    owner: OwnerOption = LOCAL,
-    data_dir: DataDirOption = None,
-    session_store: SessionStoreOption = None,
-    state_store: StateStoreOption = None,
+    *,
+    owner: _OwnerFlag = LOCAL,
+    stores: _Stores,
 ) -> None:
     """Write a session's log and state to one file."""
     if file == _STREAM and sys.stdout.isatty():
         raise RequestError("An export is not text: name a file, or redirect standard output.")
-    with _sessions(data_dir, session_store, state_store) as manager:
+    with _open(stores) as manager:
         data = manager.export(make_key(owner, session_id, "the id"))
     if file == _STREAM:
         _keep_output_private()
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
     else:
-        _write_new(file := file or Path(f"{session_id}.safetensors"), data)
+        file = file or Path(f"{session_id}.safetensors")
+        _write_new(file, data)
         notice(f"Wrote {file} ({len(data):,} bytes).")
 
 
 @sessions.command("import")
+@with_flags
 def import_(
     file: Annotated[Path, Argument(metavar="FILE", help="An export, or - for standard input.")],
     session_id: Annotated[
         str | None, Argument(metavar="[ID]", help="A new id. By default the file's name, less its suffix.")
     ] = None,
-    owner: OwnerOption = LOCAL,
-    data_dir: DataDirOption = None,
-    session_store: SessionStoreOption = None,
-    state_store: StateStoreOption = None,
-    allow_lossy_store: AllowLossyStoreOption = False,
+    *,
+    owner: _OwnerFlag = LOCAL,
+    stores: Annotated[SessionOptions, *STORES, "allow_lossy_store"],
 ) -> None:
     """Make a new session from an export."""
     if file == _STREAM and session_id is None:
@@ -138,22 +126,22 @@ def import_(
         key = make_key(owner, file.stem, "Give an id after the file's name. An id")
     else:
         key = make_key(owner, session_id, "the id")
-    with _sessions(data_dir, session_store, state_store, allow_lossy_store) as manager:
+    with _open(stores) as manager:
         session = manager.restore(key, data)
     notice(f"Imported {key.id}, with {count(session.turns, 'turn')}.")
 
 
-@sessions.command()
+@sessions.command("delete")
+@with_flags
 def delete(
     session_ids: Annotated[list[str], Argument(metavar="ID...", help="The sessions to erase.")],
-    owner: OwnerOption = LOCAL,
-    data_dir: DataDirOption = None,
-    session_store: SessionStoreOption = None,
-    state_store: StateStoreOption = None,
+    *,
+    owner: _OwnerFlag = LOCAL,
+    stores: _Stores,
 ) -> None:
     """Erase sessions: their logs and their states."""
     keys = [make_key(owner, session_id, "the id") for session_id in dict.fromkeys(session_ids)]
-    with _sessions(data_dir, session_store, state_store) as manager:
+    with _open(stores) as manager:
         for key in keys:
             manager.entry(key)  # so that one mistyped id erases nothing
         for key in keys:
@@ -162,17 +150,12 @@ def delete(
 
 
 @sessions.command("list-responses")
-def list_stored_responses(
-    as_json: JsonOption = False,
-    owner: OwnerOption = LOCAL,
-    data_dir: DataDirOption = None,
-    session_store: SessionStoreOption = None,
-    state_store: StateStoreOption = None,
-) -> None:
+@with_flags
+def list_stored_responses(as_json: JsonFlag = False, *, owner: _OwnerFlag = LOCAL, stores: _Stores) -> None:
     """List what /v1/responses has stored, the latest first."""
     from rwkv7.sessions.response_list import list_responses
 
-    with _sessions(data_dir, session_store, state_store) as manager:
+    with _open(stores) as manager:
         found = [listed.summary for listed in list_responses(manager, owner)]
     found.sort(key=lambda summary: summary["created_at"])
     found.reverse()  # which also puts the later of two in one second first
@@ -181,21 +164,21 @@ def list_stored_responses(
     elif not found:
         notice(f"{owner} has no stored responses.")
     else:
-        width = max(len(summary["id"]) for summary in found)
-        print(f"{'ID':{width}}  {'CREATED':16}  TITLE")
+        rows = [("ID", "CREATED", "TITLE")]
         for summary in found:
             title = _DAMAGED if summary.get("damaged") else printable(summary["title"])
-            print(f"{summary['id']:{width}}  {_minute(summary['created_at'])}  {title}".rstrip())
+            rows.append((summary["id"], _minute(summary["created_at"]), title))
+        print_table(rows)
 
 
 @sessions.command("delete-responses")
+@with_flags
 def delete_stored_responses(
     response_ids: Annotated[list[str] | None, Argument(metavar="[ID]...", help="The responses to erase.")] = None,
     everything: Annotated[bool, Option("--all", help="Erase all of the owner's stored responses.")] = False,
-    owner: OwnerOption = LOCAL,
-    data_dir: DataDirOption = None,
-    session_store: SessionStoreOption = None,
-    state_store: StateStoreOption = None,
+    *,
+    owner: _OwnerFlag = LOCAL,
+    stores: _Stores,
 ) -> None:
     """Erase stored responses. The text of one stays for as long as a later response continues it."""
     from rwkv7.sessions.response_list import delete_all_responses
@@ -205,7 +188,7 @@ def delete_stored_responses(
     if bool(ids) == everything:
         raise RequestError("Give either the ids of responses or --all.")
     # Erasing one may rewrite its chain, but adds no turn that a store could lose.
-    with _sessions(data_dir, session_store, state_store, allow_lossy_store=True) as manager:
+    with _open(replace(stores, allow_lossy_store=True)) as manager:
         for response_id in ids:
             locate(manager, owner, response_id)  # so that one mistyped id erases nothing
         for response_id in ids:
@@ -215,19 +198,10 @@ def delete_stored_responses(
     notice(f"Erased {count(erased, 'response')}.")
 
 
-def _sessions(
-    data_dir: str | None, session_store: str | None, state_store: str | None, allow_lossy_store: bool = False
-) -> "closing[SessionManager]":
+def _open(stores: SessionOptions) -> "closing[SessionManager]":
     from rwkv7.sessions.manager import SessionManager
-    from rwkv7.sessions.options import SessionOptions, data_folder
 
-    options = SessionOptions(
-        data_dir=data_folder(data_dir),
-        session_store=session_store,
-        state_store=state_store,
-        allow_lossy_store=allow_lossy_store,
-    )
-    return closing(SessionManager.without_model(options))
+    return closing(SessionManager.without_model(stores))
 
 
 def _row(session: Session) -> tuple[str, ...]:
@@ -243,7 +217,7 @@ def _minute(timestamp: float) -> str:
 
 
 def _keep_output_private() -> None:
-    """The shell makes the file of `> FILE`, as a rule readable by all."""
+    """Make the file of `> FILE` private. The shell creates it, as a rule readable by all."""
     with suppress(OSError):  # it may have no descriptor
         make_descriptor_private(sys.stdout.fileno())
 

@@ -4,6 +4,7 @@ import io
 import logging
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from itertools import chain, islice
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from rwkv7.cli.progress import reading_bar
 from rwkv7.errors import RequestError
 
 if TYPE_CHECKING:
+    from rwkv7.chat.reply import Reply
     from rwkv7.service.generation import Generation
 
 _CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n\r"}
@@ -42,12 +44,19 @@ def decode_input(data: bytes) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a model or a session, which must not steer the terminal."""
+    """Replace control characters, so that text from a model or a session cannot steer the terminal."""
     return text.translate(_CONTROLS)
 
 
 def notice(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Print rows in columns. The first is the header."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def print_reply(generation: "Generation") -> None:
@@ -70,6 +79,11 @@ def print_reply(generation: "Generation") -> None:
     for call in reply.tool_calls:  # in a session that got its tools over HTTP
         print(printable(f"{call.name}({call.arguments})"), flush=True)
 
+    _print_speed(reply, started, first)
+
+
+def _print_speed(reply: "Reply", started: float, first: tuple[float, int] | None) -> None:
+    """Print the counts and times of a reply. `first` is the time of its first text, and its tokens by then."""
     figures = [f"{reply.prompt_tokens} tokens in" + (f" ({reply.cached_tokens} cached)" if reply.cached_tokens else "")]
     figures.append(f"{len(reply.token_ids)} out" + (" (the limit)" if reply.finish_reason == "length" else ""))
     if first:

@@ -7,7 +7,7 @@ from rwkv7.cli.terminal import printable
 
 
 def transcript(messages: Iterable[Mapping[str, Any]], width: int | None = None) -> str:
-    """Each message under its role, cut to `width` characters."""
+    """Return each message under its role, cut to `width` characters."""
     return "\n\n".join(f"{message['role'].capitalize()}: {_cut(_text(message), width)}" for message in messages)
 
 

@@ -1,19 +1,19 @@
 """`rwkv7 tune`."""
 
-import math
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
-from rwkv7.cli import options
+from rwkv7.cli.flags import EncodingFlag
 from rwkv7.cli.progress import TuneProgress
 from rwkv7.cli.terminal import notice
-from rwkv7.engine.options import EngineOptions
+from rwkv7.options.data import ColumnNames, TuneOptions
+from rwkv7.options.engine import EngineOptions
 
 if TYPE_CHECKING:
-    from rwkv7.tuning.trainer import History, Trainer
+    from rwkv7.tuning.trainer import LossHistory, Trainer
 
 
 def tune(
@@ -25,65 +25,19 @@ def tune(
         Path,
         Option("--output", metavar="FILE", help="Where the state goes, such as NAME.pth. NAME.loss.svg gets a plot."),
     ],
-    steps: Annotated[
-        int | None,
-        Option("--steps", metavar="N", min=1, help="By default three passes over the data, and at least 40."),
-    ] = None,
-    learning_rate: Annotated[
-        float,
-        Option("--learning-rate", metavar="RATE", help="The largest step, as a share of a typical state's size."),
-    ] = 0.3,
-    batch_tokens: Annotated[
-        int | None,
-        Option("--batch-tokens", metavar="N", min=1, help="Tokens a step: by default 4096 on a GPU and 512 on a CPU."),
-    ] = None,
-    held_out: Annotated[
-        int | None,
-        Option(
-            "--held-out",
-            metavar="N",
-            min=0,
-            help="Examples that choose the best state and are not learnt from. By default a tenth, up to 100.",
-        ),
-    ] = None,
-    seed: Annotated[int, Option("--seed", metavar="N", help="Decides the order, and what is held out.")] = 0,
-    encoding: options.EncodingOption = None,
-    question_column: options.QuestionColumnOption = None,
-    answer_column: Annotated[
-        str | None, Option("--answer-column", metavar="NAME", help="The column or field with the reply to learn.")
-    ] = None,
-    thought_column: Annotated[
-        str | None, Option("--thought-column", metavar="NAME", help="The column or field with the thought before it.")
-    ] = None,
-    system_column: options.SystemColumnOption = None,
-    text_column: options.TextColumnOption = None,
-    model: options.ModelOption = None,
-    template: options.TemplateOption = None,
-    tokenizer: options.TokenizerOption = None,
-    device: options.DeviceOption = None,
-    dtype: options.DtypeOption = None,
+    options: TuneOptions,
+    columns: ColumnNames,
+    engine: Annotated[EngineOptions, "model", "template", "tokenizer", "device", "dtype"],
+    encoding: EncodingFlag = None,
 ) -> None:
-    """Train a starting state on examples, for serve's --state."""
-    if not 0 < learning_rate < math.inf:
-        raise BadParameter("it must be more than 0", param_hint="--learning-rate")
-    from rwkv7.cli.layouts import Columns
-    from rwkv7.cli.tune_input import read_examples
+    """Train a starting state on examples, for --state."""
+    from rwkv7.cli.datafiles.examples import read_examples
 
-    columns = Columns(question_column, answer_column, system_column, thought_column, text_column)
     examples = read_examples(data, encoding, columns)  # before the slow import of torch
 
-    from rwkv7.tuning.prepare import TuneOptions, open_trainer
+    from rwkv7.tuning.prepare import open_trainer
 
-    model_options = EngineOptions(model=model, tokenizer=tokenizer, device=device, dtype=dtype)
-    tune_options = TuneOptions(
-        template=template,
-        steps=steps,
-        learning_rate=learning_rate,
-        batch_tokens=batch_tokens,
-        held_out=held_out,
-        seed=seed,
-    )
-    with open_trainer(examples, output, model_options, tune_options) as (trainer, holds_out):
+    with open_trainer(examples, output, engine, options) as (trainer, holds_out):
         checked = "held-out examples" if holds_out else "training examples"
         try:
             _train(trainer, holds_out)
@@ -106,7 +60,7 @@ def _train(trainer: "Trainer", holds_out: bool) -> None:
         raise
 
 
-def _report(history: "History", output: Path, checked: str) -> None:
+def _report(history: "LossHistory", output: Path, checked: str) -> None:
     from rwkv7.tuning.plot import plot_losses
 
     if history.best is None:

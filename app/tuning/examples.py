@@ -1,4 +1,4 @@
-"""What a state is taught, checked but not yet tokenised."""
+"""Training examples, checked but not yet tokenised."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -59,7 +59,7 @@ def refuse_unread(names: Iterable[str], prefix: str) -> None:
 
 
 def _weight(fields: Mapping[str, Any], where: str) -> bool | None:
-    """Whether a message is to be learnt, or None if it does not say."""
+    """Return whether a message is to be learnt, or None if it does not say."""
     weights = {name: fields[name] for name in _WEIGHT_NAMES if fields.get(name) is not None}
     for name, weight in weights.items():
         if weight not in (0, 1):
@@ -68,7 +68,7 @@ def _weight(fields: Mapping[str, Any], where: str) -> bool | None:
 
 
 def _thought(message: Message, fields: Mapping[str, Any], where: str) -> str:
-    """The thought before a reply, from a field, a content part or the tags that open its text."""
+    """Return the thought before a reply, from a field, a content part or the tags that open its text."""
     found = [message.reasoning, *(fields[name] for name in THOUGHT_NAMES if fields.get(name) is not None)]
     text = message.content.lstrip()
     if message.role == "assistant" and text.startswith(f"{THINK}>"):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from statistics import fmean
 
-from rwkv7.tuning.trainer import History
+from rwkv7.tuning.trainer import LossHistory
 
 _WIDTH, _HEIGHT = 720, 400
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 696, 44, 348
@@ -12,8 +12,8 @@ _TRAINING, _CHECKED, _INK, _GRID = "#94a3b8", "#0f766e", "#111111", "#e5e7eb"
 _MOST_POINTS = 300  # with more steps, neighbours are averaged
 
 
-def plot_losses(history: History, checked: str) -> str:
-    """`checked` names the samples of the checks."""
+def plot_losses(history: LossHistory, checked: str) -> str:
+    """Return the chart. `checked` is the legend's name for the samples that the checks measured."""
     stride = math.ceil(len(history.losses) / _MOST_POINTS)
     runs = {at: history.losses[at : at + stride] for at in range(0, len(history.losses), stride)}
     training = {at + (len(run) - 1) / 2: fmean(run) for at, run in runs.items()}
@@ -54,7 +54,7 @@ def plot_losses(history: History, checked: str) -> str:
 
 
 def _ticks(highest: float, finest: float) -> list[float]:
-    """Round numbers from 0 to `highest` or just beyond, in at most eight intervals."""
+    """Return round numbers from 0 to `highest` or just beyond, in at most eight intervals."""
     highest = max(highest, finest)
     decade = max(10.0 ** math.floor(math.log10(highest / 8)), finest)
     gap = next(decade * factor for factor in (1, 2, 5, 10) if highest <= 8 * decade * factor)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -11,7 +10,6 @@ from random import Random
 import torch
 
 from rwkv7.chat.template import TEMPLATES, template_for
-from rwkv7.engine.options import EngineOptions
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.backends.choice import choose_backend
 from rwkv7.model.device import choose_device
@@ -21,7 +19,9 @@ from rwkv7.model.formats.dense import FLOAT32
 from rwkv7.model.loader import load_network
 from rwkv7.model.memory import free_memory
 from rwkv7.model.training.objective import Objective
-from rwkv7.tuning.batches import endless, hold_out, pack
+from rwkv7.options.data import TuneOptions
+from rwkv7.options.engine import EngineOptions
+from rwkv7.tuning.batches import hold_out, pack, shuffled_batches
 from rwkv7.tuning.examples import Example
 from rwkv7.tuning.samples import to_samples
 from rwkv7.tuning.trainer import Trainer
@@ -38,30 +38,18 @@ _PASSES, _FEWEST_STEPS = 3, 40
 _CHECKED_BATCHES = 4  # of the training samples, if none are held out
 
 
-@dataclass(frozen=True, kw_only=True)
-class TuneOptions:
-    """None leaves the choice to the data and the device."""
-
-    template: str | None
-    steps: int | None
-    learning_rate: float
-    batch_tokens: int | None
-    held_out: int | None
-    seed: int
-
-
 @contextmanager
 def open_trainer(
-    examples: Sequence[Example], output: Path, model: EngineOptions, options: TuneOptions
+    examples: Sequence[Example], output: Path, engine: EngineOptions, options: TuneOptions
 ) -> Iterator[tuple[Trainer, bool]]:
-    """Yields a trainer that writes its best state to `output`, and whether it checks on held-out samples."""
-    if options.template is not None and options.template not in TEMPLATES:
-        raise LoadError(f"Unknown template {options.template!r}: use {' or '.join(TEMPLATES)}.")
+    """Yield a trainer that writes its best state to `output`, and whether it checks on held-out samples."""
+    if engine.template is not None and engine.template not in TEMPLATES:
+        raise LoadError(f"Unknown template {engine.template!r}: use {' or '.join(TEMPLATES)}.")
     check_replaceable(output)
-    device = choose_device(model.device)
-    format = choose_format(model.dtype, None, device)
-    source = open_model(model.model, model.tokenizer, str(device))
-    template = TEMPLATES[options.template] if options.template else template_for(source.origin)
+    device = choose_device(engine.device)
+    format = choose_format(engine.dtype, None, device)
+    source = open_model(engine.model, engine.tokenizer, str(device))
+    template = TEMPLATES[engine.template] if engine.template else template_for(source.origin)
 
     default_tokens = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
     tokens, random = options.batch_tokens or default_tokens, Random(options.seed)
@@ -82,7 +70,7 @@ def open_trainer(
     try:
         with backend.current():
             objective = Objective(load_network(source.checkpoint, backend))
-            batches = endless(training, tokens, random)
+            batches = shuffled_batches(training, tokens, random)
             yield Trainer(objective, batches, checked, steps, options.learning_rate, keep), bool(held_out)
     except torch.OutOfMemoryError:
         raise LoadError(f"{device} ran out of memory: lower --batch-tokens, or choose a smaller model.") from None

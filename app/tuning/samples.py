@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 def to_samples(
     examples: Sequence[Example], template: Template, tokenizer: Tokenizer, longest: int
 ) -> list[list[Sample]]:
-    """The samples, grouped by example. A sample reads at most `longest` tokens."""
+    """Return the samples, grouped by example. A sample reads at most `longest` tokens."""
     groups, cut = [], []
     for example in examples:
         if example.text:
@@ -62,7 +62,7 @@ def _replies(example: Example, template: Template, tokenizer: Tokenizer) -> Iter
 
 
 def _opening_and_reply(message: Message, template: Template) -> tuple[str, str]:
-    """What serving ends its prompt with, and what the model should write after that."""
+    """Return what serving ends its prompt with, and what the model should write after that."""
     text = clean(message)
     if not template.new_thought:
         return template.new_reply.text, f" {text}"

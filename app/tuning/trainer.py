@@ -15,11 +15,9 @@ _WARM_UP = 0.1  # of the steps
 _LAST_RATE = 0.1  # of the highest
 _MOST_CHECKS, _FEWEST_STEPS_APART = 20, 5
 
-Batch = Sequence[Sample]
-
 
 @dataclass
-class History:
+class LossHistory:
     """Losses are means over the predicted tokens, in nats."""
 
     losses: list[float] = field(default_factory=list)  # of each step's batch, before its update
@@ -49,14 +47,14 @@ class Trainer:
     def __init__(
         self,
         objective: Objective,
-        batches: Iterator[Batch],
-        checked: Sequence[Batch],
+        batches: Iterator[Sequence[Sample]],
+        checked: Sequence[Sequence[Sample]],
         steps: int,
         learning_rate: float,
         keep: Callable[[torch.Tensor], None],
     ) -> None:
         self.steps = steps
-        self.history = History()
+        self.history = LossHistory()
         self._objective = objective
         self._batches = batches
         self._checked = checked
@@ -68,8 +66,8 @@ class Trainer:
         self._relative = objective.zero_state()
         self._adam = _Adam(self._relative)
 
-    def run(self) -> Iterator[History]:
-        """Yields after each step."""
+    def run(self) -> Iterator[LossHistory]:
+        """Train, and yield after each step."""
         apart = max(self.steps // _MOST_CHECKS, _FEWEST_STEPS_APART)
         self.check()
         for step in range(1, self.steps + 1):
@@ -94,12 +92,12 @@ class Trainer:
         history.checks[step] = loss
 
     def _rate(self, step: int) -> float:
-        """The learning rate: a linear warm-up, then a cosine decay."""
+        """Return the learning rate: a linear warm-up, then a cosine decay."""
         rising = min(step / (_WARM_UP * self.steps), 1)
         falling = (1 + math.cos(math.pi * (step - 1) / self.steps)) / 2
         return self._learning_rate * rising * (_LAST_RATE + (1 - _LAST_RATE) * falling)
 
-    def _step(self, batch: Batch, rate: float) -> None:
+    def _step(self, batch: Sequence[Sample], rate: float) -> None:
         started = time.perf_counter()
         try:
             loss, gradient = self._objective.loss_and_gradient(batch, self._relative * self._units)
@@ -118,5 +116,5 @@ class Trainer:
         )
 
 
-def _predicted(batch: Batch) -> int:
+def _predicted(batch: Sequence[Sample]) -> int:
     return sum(sample.predicted for sample in batch)

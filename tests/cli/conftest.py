@@ -1,11 +1,13 @@
 import io
 import logging
 import os
+import signal
 import sys
 
 import pytest
 
 from rwkv7.cli import main
+from rwkv7.service.service import Service
 
 
 @pytest.fixture
@@ -14,7 +16,7 @@ def run(monkeypatch, capsys):
     for name in [name for name in os.environ if name.startswith("RWKV7_")]:
         monkeypatch.delenv(name)
     logger = logging.getLogger("rwkv7")
-    level = logger.level
+    level, on_sigterm = logger.level, signal.getsignal(signal.SIGTERM)
 
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(logger, "handlers", [])
@@ -26,3 +28,11 @@ def run(monkeypatch, capsys):
 
     yield run
     logger.setLevel(level)
+    signal.signal(signal.SIGTERM, on_sigterm)
+
+
+@pytest.fixture
+def on_thread(monkeypatch):
+    """The engine runs on a thread even for a command that would give it a process, which takes seconds to start."""
+    load = Service.load
+    monkeypatch.setattr(Service, "load", lambda *options, isolated=False: load(*options))

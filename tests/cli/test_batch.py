@@ -9,7 +9,6 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-import torch
 from generations import chat, complete
 from openai.types.chat import ChatCompletion
 from scripted_engine import ScriptedEngine
@@ -18,11 +17,11 @@ from typer.testing import CliRunner
 from rwkv7 import SamplingParams
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.cli import app
-from rwkv7.cli.batch import run_in_order
-from rwkv7.cli.batch_input import Task
-from rwkv7.cli.records import Record
-from rwkv7.engine.options import EngineOptions
+from rwkv7.cli.batch.input import BatchRequest
+from rwkv7.cli.batch.run import run_in_order
+from rwkv7.cli.datafiles.rows import DataRow
 from rwkv7.errors import EngineError, RequestError
+from rwkv7.options.engine import EngineOptions
 from rwkv7.service.service import Service
 
 PROMPTS = "A river is\nThe café\nA dog is\n"
@@ -143,16 +142,15 @@ def test_a_line_takes_the_fields_of_http(run):
     assert echoed["choices"][0]["text"] == "A river is" + echoed["text"] and echoed["choices"][0]["logprobs"]
 
 
-def test_a_line_names_a_tuned_state(tmp_path):
-    wkv = 100 * torch.randn(6, 4, 64, 64, generator=torch.Generator().manual_seed(0))
-    torch.save({f"blocks.{layer}.att.time_state": state for layer, state in enumerate(wkv)}, tmp_path / "state.pth")
-    lines = [{"prompt": "A river is"} | named for named in ({}, {"state": "odd"}, {"model": "odd"})]
-    (tmp_path / "in.jsonl").write_text(json_lines(*lines))
-    given = ["--input", tmp_path / "in.jsonl", "--state", f"odd={tmp_path / 'state.pth'}", "--max-batch", 2]
-    given += ["--model", "demo", "--device", "cpu", "--temperature", 0, "--max-tokens", 4]
-    result = CliRunner().invoke(app, ["generate", *map(str, given)], catch_exceptions=False)
-    plain, as_state, as_model = (line["text"] for line in parsed(result.stdout_bytes))
-    assert plain != as_state == as_model
+def test_without_a_limit_a_prompt_gets_256_tokens(loads):
+    Path("in.jsonl").write_text(json_lines({"prompt": "A", "ignore_eos": True, "logit_bias": {"70": 100}}))
+    result = CliRunner().invoke(app, ["generate", "--input", "in.jsonl"], catch_exceptions=False)
+    assert parsed(result.stdout_bytes)[0]["completion_tokens"] == 256
+
+
+def test_a_run_with_stops_and_biases_is_resumed(run):
+    options = ["--stop", "zz", "--logit-bias", "70=1.5", "--stop-token-ids", "9"]
+    assert run("A", *options) == run("A", *options)
 
 
 def openai_batch(*requests):
@@ -212,10 +210,10 @@ def test_the_output_is_private_but_a_refused_file_keeps_its_mode(run):
 
 def run_scripted(engine, prompts, window):
     service = Service(engine, TEMPLATES["g1"])
-    tasks = [Task(Record(f"line {n}", {"prompt": prompt}), None) for n, prompt in enumerate(prompts, start=1)]
+    tasks = [BatchRequest(DataRow(f"line {n}", {"prompt": prompt}), None) for n, prompt in enumerate(prompts, start=1)]
 
     def prepare(task):
-        return complete(service, [task.record.fields["prompt"]]), None
+        return complete(service, [task.row.fields["prompt"]]), None
 
     answers = []
     asyncio.run(run_in_order(tasks, prepare, window, lambda outcome: None, answers.append))

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from random_model import write_random_model
@@ -40,7 +41,9 @@ def test_help_imports_nothing_heavy():
 
 def test_generate_prints_the_text_and_nothing_else(run, model, llm):
     options = ["--max-tokens", "20", "--temperature", "0.8", "--top-p", "0.9", "--top-k", "30", "--seed", "3"]
+    options += ["--min-p", "0.01", "--presence-penalty", "1", "--logit-bias", "97=4", "--ignore-eos"]
     params = SamplingParams(max_tokens=20, temperature=0.8, top_p=0.9, top_k=30, seed=3)
+    params = replace(params, min_p=0.01, presence_penalty=1, logit_bias={97: 4}, ignore_eos=True)
     status, out, err = run("generate", "[b]Hi", "--model", model, *EXACT, *options)
     assert (status, out) == (0, line(llm.generate("[b]Hi", params).text))
     assert "Chat template: g1" in err and "6 tokens in" in err and "tokens/s" in err
@@ -76,6 +79,10 @@ def test_chat_remembers_its_turns(run, model, llm):
         (["generate", "a", "--template", "chatml"], b"", "chatml"),
         (["generate", "a", "--top-p", "2"], b"", "top_p"),
         (["generate"], b"", "No prompt"),
+        (["generate", "--input", "missing.txt"], b"", "missing.txt"),
+        (["generate", "--output", "out.jsonl"], b"", "needs --input"),
+        (["generate", "a", "--input", "in.txt"], b"", "not both"),
+        (["generate", "a", "--state", "a.pth", "--state", "b=b.pth"], b"", "one --state"),
         (["generate"], b"caf\xe9", "not UTF-8"),
         (["chat", "--dtype", "int4"], b"", "int4"),
     ],
@@ -86,15 +93,13 @@ def test_an_error_is_one_line(run, tmp_path, arguments, stdin, cause):
     assert err.startswith("Error: ") and cause in err
 
 
-def test_a_busy_port_is_reported_before_the_model_is_looked_for(tmp_path):
+def test_a_busy_port_is_reported_before_the_model_is_looked_for(run, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = str(busy.getsockname()[1])
-        command = [*RWKV7, "serve", "--model", str(tmp_path / "missing.pth")]
-        result = subprocess.run(
-            command, capture_output=True, text=True, env=environment(RWKV7_PORT=port), timeout=60, check=False
-        )
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
-    assert f"Port {port} on 127.0.0.1 is in use" in result.stderr
+        monkeypatch.setenv("RWKV7_PORT", port)
+        status, _, err = run("serve", "--model", tmp_path / "missing.pth")
+    assert (status, err.count("\n")) == (1, 1)
+    assert f"Port {port} on 127.0.0.1 is in use" in err
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")

@@ -14,8 +14,8 @@ from random_model import write_random_model
 from server import RWKV7, environment
 
 from rwkv7 import LLM, SamplingParams
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.manager import SessionManager
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import Key, Session, Setup
 
 SAMPLE = Path(__file__).parents[1] / "data/formats/1"
@@ -187,6 +187,7 @@ def test_each_owner_has_sessions_of_its_own(run, chat):
 
 
 @pytest.mark.replicas
+@pytest.mark.slow
 def test_a_session_moves_to_shared_stores_and_goes_on_there(run, chat, llm, data, valkey, s3):
     stores = ["--session-store", valkey.url, "--state-store", states := s3.new_url()]
     chat("One")

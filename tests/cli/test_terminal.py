@@ -74,6 +74,7 @@ def rwkv7(*arguments):
     return [*RWKV7, *map(str, arguments), "--model", "demo", "--device", "cpu", "--temperature", "0"]
 
 
+@pytest.mark.slow
 def test_chat_has_editing_and_history_and_ctrl_c_stops_only_the_reply(tmp_path):
     pytest.importorskip("readline")
     with contextlib.closing(Terminal(*rwkv7("chat", "--data-dir", tmp_path))) as terminal:
@@ -110,6 +111,7 @@ def test_chat_has_editing_and_history_and_ctrl_c_stops_only_the_reply(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_resumed_chat_has_its_history_and_outlives_mistakes(tmp_path):
     pytest.importorskip("readline")
     with LLM("demo", device="cpu", data_dir=tmp_path) as llm:
@@ -134,6 +136,7 @@ def test_a_resumed_chat_has_its_history_and_outlives_mistakes(tmp_path):
     assert said == ["My name is Ada."] * 2 + ["Two\nlines"] * brackets
 
 
+@pytest.mark.slow
 def test_generate_shows_how_far_it_has_read_and_keeps_that_out_of_its_output(tmp_path):
     (tmp_path / "in").write_text(LONG_TEXT)
     redirected = ["/bin/sh", "-c", 'exec "$@" <"$0/in" >"$0/out"', tmp_path]
@@ -144,6 +147,7 @@ def test_generate_shows_how_far_it_has_read_and_keeps_that_out_of_its_output(tmp
     assert (tmp_path / "out").read_text() == ""
 
 
+@pytest.mark.slow
 def test_a_file_of_prompts_outlasts_a_kill_and_ctrl_c(tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     lines = [{"prompt": f"Number {number} is", "max_tokens": 3} for number in range(30)]
@@ -169,10 +173,7 @@ def test_a_file_of_prompts_outlasts_a_kill_and_ctrl_c(tmp_path):
     assert [json.loads(line)["input"] for line in target.read_text().splitlines()] == lines[:20]
 
 
-@pytest.mark.parametrize(
-    "arguments", [["--input", "missing.txt"], ["--output", "out.jsonl"], ["a", "--input", "in.txt"], []]
-)
-def test_an_expected_error_is_one_line(arguments):
-    with contextlib.closing(Terminal(*rwkv7("generate", *arguments))) as terminal:
+def test_generate_does_not_wait_for_a_prompt_from_a_terminal():
+    with contextlib.closing(Terminal(*rwkv7("generate"))) as terminal:
         assert terminal.finish() == 1
     assert re.fullmatch(r"Error: [^\n]+\n", terminal.screen)

@@ -49,6 +49,7 @@ def read_state(path, model):
     return load_tuned_states([("state", path)], open_checkpoint(model))["state"].wkv
 
 
+@pytest.mark.slow
 def test_the_manuals_example_teaches_the_demo_a_new_way_to_answer(run, tmp_path):
     manual = (Path(__file__).parents[2] / "docs/tuning.md").read_text(encoding="utf-8")
     lines = re.search(r"<<'END'\n(.*?)END\n", manual, re.DOTALL)[1]

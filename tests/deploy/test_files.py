@@ -13,8 +13,8 @@ from server import serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.cli import app
-from rwkv7.cli.options import parse_duration
 from rwkv7.engine.messages import Usage
+from rwkv7.options.values import parse_duration
 from rwkv7.service.service import Service
 from rwkv7.states.snapshot import Room
 

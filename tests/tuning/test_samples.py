@@ -9,11 +9,11 @@ from generations import chat
 from random_model import write_random_model
 
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.engine.options import EngineOptions
 from rwkv7.errors import RequestError
 from rwkv7.model.training.objective import Sample
+from rwkv7.options.engine import EngineOptions
 from rwkv7.service.service import Service
-from rwkv7.tuning.batches import endless, hold_out, pack
+from rwkv7.tuning.batches import hold_out, pack, shuffled_batches
 from rwkv7.tuning.examples import Example, parse_conversation
 from rwkv7.tuning.samples import to_samples
 from rwkv7.weights.tokenizer import ByteTokenizer
@@ -119,7 +119,7 @@ def test_a_pass_holds_every_sample_once_in_batches_that_fit():
     samples = [Sample([size] * (size + 1), 1) for size in (40, 50, 60, 70, 300, 33, 34)]
     sizes = [[sample.predicted for sample in batch] for batch in pack(samples, 130)]
     assert sizes == [[40, 50], [60, 70], [300], [33, 34]]
-    drawn = (sample for batch in endless(samples, 130, Random(0)) for sample in batch)
+    drawn = (sample for batch in shuffled_batches(samples, 130, Random(0)) for sample in batch)
     first, second = ([next(drawn) for _ in samples] for _ in range(2))
     assert first != second
     assert sorted(first) == sorted(second) == sorted(samples)

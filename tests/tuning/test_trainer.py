@@ -10,7 +10,7 @@ import torch
 from rwkv7.errors import EngineError
 from rwkv7.model.training.objective import Sample
 from rwkv7.tuning.plot import plot_losses
-from rwkv7.tuning.trainer import History, Trainer, _Adam
+from rwkv7.tuning.trainer import LossHistory, Trainer, _Adam
 
 BATCH = [Sample([1, 2, 3], 1)]
 
@@ -58,7 +58,7 @@ def test_adam_follows_the_ratio_of_two_weighted_means():
 
 @pytest.mark.parametrize("losses", [[0.0], [3.0, 1.0, 0.002], [12 / step for step in range(1, 5001)]])
 def test_the_plot_stays_small_and_inside_its_frame(losses):
-    history = History(losses, {0: losses[0], len(losses): losses[-1]}, best=len(losses))
+    history = LossHistory(losses, {0: losses[0], len(losses): losses[-1]}, best=len(losses))
     text = plot_losses(history, "held-out examples")
     assert len(text) < 10_000
     for line in ElementTree.fromstring(text).iterfind("{*}polyline"):

@@ -1,4 +1,4 @@
-"""The reader of `tune` and `generate --input`: JSON Lines, a JSON array, CSV, TSV or plain text."""
+"""Reading the rows of a data file: JSON Lines, a JSON array, CSV, TSV or plain text."""
 
 import json
 import re
@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rwkv7.cli.lines import Line, line_error, read_text, split_lines
-from rwkv7.cli.tables import is_header, plain_name, read_table
+from rwkv7.cli.datafiles.tables import is_header, plain_name, read_table
+from rwkv7.cli.datafiles.text import Line, line_error, read_text, split_lines
 from rwkv7.errors import RequestError
+
+Json = dict[str, Any]
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -18,11 +20,11 @@ _JSON_START = re.compile(r"""[\[\s]*\{\s*["']""")  # also matches near misses, s
 _CODE_FENCE = re.compile(r"```\w*")
 
 
-class Record(NamedTuple):
-    """One line, row or item of a file."""
+class DataRow(NamedTuple):
+    """One line of a file, one row of a table, or one item of a JSON array."""
 
     place: str  # such as "data.csv, line 3"
-    fields: dict[str, Any]  # as the file has them
+    fields: Json  # as the file has them
     from_table: bool = False  # so every value is text
 
     @contextmanager
@@ -33,7 +35,7 @@ class Record(NamedTuple):
             raise RequestError(f"{self.place}: {error}") from None
 
 
-def read_records(path: Path, encoding: str | None, plain_field: str, known: Collection[str]) -> list[Record]:
+def read_rows(path: Path, encoding: str | None, plain_field: str, known: Collection[str]) -> list[DataRow]:
     """Read a whole file. A line of plain text becomes `plain_field`, and `known` names show a table's header."""
     suffix = path.suffix.lower()
     if suffix in _BINARY_SUFFIXES:
@@ -45,14 +47,14 @@ def read_records(path: Path, encoding: str | None, plain_field: str, known: Coll
     if _CODE_FENCE.fullmatch(lines[0].text):
         raise line_error(path, lines[0].number, "a Markdown code fence. Remove it, and the one at the end.")
     if suffix in _JSON_SUFFIXES or _JSON_START.match(text):
-        return _json_records(path, text, lines, plain_field, known)
+        return _json_rows(path, text, lines, plain_field, known)
     if suffix in _TABLE_SUFFIXES or is_header(lines[0].text, known):
-        rows = read_table(path, text, known)
-        return [Record(f"{path}, line {number}", cells, from_table=True) for number, cells in rows]
-    return [Record(f"{path}, line {line.number}", {plain_field: line.text}) for line in lines]
+        table = read_table(path, text, known)
+        return [DataRow(f"{path}, line {number}", cells, from_table=True) for number, cells in table]
+    return [DataRow(f"{path}, line {line.number}", {plain_field: line.text}) for line in lines]
 
 
-def _json_records(path: Path, text: str, lines: list[Line], plain_field: str, known: Collection[str]) -> list[Record]:
+def _json_rows(path: Path, text: str, lines: list[Line], plain_field: str, known: Collection[str]) -> list[DataRow]:
     first = lines[0].text
     if first == "{" or (first.startswith("[") and not first.endswith("]")):  # one value on many lines
         values = {lines[0].number: _parse(path, Line(1, text))}
@@ -60,13 +62,13 @@ def _json_records(path: Path, text: str, lines: list[Line], plain_field: str, kn
         values = {line.number: _parse(path, line) for line in lines}
     items = _items(values[lines[0].number], known) if len(values) == 1 else None
     if items is None:
-        return [_record(f"{path}, line {number}", value) for number, value in values.items()]
+        return [_row(f"{path}, line {number}", value) for number, value in values.items()]
     items = [{plain_field: item} if isinstance(item, str) else item for item in items]
-    return [_record(f"{path}, item {number}", item) for number, item in enumerate(items, start=1)]
+    return [_row(f"{path}, item {number}", item) for number, item in enumerate(items, start=1)]
 
 
 def _items(value: Any, known: Collection[str]) -> list[Any] | None:
-    """The records of a file that is one array, or an object around one such as {"data": [...]}."""
+    """Return the items of a file that is one array, or an object around one such as {"data": [...]}."""
     if isinstance(value, list):
         return value
     if isinstance(value, dict) and not any(plain_name(name) in known for name in value):
@@ -75,12 +77,12 @@ def _items(value: Any, known: Collection[str]) -> list[Any] | None:
     return None
 
 
-def _record(place: str, value: Any) -> Record:
+def _row(place: str, value: Any) -> DataRow:
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        return Record(place, {"messages": value})
+        return DataRow(place, {"messages": value})
     if not isinstance(value, dict):
         raise RequestError(f"{place}: not a JSON object, in braces.")
-    return Record(place, value)
+    return DataRow(place, value)
 
 
 def _parse(path: Path, line: Line) -> Any:

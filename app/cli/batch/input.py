@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 
 from rwkv7.chat.messages import as_object, parse_messages
 from rwkv7.chat.prompts import parse_prompts
-from rwkv7.cli.layouts import Columns, Fields, Json
-from rwkv7.cli.records import Record, read_records
+from rwkv7.cli.datafiles.fields import RowFields, read_data_file
+from rwkv7.cli.datafiles.rows import DataRow, Json
 from rwkv7.errors import RequestError
+from rwkv7.options.data import ColumnNames
+from rwkv7.options.engine import EngineOptions
+from rwkv7.options.server import Limits
+from rwkv7.sampling_params import SamplingParams
 from rwkv7.server.protocols.body import Body
 from rwkv7.server.protocols.choices import ChatBody, CompletionBody
 from rwkv7.server.protocols.choices_input import chat_messages
 from rwkv7.server.protocols.responses import ResponsesBody
-from rwkv7.server.settings import Limits
 
 _ROUTES: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
@@ -30,75 +33,76 @@ _STORED = ("session_id", "session_turn", "previous_response_id")
 _LIMITS = Limits()
 
 
-class Task(NamedTuple):
-    record: Record
+class BatchRequest(NamedTuple):
+    row: DataRow
     body: Body | RequestError  # in OpenAI's batch file, a bad request is answered with its error
 
 
-class Batch(NamedTuple):
-    tasks: list[Task]
+class BatchInput(NamedTuple):
+    requests: list[BatchRequest]
     is_openai: bool  # the file is in OpenAI's batch format, and so is the output
 
 
-class InputOptions(NamedTuple):
-    encoding: str | None = None
-    columns: Columns = Columns()
-    chat: bool = False  # answer a prompt as a user's message
-    states: Collection[str] = ()  # the names of the tuned states
+class BatchOptions(NamedTuple):
+    engine: EngineOptions
+    params: SamplingParams  # for the fields that a line leaves open
+    state: str | None  # the tuned state of the lines that name none
+    chat: bool  # answer a prompt as a user's message
+    encoding: str | None
+    columns: ColumnNames
 
 
-def read_batch(path: Path, options: InputOptions) -> Batch:
-    records = read_records(path, options.encoding, "prompt", options.columns.known())
-    if not records:
+def read_batch(path: Path, options: BatchOptions) -> BatchInput:
+    rows = read_data_file(path, options.encoding, options.columns, "prompt")
+    if not rows:
         raise RequestError(f"{path} holds no prompts.")
-    options.columns.check_present(records)
-    if records[0].fields.keys() >= {"url", "body"} and records[0].fields.keys() & {"custom_id", "method"}:
-        _check_custom_ids(records)
-        return Batch([_openai_task(record, options) for record in records], is_openai=True)
-    return Batch([_task(record, options) for record in records], is_openai=False)
+    if rows[0].fields.keys() >= {"url", "body"} and rows[0].fields.keys() & {"custom_id", "method"}:
+        _check_custom_ids(rows)
+        return BatchInput([_openai_request(row, options) for row in rows], is_openai=True)
+    return BatchInput([_own_request(row, options) for row in rows], is_openai=False)
 
 
-def _check_custom_ids(records: list[Record]) -> None:
+def _check_custom_ids(rows: list[DataRow]) -> None:
     places: dict[str, str] = {}
-    for record in records:
-        custom_id = record.fields.get("custom_id")
+    for row in rows:
+        custom_id = row.fields.get("custom_id")
         if not isinstance(custom_id, str):
-            raise RequestError(f'{record.place}: each request of an OpenAI batch file needs a string as "custom_id"')
-        if places.setdefault(custom_id, record.place) != record.place:
-            raise RequestError(f"{record.place}: custom_id {custom_id!r:.80} is also that of {places[custom_id]}")
+            raise RequestError(f'{row.place}: each request of an OpenAI batch file needs a string as "custom_id"')
+        if places.setdefault(custom_id, row.place) != row.place:
+            raise RequestError(f"{row.place}: custom_id {custom_id!r:.80} is also that of {places[custom_id]}")
 
 
-def _openai_task(record: Record, options: InputOptions) -> Task:
-    url = record.fields.get("url")
+def _openai_request(row: DataRow, options: BatchOptions) -> BatchRequest:
+    url = row.fields.get("url")
     try:
-        if record.fields.get("method", "POST") != "POST":
+        if row.fields.get("method", "POST") != "POST":
             raise RequestError("method must be POST", "method")
         if not isinstance(url, str) or url not in _ROUTES:
             raise RequestError(f"url must be {' or '.join(_ROUTES)}", "url")
-        request = dict(as_object(record.fields.get("body"), "body"))
+        request = dict(as_object(row.fields.get("body"), "body"))
         if _ROUTES[url] is ResponsesBody:
             request["store"] = False  # nothing could fetch it
-        return Task(record, _parse(_ROUTES[url], request, options))
+        return BatchRequest(row, _parse(_ROUTES[url], request, options))
     except RequestError as error:
-        return Task(record, error)
+        return BatchRequest(row, error)
 
 
-def _task(record: Record, options: InputOptions) -> Task:
-    with record.named_in_errors():
-        fields = Fields(record.fields, options.columns)
-        prompt = _take_prompt(fields, record, options.columns)
+def _own_request(row: DataRow, options: BatchOptions) -> BatchRequest:
+    with row.named_in_errors():
+        fields = RowFields(row.fields, options.columns)
+        prompt = _take_prompt(fields, row, options.columns)
         fields.drop_reference()
         if prompt is None or options.chat:
-            return Task(record, _chat_body(prompt, fields, record, options))
+            return BatchRequest(row, _chat_body(prompt, fields, row, options))
         if fields.system() is not None:
             raise RequestError("system text needs a chat: give --chat, or messages in place of the prompt")
         _refuse_any(_CHAT_ONLY | {"history"}, fields, "a chat: give --chat, or messages in place of the prompt")
         parse_prompts(prompt)
-        return Task(record, _parse(CompletionBody, _settings(fields, record) | {"prompt": prompt}, options))
+        return BatchRequest(row, _parse(CompletionBody, _settings(fields, row) | {"prompt": prompt}, options))
 
 
-def _take_prompt(fields: Fields, record: Record, columns: Columns) -> Any:
-    """The text or tokens to continue, or None if the line is a question or a conversation."""
+def _take_prompt(fields: RowFields, row: DataRow, columns: ColumnNames) -> Any:
+    """Return the text or tokens to continue, or None if the line is a question or a conversation."""
     if columns.text:
         text = fields.text()
         if text is None:
@@ -115,10 +119,10 @@ def _take_prompt(fields: Fields, record: Record, columns: Columns) -> Any:
             return fields.rest.pop("prompt")
     if fields.has_question():
         return None
-    return "" if record.fields.get("prompt") == "" else fields.text()
+    return "" if row.fields.get("prompt") == "" else fields.text()
 
 
-def _chat_body(prompt: Any, fields: Fields, record: Record, options: InputOptions) -> Body:
+def _chat_body(prompt: Any, fields: RowFields, row: DataRow, options: BatchOptions) -> Body:
     from_data_set = "messages" not in fields.rest and prompt is None
     if prompt is None:
         messages = fields.messages()
@@ -135,18 +139,18 @@ def _chat_body(prompt: Any, fields: Fields, record: Record, options: InputOption
     if tools := fields.tools():
         request["tools"] = tools
     _refuse_any(_COMPLETION_ONLY - {"prompt"}, fields, "a prompt to continue, not a chat")
-    return _parse(ChatBody, _settings(fields, record) | request, options)
+    return _parse(ChatBody, _settings(fields, row) | request, options)
 
 
-def _refuse_any(names: Collection[str], fields: Fields, needed: str) -> None:
+def _refuse_any(names: Collection[str], fields: RowFields, needed: str) -> None:
     for name, value in fields.rest.items():
         if value and name in names:
             raise RequestError(f"{name} needs {needed}", name)
 
 
-def _settings(fields: Fields, record: Record) -> Json:
-    """The line's other fields, typed as JSON."""
-    return {name: _typed(value) if record.from_table else _whole(value) for name, value in fields.rest.items()}
+def _settings(fields: RowFields, row: DataRow) -> Json:
+    """Return the line's other fields, typed as JSON."""
+    return {name: _typed(value) if row.from_table else _whole(value) for name, value in fields.rest.items()}
 
 
 def _typed(cell: str) -> Any:
@@ -157,20 +161,20 @@ def _typed(cell: str) -> Any:
 
 
 def _whole(value: Any) -> Any:
-    """pandas writes 32 as 32.0 when its column has gaps."""
+    """Turn 32.0 into 32. pandas writes whole numbers so when their column has gaps."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _parse(route: type[Body], request: Json, options: InputOptions) -> Body:
+def _parse(route: type[Body], request: Json, options: BatchOptions) -> Body:
     """Check a request as the server does. Its `model` counts only if it names a state, so any provider's file runs."""
-    model = request.pop("model", None)
-    if isinstance(model, str) and model in options.states and request.setdefault("state", model) != model:
+    model, states = request.pop("model", None), dict(options.engine.states)
+    if isinstance(model, str) and model in states and request.setdefault("state", model) != model:
         raise RequestError("model and state name different states", "state")
     for name in _STORED:
         if request.get(name) is not None:
             raise RequestError(f"{name} works only over HTTP: lines are independent, so give each its history", name)
     body = route.parse(json.dumps(request).encode(), _LIMITS)
     body.params()
-    if body.state and body.state not in options.states:
+    if body.state and body.state not in states:
         raise RequestError(f"state {body.state!r:.100} is not loaded: give --state NAME=FILE, or rename it", "state")
     return body

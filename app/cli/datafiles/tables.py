@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from rwkv7.cli.lines import line_error
+from rwkv7.cli.datafiles.text import line_error
 from rwkv7.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -23,19 +23,19 @@ _HEADER_ROWS = 20  # the header is looked for among this many
 _WORDS = re.compile(r"\w+([,;]\w+)+")
 
 
-class _Row(NamedTuple):
+class _TableRow(NamedTuple):
     line: int  # where it starts
     cells: list[str]  # without the empty ones at its end
     is_title: bool  # it has one filled cell, and empty ones after it
 
 
 def plain_name(name: str) -> str:
-    """A field's name as it is compared: `System Prompt` is `system_prompt`."""
+    """Return a field's name as it is compared: `System Prompt` is `system_prompt`."""
     return "_".join(name.lower().replace("-", " ").split())
 
 
 def is_header(line: str, known: Collection[str]) -> bool:
-    """Whether the first line of a file with no telling suffix names columns, as in Excel's "Unicode text"."""
+    """Return whether a line names columns. This finds tables whose suffix is .txt, as Excel's "Unicode text"."""
     line = line.replace('"', "")
     names = map(plain_name, re.split(f"[{_SEPARATORS}]", line))
     return ("\t" in line or bool(_WORDS.fullmatch(line))) and any(name in known for name in names)
@@ -59,8 +59,8 @@ def read_table(path: Path, text: str, known: Collection[str]) -> Iterator[tuple[
             yield row.line, {name: cell for name, cell in zip(names, row.cells, strict=False) if cell}
 
 
-def _rows(path: Path, text: str, separator: str) -> Iterator[_Row]:
-    """The rows that are not empty."""
+def _rows(path: Path, text: str, separator: str) -> Iterator[_TableRow]:
+    """Yield the rows that are not empty."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     line = 1
     try:
@@ -69,21 +69,21 @@ def _rows(path: Path, text: str, separator: str) -> Iterator[_Row]:
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                yield _Row(line, cells, is_title=len(cells) == 1 < len(raw))
+                yield _TableRow(line, cells, is_title=len(cells) == 1 < len(raw))
             line = reader.line_num + 1
     except csv.Error:
         problem = 'a quotation mark is out of place. Put the whole cell in quotes, and write each " inside it twice.'
         raise line_error(path, line, problem) from None
 
 
-def _find_header(path: Path, text: str, separators: str, known: Collection[str]) -> tuple[str, _Row]:
+def _find_header(path: Path, text: str, separators: str, known: Collection[str]) -> tuple[str, _TableRow]:
     candidates = []
     for separator in (_NO_SEPARATOR, *separators):
         with suppress(RequestError):  # under a wrong separator, quotes are out of place
             for row in islice(_rows(path, text, separator), _HEADER_ROWS):
                 candidates.append((separator, row))
 
-    def score(candidate: tuple[str, _Row]) -> tuple[int, bool]:
+    def score(candidate: tuple[str, _TableRow]) -> tuple[int, bool]:
         _, row = candidate
         return sum(plain_name(cell) in known for cell in row.cells), not row.is_title
 
@@ -97,7 +97,7 @@ def _find_header(path: Path, text: str, separators: str, known: Collection[str])
     return best
 
 
-def _column_names(path: Path, header: _Row) -> list[str]:
+def _column_names(path: Path, header: _TableRow) -> list[str]:
     names = [cell or f"column {number}" for number, cell in enumerate(header.cells, start=1)]
     seen = set()
     for name in names:
@@ -107,7 +107,7 @@ def _column_names(path: Path, header: _Row) -> list[str]:
     return names
 
 
-def _skip_title(path: Path, row: _Row, header: _Row) -> None:
+def _skip_title(path: Path, row: _TableRow, header: _TableRow) -> None:
     """Pass over a row above the header, unless it is as full as a row of data."""
     if sum(map(bool, row.cells)) >= max(sum(map(bool, header.cells)), 2):
         problem = f"stands above the header, which seems to be line {header.line}. Start the file with its header."

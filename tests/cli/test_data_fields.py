@@ -5,9 +5,9 @@ import json
 import pytest
 
 from rwkv7.chat.messages import Message
-from rwkv7.cli.layouts import Columns
-from rwkv7.cli.tune_input import read_examples
+from rwkv7.cli.datafiles.examples import read_examples
 from rwkv7.errors import RequestError
+from rwkv7.options.data import ColumnNames
 
 USER, REPLY = {"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Ada"}
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -20,7 +20,7 @@ CALL = {"name": "clock", "arguments": {"zone": "UTC"}}
 def read(tmp_path):
     def read(line, **columns):
         (tmp_path / "data.jsonl").write_text("\n" + json.dumps(line))
-        (example,) = read_examples(tmp_path / "data.jsonl", None, Columns(**columns))
+        (example,) = read_examples(tmp_path / "data.jsonl", None, ColumnNames(**columns))
         return example
 
     return read
@@ -36,7 +36,7 @@ def sharegpt(*turns):
         {"messages": [SYSTEM, USER, REPLY], "prompt": "Who?"},
         {"Messages": json.dumps([USER, {"Role": "Assistant", "Content": "Ada"}]), "System Prompt": "Be brief."},
         {"conversations": sharegpt(("system", "Be brief."), ("human", "Who?"), ("gpt", "Ada")), "id": 1},
-        {"system": "Be brief.", "instruction": "Who?", "input": "", "output": "Ada", "text": "Below is a task."},
+        {"system": "Be brief.", "instruction": "Who?", "input": "", "output": "Ada", "text": "Below is a request."},
         {"system": "Be brief.", "Query": "Who?", "RESPONSE": "Ada", "history": [], "user": "u17"},
         {"system": "Be brief.", "input": "Who?", "target": "Ada"},
         {"prompt": [SYSTEM, USER], "completion": [REPLY]},

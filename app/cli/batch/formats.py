@@ -8,45 +8,43 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from rwkv7.chat.reply import Reply
-from rwkv7.cli.records import Record
+from rwkv7.cli.datafiles.rows import DataRow, Json
 from rwkv7.errors import RequestError
 from rwkv7.server.errors import code_of, describe
 from rwkv7.server.protocols.wire import Wire
 from rwkv7.states.names import digest
 
-Json = dict[str, Any]
-
 _VERSION = 1
 
 
-class Answer(NamedTuple):
+class BatchResponse(NamedTuple):
     replies: Sequence[Reply]
     wire: Wire
 
 
-Outcome = Answer | RequestError
+BatchResult = BatchResponse | RequestError
 
 
-class Model(NamedTuple):
+class ModelIdentity(NamedTuple):
     """What made the results. None where a line does not say."""
 
     name: str | None = None
     fingerprint: str | None = None
 
 
-class Format(Protocol):
-    def head(self, index: int, record: Record) -> Json:
-        """The fields that are known before the reply. They open the line."""
+class OutputFormat(Protocol):
+    def head(self, index: int, row: DataRow) -> Json:
+        """Return the fields that are known before the reply. They open the line."""
 
-    def tail(self, index: int, record: Record, model: Model, outcome: Outcome) -> Json:
-        """The other fields."""
+    def tail(self, index: int, row: DataRow, model: ModelIdentity, result: BatchResult) -> Json:
+        """Return the other fields."""
 
     def is_result(self, line: Json) -> bool: ...
 
-    def mismatch(self, line: Json, number: int, index: int, record: Record) -> str | None:
-        """Why line `number` of an existing file is not the result of `record`, or None if it is."""
+    def mismatch(self, line: Json, number: int, index: int, row: DataRow) -> str | None:
+        """Return why line `number` of an existing file is not the result of `row`, or None if it is."""
 
-    def model_of(self, line: Json) -> Model: ...
+    def model_of(self, line: Json) -> ModelIdentity: ...
 
 
 class OwnFormat:
@@ -55,31 +53,31 @@ class OwnFormat:
     def __init__(self, options: Mapping[str, object]) -> None:
         self._options = options
 
-    def head(self, index: int, record: Record) -> Json:
-        return {"format": _VERSION, "index": index, "input": record.fields, "options": self._options}
+    def head(self, index: int, row: DataRow) -> Json:
+        return {"format": _VERSION, "index": index, "input": row.fields, "options": self._options}
 
-    def tail(self, index: int, record: Record, model: Model, outcome: Outcome) -> Json:
-        if isinstance(outcome, RequestError):
-            raise RequestError(f"{record.place}: {outcome}")
-        first, response = outcome.replies[0], outcome.wire.whole(outcome.replies)
+    def tail(self, index: int, row: DataRow, model: ModelIdentity, result: BatchResult) -> Json:
+        if isinstance(result, RequestError):
+            raise RequestError(f"{row.place}: {result}")
+        first, response = result.replies[0], result.wire.whole(result.replies)
         return {"model": model.name, "fingerprint": model.fingerprint, **_summary(first, response)}
 
     def is_result(self, line: Json) -> bool:
         return _is_newer(line) or line.keys() >= {"format", "index", "input", "options", "model", "text"}
 
-    def mismatch(self, line: Json, number: int, index: int, record: Record) -> str | None:
+    def mismatch(self, line: Json, number: int, index: int, row: DataRow) -> str | None:
         if _is_newer(line):
             return "was written by a newer release of rwkv7"
         if line["index"] != index:
             return f"has lost or gained lines: line {number} holds result {line['index']}, not {index}"
-        if line["input"] != record.fields:
-            return f"was made from other input: its line {number} does not answer {record.place}"
+        if line["input"] != row.fields:
+            return f"was made from other input: its line {number} does not answer {row.place}"
         if line["options"] != self._options:
             return f"was made with the options {json.dumps(line['options'])}, not {json.dumps(self._options)}"
         return None
 
-    def model_of(self, line: Json) -> Model:
-        return Model(line["model"], line.get("fingerprint"))
+    def model_of(self, line: Json) -> ModelIdentity:
+        return ModelIdentity(line["model"], line.get("fingerprint"))
 
 
 class OpenAIFormat:
@@ -88,16 +86,16 @@ class OpenAIFormat:
     def __init__(self, options: Mapping[str, object]) -> None:
         self._options = options
 
-    def head(self, index: int, record: Record) -> Json:
-        made_from = digest(json.dumps([record.fields, self._options], sort_keys=True))
-        return {"id": f"batch_req_{made_from}", "custom_id": record.fields["custom_id"]}
+    def head(self, index: int, row: DataRow) -> Json:
+        made_from = digest(json.dumps([row.fields, self._options], sort_keys=True))
+        return {"id": f"batch_req_{made_from}", "custom_id": row.fields["custom_id"]}
 
-    def tail(self, index: int, record: Record, model: Model, outcome: Outcome) -> Json:
-        if isinstance(outcome, RequestError):
-            status, body = describe(outcome)
-            error = {"code": code_of(outcome), "message": str(outcome)}
+    def tail(self, index: int, row: DataRow, model: ModelIdentity, result: BatchResult) -> Json:
+        if isinstance(result, RequestError):
+            status, body = describe(result)
+            error = {"code": code_of(result), "message": str(result)}
         else:
-            status, body, error = 200, outcome.wire.whole(outcome.replies), None
+            status, body, error = 200, result.wire.whole(result.replies), None
         response = {"status_code": status, "request_id": f"req_{model.fingerprint}_{index}", "body": body}
         return {"response": response, "error": error}
 
@@ -107,13 +105,13 @@ class OpenAIFormat:
                 return True
         return False
 
-    def mismatch(self, line: Json, number: int, index: int, record: Record) -> str | None:
-        if line["id"] != self.head(index, record)["id"]:
-            return f"was made from other input or with other options: its line {number} does not answer {record.place}"
+    def mismatch(self, line: Json, number: int, index: int, row: DataRow) -> str | None:
+        if line["id"] != self.head(index, row)["id"]:
+            return f"was made from other input or with other options: its line {number} does not answer {row.place}"
         return None
 
-    def model_of(self, line: Json) -> Model:
-        return Model(fingerprint=line["response"]["request_id"].removeprefix("req_").rpartition("_")[0])
+    def model_of(self, line: Json) -> ModelIdentity:
+        return ModelIdentity(fingerprint=line["response"]["request_id"].removeprefix("req_").rpartition("_")[0])
 
 
 def _is_newer(line: Json) -> bool:
@@ -121,7 +119,7 @@ def _is_newer(line: Json) -> bool:
 
 
 def _summary(first: Reply, response: Mapping[str, Any]) -> Json:
-    """The first reply and the counts of tokens, with the HTTP response's `choices` if they hold more than its text."""
+    """Return the first reply and the token counts, with the response's `choices` if they hold more than its text."""
     choices, usage = response["choices"], response["usage"]
     summary = {"text": first.text, "finish_reason": first.outcome}
     summary |= {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}

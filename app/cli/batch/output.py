@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rwkv7.cli.batch_formats import Format, Model, OpenAIFormat, Outcome, OwnFormat
-from rwkv7.cli.batch_input import Batch
+from rwkv7.cli.batch.formats import BatchResult, ModelIdentity, OpenAIFormat, OutputFormat, OwnFormat
+from rwkv7.cli.batch.input import BatchInput
 from rwkv7.errors import RequestError
 from rwkv7.private_files import make_private, private_opener
 
@@ -17,16 +17,16 @@ _REMEDY = "Choose another --output, or delete that file to start again."
 _SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
-class Results:
-    """Appends one line for each task, in their order. `count` of them are written."""
+class BatchOutput:
+    """Appends one line for each request, in their order. `count` of them are written."""
 
-    def __init__(self, file: BinaryIO, name: str, batch: Batch, options: Mapping[str, object]) -> None:
+    def __init__(self, file: BinaryIO, name: str, batch: BatchInput, options: Mapping[str, object]) -> None:
         self.count = 0
         self._file = file
         self._name = name
-        self._records = [task.record for task in batch.tasks]
-        self._format: Format = OpenAIFormat(options) if batch.is_openai else OwnFormat(options)
-        self._model = Model()
+        self._rows = [request.row for request in batch.requests]
+        self._format: OutputFormat = OpenAIFormat(options) if batch.is_openai else OwnFormat(options)
+        self._model = ModelIdentity()
         self._cut_at: int | None = None  # where a half-written line starts
 
     @property
@@ -54,12 +54,12 @@ class Results:
             raise RequestError(f"{self._name} was made by the model {self._model.name!r}, not {model!r}. {_REMEDY}")
         if self._model.fingerprint not in (None, fingerprint):
             raise RequestError(f"{self._name} was made by other weights or states, or in another precision. {_REMEDY}")
-        self._model = Model(model, fingerprint)
+        self._model = ModelIdentity(model, fingerprint)
         if self._cut_at is not None:
             self._file.truncate(self._cut_at)
 
-    def write(self, outcome: Outcome) -> None:
-        fields = self._format.tail(self.count, self._records[self.count], self._model, outcome)
+    def write(self, result: BatchResult) -> None:
+        fields = self._format.tail(self.count, self._rows[self.count], self._model, result)
         try:
             self._file.write(self._head() + _encode(fields)[1:] + b"\n")
             self._file.flush()
@@ -70,13 +70,13 @@ class Results:
         self.count += 1
 
     def _head(self) -> bytes:
-        """The part of the next line that is known before its reply."""
-        fields = self._format.head(self.count, self._records[self.count])
+        """Return the part of the next line that is known before its reply."""
+        fields = self._format.head(self.count, self._rows[self.count])
         return _encode(fields, sort_keys=True)[:-1] + b", "
 
     def _is_cut_short(self, line: bytes) -> bool:
-        """Whether this is the start of the next result, left by a crash, and not somebody else's text."""
-        if self.count == len(self._records):
+        """Return whether this is the start of the next result, left by a crash, and not somebody else's text."""
+        if self.count == len(self._rows):
             return False
         head = self._head()
         return head.startswith(line[: len(head)])
@@ -90,24 +90,25 @@ class Results:
     def _problem(self, result: dict[str, Any], number: int) -> str | None:
         if not self._format.is_result(result):
             return f"already exists, and its line {number} is not a result of this command"
-        if self.count == len(self._records):
+        if self.count == len(self._rows):
             return "was made from other input: it has more results than there are prompts"
-        return self._format.mismatch(result, number, self.count, self._records[self.count])
+        return self._format.mismatch(result, number, self.count, self._rows[self.count])
 
 
 @contextmanager
-def open_results(path: Path | None, batch: Batch, options: Mapping[str, object]) -> Iterator[Results]:
+def open_output(path: Path | None, batch: BatchInput, options: Mapping[str, object]) -> Iterator[BatchOutput]:
     """Go on from what `path` holds. Without one, or with a pipe or a device, every result is written."""
     if path is None:
-        yield Results(sys.stdout.buffer, "standard output", batch, options)
+        yield BatchOutput(sys.stdout.buffer, "standard output", batch, options)
         return
     try:
         resumable = path.is_file() or not path.exists()
-        file = open(path, "a+b" if resumable else "ab", opener=None if path.exists() else private_opener)  # noqa: SIM115
+        opener = None if path.exists() else private_opener
+        file = open(path, "a+b" if resumable else "ab", opener=opener)  # noqa: SIM115
     except OSError as error:
         raise RequestError(f"Cannot write {path}: {error.strerror}.") from None
     try:
-        results = Results(file, str(path), batch, options)
+        results = BatchOutput(file, str(path), batch, options)
         if resumable:
             _lock(file, path)
             results.resume()
@@ -119,7 +120,7 @@ def open_results(path: Path | None, batch: Batch, options: Mapping[str, object])
 
 
 def _lock(file: BinaryIO, path: Path) -> None:
-    """Two runs would write each result twice. The lock ends with the process, however that ends."""
+    """Lock the file until this process ends, because two runs would write each result twice."""
     if sys.platform == "win32":
         return
     import fcntl
@@ -140,7 +141,7 @@ def _encode(fields: Mapping[str, object], *, sort_keys: bool = False) -> bytes:
 
 def _decode(line: bytes) -> dict[str, Any]:
     try:
-        record = json.loads(line)
+        value = json.loads(line)
     except (ValueError, RecursionError):
         return {}
-    return record if isinstance(record, dict) else {}
+    return value if isinstance(value, dict) else {}

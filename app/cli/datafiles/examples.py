@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rwkv7.chat.messages import parse_messages
-from rwkv7.cli.layouts import Columns, Fields, Json, as_text, to_messages
-from rwkv7.cli.records import read_records
+from rwkv7.cli.datafiles.fields import RowFields, as_text, read_data_file, to_messages
+from rwkv7.cli.datafiles.rows import Json
 from rwkv7.errors import RequestError
+from rwkv7.options.data import ColumnNames
 from rwkv7.tuning.examples import Example, parse_conversation, refuse_unread
 
 log = logging.getLogger(__name__)
@@ -16,17 +17,16 @@ log = logging.getLogger(__name__)
 _RENDERED_PROMPT = re.compile(r"\nAssistant:\s*(<think>?)?\s*$")
 
 
-def read_examples(path: Path, encoding: str | None, columns: Columns) -> list[Example]:
-    records = read_records(path, encoding, "text", columns.known())
-    if not records:
+def read_examples(path: Path, encoding: str | None, columns: ColumnNames) -> list[Example]:
+    rows = read_data_file(path, encoding, columns, "text")
+    if not rows:
         raise RequestError(f"{path} holds no examples.")
-    columns.check_present(records)
     examples = []
     unread: dict[str, None] = {}
-    for record in records:
-        with record.named_in_errors():
-            fields = Fields(record.fields, columns)
-            examples.append(_example(record.place, fields, columns))
+    for row in rows:
+        with row.named_in_errors():
+            fields = RowFields(row.fields, columns)
+            examples.append(_example(row.place, fields, columns))
             _check_unread(fields.rest)
         unread |= dict.fromkeys(fields.rest)
     if unread:
@@ -34,7 +34,7 @@ def read_examples(path: Path, encoding: str | None, columns: Columns) -> list[Ex
     return examples
 
 
-def _example(place: str, fields: Fields, columns: Columns) -> Example:
+def _example(place: str, fields: RowFields, columns: ColumnNames) -> Example:
     if columns.text:
         return _text_example(place, fields)
     if "messages" in fields.rest and "text" in fields.rest and not columns.question:
@@ -52,7 +52,8 @@ def _example(place: str, fields: Fields, columns: Columns) -> Example:
         messages = _answered(messages, answer)
     elif not any(message.role == "assistant" for message in parse_messages(messages)):
         raise fields.missing("answer, and no assistant message to learn from", "answer")
-    if (thought := fields.thought()) is not None:
+    thought = fields.thought()
+    if thought is not None:
         if messages[-1]["role"] != "assistant":
             raise fields.missing("answer to go with its thought", "answer")
         if messages[-1].setdefault("thought", thought) != thought:
@@ -60,7 +61,7 @@ def _example(place: str, fields: Fields, columns: Columns) -> Example:
     return parse_conversation(place, messages, fields.tools())
 
 
-def _text_example(place: str, fields: Fields) -> Example:
+def _text_example(place: str, fields: RowFields) -> Example:
     text = fields.text()
     if text is None:
         raise fields.missing("text", "text")

@@ -1,17 +1,16 @@
-"""Turning the layouts of chat data into OpenAI's messages: ShareGPT's, Alpaca's, or a question and its answer."""
+"""Reading a row's fields as OpenAI's messages, be they ShareGPT's, Alpaca's, or a question and its answer."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from rwkv7.chat.messages import as_list, as_object
-from rwkv7.cli.records import Record
-from rwkv7.cli.tables import plain_name
+from rwkv7.cli.datafiles.rows import DataRow, Json, read_rows
+from rwkv7.cli.datafiles.tables import plain_name
 from rwkv7.errors import RequestError
+from rwkv7.options.data import ColumnNames
 from rwkv7.tuning.examples import THOUGHT_NAMES
-
-Json = dict[str, Any]
 
 _CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 _QUESTION_NAMES = ("prompt", "prompts", "question", "questions", "instruction", "query", "problem", "q", "问题")
@@ -31,47 +30,32 @@ _ROLES = {
 }
 
 
-@dataclass(frozen=True)
-class Columns:
-    """The fields that the user has named, in place of the usual names."""
-
-    question: str | None = None
-    answer: str | None = None
-    system: str | None = None
-    thought: str | None = None
-    text: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.text and (self.question or self.answer):
-            raise RequestError("Name a column of text, or those of a question and its answer, but not both.")
-
-    def check_present(self, records: Sequence[Record]) -> None:
-        """Refuse a name that no record has, which would otherwise pass for a column of empty cells."""
-        for role, name in vars(self).items():
-            present = (plain_name(field) for record in records for field in record.fields)
-            if name and plain_name(name) not in present:
-                first = f"{records[0].place} has {list(records[0].fields)!r:.200}"
-                raise RequestError(f"--{role}-column: nothing has a value for {name!r}; {first}.")
-
-    def known(self) -> set[str]:
-        """The names that mark a table's header."""
-        usual = (*_CONVERSATION_NAMES, *_QUESTION_NAMES, *_OTHER_QUESTION_NAMES, *_ANSWER_NAMES, "text")
-        return {*usual, *(plain_name(name) for name in astuple(self) if name)}
+def read_data_file(path: Path, encoding: str | None, columns: ColumnNames, plain_field: str) -> list[DataRow]:
+    """Read a file's rows, and refuse a named column that none has, which would pass for one of empty cells."""
+    named = columns.given()
+    known = {*_CONVERSATION_NAMES, *_QUESTION_NAMES, *_OTHER_QUESTION_NAMES, *_ANSWER_NAMES, "text"}
+    rows = read_rows(path, encoding, plain_field, known.union(map(plain_name, named.values())))
+    for role, name in named.items():
+        present = (plain_name(field) for row in rows for field in row.fields)
+        if rows and plain_name(name) not in present:
+            first = f"{rows[0].place} has {list(rows[0].fields)!r:.200}"
+            raise RequestError(f"--{role}-column: nothing has a value for {name!r}; {first}.")
+    return rows
 
 
-class Fields:
-    """A record's filled fields, by plain name. Reading one takes it out, so `rest` holds what nothing has read."""
+class RowFields:
+    """A row's filled fields, by plain name. Reading one takes it out, so `rest` holds what nothing has read."""
 
-    def __init__(self, fields: Mapping[str, Any], columns: Columns) -> None:
+    def __init__(self, fields: Mapping[str, Any], columns: ColumnNames) -> None:
         self.rest = _by_plain_name(fields)
         self._listed = f"it has values for {list(self.rest)!r:.200}"
         self._columns = columns
         # Taken out first, so that a column with a usual name is not also read in its usual role.
-        chosen = {role: plain_name(name) for role, name in vars(columns).items() if name}
+        chosen = {role: plain_name(name) for role, name in columns.given().items()}
         self._chosen = {role: self.rest.pop(name, None) for role, name in chosen.items()}
 
     def missing(self, what: str, *roles: str) -> RequestError:
-        """The error for a record that lacks `what`, which any of the columns `roles` would give."""
+        """Return the error for a row that lacks `what`, which any of the columns `roles` would give."""
         for role in roles:
             if role in self._chosen:
                 return RequestError(f"has no value for {getattr(self._columns, role)!r}; {self._listed}")
@@ -95,7 +79,7 @@ class Fields:
         return None if tools is None else list(map(_tool, as_list(_decoded(tools, "tools"), "tools")))
 
     def messages(self) -> list[Json] | None:
-        """The conversation, or the history and the question, after any system text. None if there is neither."""
+        """Return the conversation, or the history and the question, after any system text. None without either."""
         conversation = None if "question" in self._chosen else self._take(None, _CONVERSATION_NAMES)
         messages = self._question() if conversation is None else to_messages(conversation, "messages")
         return self.in_context(messages) if messages else None
@@ -108,11 +92,11 @@ class Fields:
                 del self.rest[name]
 
     def has_question(self) -> bool:
-        """Whether a field with a usual name holds a question or a conversation."""
+        """Return whether a field with a usual name holds a question or a conversation."""
         return not self.rest.keys().isdisjoint((*_CONVERSATION_NAMES, *_QUESTION_NAMES, "input", "inputs"))
 
     def in_context(self, messages: list[Json]) -> list[Json]:
-        """Put the record's system text and history before `messages`."""
+        """Put the row's system text and history before `messages`."""
         for name in _MEDIA_NAMES:
             if name in self.rest:
                 raise RequestError(f'has "{name}", but the model reads only text')
@@ -134,7 +118,7 @@ class Fields:
         return [{"role": "user", "content": "\n".join([as_text(question, "the question"), *context])}]
 
     def _history(self) -> list[Json]:
-        """Alpaca's earlier turns, as pairs of a question and its answer or as messages."""
+        """Return Alpaca's earlier turns, which are pairs of a question and its answer or as messages."""
         messages = []
         for index, turn in enumerate(as_list(_decoded(self.rest.pop("history", []), "history"), "history")):
             match turn:
@@ -157,7 +141,7 @@ class Fields:
 
 
 def as_text(value: Any, name: str) -> str:
-    """A field that holds text. A number counts, as an answer often is one."""
+    """Return a field as text. A number counts, as an answer often is one."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise RequestError(f"{name} must be a string")
     return str(value)
@@ -168,7 +152,7 @@ def to_messages(value: Any, name: str) -> list[Json]:
 
 
 def _by_plain_name(fields: Mapping[str, Any]) -> Json:
-    """Without the empty fields, which a table that is written as JSON has for its empty cells."""
+    """Key the fields by plain name, less the empty ones, which a table saved as JSON has for its empty cells."""
     plain: Json = {}
     for name, value in fields.items():
         if value not in (None, "", []) and plain.setdefault(plain_name(name), value) != value:
@@ -177,7 +161,7 @@ def _by_plain_name(fields: Mapping[str, Any]) -> Json:
 
 
 def _decoded(value: Any, name: str) -> Any:
-    """A table's cell, and many a data set's field, holds its JSON as text."""
+    """Parse a value if it is text, which is how table cells and many data sets hold JSON."""
     if not isinstance(value, str):
         return value
     try:
@@ -187,7 +171,7 @@ def _decoded(value: Any, name: str) -> Any:
 
 
 def _message(item: object, where: str) -> Json:
-    """One message in OpenAI's form, which is checked later. Fields that are not translated stay."""
+    """Translate one message to OpenAI's form, which is checked later. Fields that are not translated stay."""
     given = as_object(item, where)
     message = _by_plain_name(given)
     role = message.pop("role", None) or message.pop("from", None)
@@ -211,7 +195,7 @@ def _tool(tool: Any) -> Any:
 
 
 def _wrapped(function: Any) -> Any:
-    """OpenAI puts a function, or a call of one, inside an object. Data sets often give it bare."""
+    """Put a function, or a call of one, inside the object that OpenAI has around it. Data sets often omit that."""
     if isinstance(function, dict) and "name" in function and function.get("type", "function") == "function":
         return function if "function" in function else {"type": "function", "function": function}
     return function

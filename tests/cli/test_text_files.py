@@ -4,7 +4,7 @@ import codecs
 
 import pytest
 
-from rwkv7.cli.lines import read_text, split_lines
+from rwkv7.cli.datafiles.text import read_text, split_lines
 from rwkv7.errors import RequestError
 
 LINES = ["café", "河 \u2028\x0c\x85 is one line", "🙂"]

@@ -1,12 +1,12 @@
-"""The same records from JSON, CSV and TSV, however they were saved."""
+"""The same rows from JSON, CSV and TSV, however they were saved."""
 
 import json
 
 import pytest
 
-from rwkv7.cli.layouts import Columns
-from rwkv7.cli.records import read_records
+from rwkv7.cli.datafiles.fields import read_data_file
 from rwkv7.errors import RequestError
+from rwkv7.options.data import ColumnNames
 
 ROWS = [{"question": "Café, or thé?", "answer": 'A "small"\none; black'}, {"question": "2 + 2", "answer": "4"}]
 CSV = 'question,answer\n"Café, or thé?","A ""small""\none; black"\n2 + 2,4\n'
@@ -36,20 +36,20 @@ def read(tmp_path, monkeypatch):
 
     def read(name, data, encoding=None):
         (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        return read_records(tmp_path / name, encoding, "text", Columns().known())
+        return read_data_file(tmp_path / name, encoding, ColumnNames(), "text")
 
     return read
 
 
 @pytest.mark.parametrize("name", SAVED)
 def test_every_format_gives_the_same_records(read, name):
-    assert [record.fields for record in read(name, SAVED[name])] == ROWS
+    assert [row.fields for row in read(name, SAVED[name])] == ROWS
 
 
 def test_a_legacy_code_page_needs_its_option(read):
     with pytest.raises(RequestError, match=r"line 2: .*--encoding"):
         read("a.csv", CSV.encode("cp1252"))
-    assert [record.fields for record in read("a.csv", CSV.encode("cp1252"), "cp1252")] == ROWS
+    assert [row.fields for row in read("a.csv", CSV.encode("cp1252"), "cp1252")] == ROWS
     with pytest.raises(RequestError, match="--encoding ansi-ish is not known"):
         read("a.csv", CSV, "ansi-ish")
 
@@ -64,11 +64,11 @@ def test_a_legacy_code_page_needs_its_option(read):
     ],
 )
 def test_one_column_of_text_is_never_split(read, name, data):
-    assert [record.fields for record in read(name, data)] == [{"text": "Text, please"}, {"text": "[a]; b"}]
+    assert [row.fields for row in read(name, data)] == [{"text": "Text, please"}, {"text": "[a]; b"}]
 
 
 def test_a_row_is_named_by_the_line_that_it_starts_on(read):
-    assert [record.place.rpartition(", ")[2] for record in read("a.csv", CSV)] == ["line 2", "line 4"]
+    assert [row.place.rpartition(", ")[2] for row in read("a.csv", CSV)] == ["line 2", "line 4"]
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def split_lines(text: str) -> list[Line]:
-    """The lines that are not blank, without the white space around them."""
+    """Return the lines that are not blank, without the white space around them."""
     # Files joined by `cat` keep each part's byte-order mark.
     texts = (line.removeprefix("\ufeff").strip() for line in text.split("\n"))
     return [Line(number, line) for number, line in enumerate(texts, start=1) if line]

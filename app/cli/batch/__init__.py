@@ -1,0 +1,1 @@
+"""`rwkv7 generate --input`: a file of requests in, and a file of results out."""
