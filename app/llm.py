@@ -67,8 +67,7 @@ class LLM:
         disk_cache: int | str | None = None,
     ) -> None:
         keywords = locals()
-        engine, sessions = from_keywords(EngineOptions, keywords), from_keywords(SessionOptions, keywords)
-        self._service = Service.load(engine, engine.template, sessions)
+        self._service = Service.load(from_keywords(EngineOptions, keywords), from_keywords(SessionOptions, keywords))
         self._close = weakref.finalize(self, self._service.close)  # also runs when the program exits
 
     @property

@@ -13,10 +13,10 @@ from rwkv7.bench.clock import median_seconds
 from rwkv7.bench.limits import add_shares
 from rwkv7.bench.peers import forward_rates
 from rwkv7.engine.executor import Executor
-from rwkv7.engine.options import EngineOptions
 from rwkv7.kernels.feed import Feed
 from rwkv7.model.memory import release_memory
 from rwkv7.model.runner import Runner
+from rwkv7.options.engine import EngineOptions
 
 _DRAWS = 8  # of random tokens: equal ones would share their zero activations, and flatter the sparse path
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from rwkv7.bench.cases import Case, Result
 from rwkv7.chat.template import CHAT_SAMPLING
-from rwkv7.engine.options import EngineOptions
 from rwkv7.llm import LLM
+from rwkv7.options.engine import EngineOptions
 from rwkv7.sampling_params import SamplingParams
 
 ROUNDS = 3

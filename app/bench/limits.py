@@ -10,12 +10,12 @@ import torch
 
 from rwkv7.bench.cases import Case, LongPrompt, Result
 from rwkv7.bench.clock import median_seconds
-from rwkv7.engine.options import EngineOptions
 from rwkv7.kernels.matmul.reference import multiply
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.backends.choice import choose_backend
 from rwkv7.model.device import choose_device
 from rwkv7.model.formats.choice import choose_dtype, choose_format, format_for
+from rwkv7.options.engine import EngineOptions
 from rwkv7.weights.errors import brief
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.source import open_model

@@ -17,8 +17,8 @@ from rwkv7.bench.cases import Case
 from rwkv7.bench.clock import median_seconds
 from rwkv7.bench.llama_cpp import llama_cpp_rates
 from rwkv7.bench.official import official_model
-from rwkv7.engine.options import EngineOptions
 from rwkv7.kernels.wkv.common import FASTEST_LOG_DECAY
+from rwkv7.options.engine import EngineOptions
 from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.gguf import GgufCheckpoint
 from rwkv7.weights.schema import tensor_shapes

@@ -11,10 +11,10 @@ import torch
 from rwkv7.engine.executor import Executor
 from rwkv7.engine.logprobs import ROWS
 from rwkv7.engine.messages import END_OF_TEXT
-from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.sequence import NOT_FINITE
 from rwkv7.errors import EngineError
 from rwkv7.kernels.feed import Feed
+from rwkv7.options.engine import EngineOptions
 from rwkv7.weights.errors import LoadError
 
 log = logging.getLogger(__name__)

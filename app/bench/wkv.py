@@ -9,7 +9,6 @@ from rwkv7.bench.cases import Case, Result
 from rwkv7.bench.clock import median_seconds
 from rwkv7.bench.limits import add_shares, shape_and_backend
 from rwkv7.bench.peers import fla_rates
-from rwkv7.engine.options import EngineOptions
 from rwkv7.kernels.batch import Capacity, pack
 from rwkv7.kernels.feed import Feed
 from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights
@@ -17,6 +16,7 @@ from rwkv7.kernels.wkv.decode import wkv_decode
 from rwkv7.kernels.wkv.prefill import wkv_prefill
 from rwkv7.model.backends.triton.backend import TritonBackend
 from rwkv7.model.backends.triton.buffers import Buffers
+from rwkv7.options.engine import EngineOptions
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.shape import ModelShape
 

@@ -26,8 +26,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for name, command in {"generate": generate, "chat": chat, "serve": serve, "bench": bench, "tune": tune}.items():
-    app.command(name)(with_flags(command))
+app.command("generate")(with_flags(generate))
+app.command("chat")(with_flags(chat))
+app.command("serve")(with_flags(serve))
+app.command("bench")(with_flags(bench))
+app.command("tune")(with_flags(tune))
 app.command("eval")(with_flags(evaluate))
 app.add_typer(sessions, name="sessions")
 

@@ -41,7 +41,7 @@ def chat(
     engine = with_states(replace(engine, max_batch=1), [state] if state else [])
     if session is not None:
         _check_session(sessions, session)
-    with closing(Service.load(engine, engine.template, sessions)) as service:
+    with closing(Service.load(engine, sessions)) as service:
         conversation = Conversation(service, session, system, params, engine.states[0][0] if state else None)
         if sys.stdin.isatty():
             _talk(conversation)

@@ -72,7 +72,8 @@ def _entries(table: dict[str, Any], context: Context) -> dict[str, Any]:
     while inner.parent:
         names.insert(0, inner.info_name)
         inner = inner.parent
-    command, entries = inner.command, {}
+    command = inner.command
+    entries: dict[str, Any] = {}
     for name in [*names, ""]:
         subcommands = _subcommands(command)
         tables = {key: value for key, value in table.items() if key in subcommands and isinstance(value, dict)}

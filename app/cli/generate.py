@@ -80,7 +80,7 @@ def _run_prompt(text: str, chat: bool, params: SamplingParams, state: str | None
         request = GenerationRequest(messages=[Message("user", text)], params=params, state=state)
     else:
         request = GenerationRequest(prompts=[text], params=params, state=state)
-    with closing(Service.load(replace(engine, max_batch=1), engine.template)) as service:
+    with closing(Service.load(replace(engine, max_batch=1))) as service:
         print_reply(service.prepare(request))
 
 

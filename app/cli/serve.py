@@ -29,7 +29,7 @@ def serve(start: StartOptions, engine: EngineOptions, sessions: SessionOptions, 
 
         check_store(sessions)
         # In a process of its own, the engine never waits for the web server's interpreter lock.
-        service = Service.load(engine, engine.template, sessions, isolated=True)
+        service = Service.load(engine, sessions, isolated=True)
         service.engine.stall_seconds = start.stall_timeout
         run(service, names[0] if names else service.engine.name, listener, settings)
 

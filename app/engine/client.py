@@ -26,12 +26,12 @@ from rwkv7.engine.messages import (
     Update,
     Usage,
 )
-from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.process import ProcessWorker
 from rwkv7.engine.token_ids import checked_ids
 from rwkv7.engine.watchdog import Verdict, Watchdog
 from rwkv7.engine.worker import ThreadWorker, Worker
 from rwkv7.errors import EngineError, RequestError
+from rwkv7.options.engine import EngineOptions
 from rwkv7.states.file import StoredState
 from rwkv7.states.snapshot import Snapshot
 from rwkv7.states.store import StateStore

@@ -12,7 +12,6 @@ import torch
 from rwkv7.engine.grammar import index_vocabulary
 from rwkv7.engine.logprobs import ROWS, Scores
 from rwkv7.engine.messages import ModelInfo
-from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.parking import RESERVED_SLOTS
 from rwkv7.engine.sampler import Sampler
 from rwkv7.engine.step import Limits, Outcome, Scoring, Step
@@ -26,6 +25,7 @@ from rwkv7.model.runner import Runner
 from rwkv7.model.self_check import checked
 from rwkv7.model.state import StatePool
 from rwkv7.model.transfer import double_buffer, to_device
+from rwkv7.options.engine import EngineOptions
 from rwkv7.states.cache import Move, Route, StateCache
 from rwkv7.states.file import StoredState
 from rwkv7.states.snapshot import Snapshot

@@ -15,11 +15,11 @@ import psutil
 
 from rwkv7.engine.background import Callback
 from rwkv7.engine.messages import Command, ModelInfo, Report, Update
-from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.worker import Reporter, ThreadWorker
 from rwkv7.errors import EngineError
 from rwkv7.ipc.channel import DISCONNECTED, Channel, NonBlockingChannel, Receiver
 from rwkv7.ipc.child_process import ChildProcess, RestartLimit, UnrecoverableError
+from rwkv7.options.engine import EngineOptions
 from rwkv7.weights.errors import LoadError
 
 log = logging.getLogger(__name__)

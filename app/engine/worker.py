@@ -11,8 +11,8 @@ from typing import Protocol
 
 from rwkv7.engine.background import Callback
 from rwkv7.engine.messages import Command, ModelInfo, Report
-from rwkv7.engine.options import EngineOptions
 from rwkv7.ipc.child_process import UnrecoverableError
+from rwkv7.options.engine import EngineOptions
 from rwkv7.states.store import StateStore
 
 log = logging.getLogger(__name__)

@@ -58,7 +58,7 @@ def options_of(group: type) -> dict[str, OptionSpec]:
 
 def build(group: type[Group], parsed: Mapping[str, Any]) -> Group:
     """Make a group from parsed values. An option that is None or missing keeps the field's default."""
-    given = {name: build(inner, parsed) for name, inner in _inner_groups(group)}
+    given: dict[str, Any] = {name: build(inner, parsed) for name, inner in _inner_groups(group)}
     for name, spec in options_of(group).items():
         value = parsed.get(name)
         if value not in (None, []) and name in group.__dataclass_fields__:  # type: ignore[attr-defined]

@@ -9,8 +9,9 @@ from rwkv7.chat.reply import Reply
 from rwkv7.chat.template import TEMPLATES, Template, template_for
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest
-from rwkv7.engine.options import EngineOptions
 from rwkv7.errors import RequestError
+from rwkv7.options.engine import EngineOptions
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sampling_params import Sampling
 from rwkv7.service.generation import Generation
 from rwkv7.service.prefix_cache import PrefixStates
@@ -22,7 +23,6 @@ from rwkv7.sessions.expiry import Expiry
 from rwkv7.sessions.history import HistoryEncoder
 from rwkv7.sessions.idempotency import Idempotency
 from rwkv7.sessions.manager import SessionManager
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import Session, make_key
 from rwkv7.sessions.responses import NewResponse, Responses
 from rwkv7.sessions.states import LiveStates
@@ -49,15 +49,9 @@ class Service:
         self._expiry = Expiry(self.sessions, options.ttl) if options.ttl else None
 
     @classmethod
-    def load(
-        cls,
-        options: EngineOptions,
-        template: str | None,
-        sessions: SessionOptions = _IN_MEMORY,
-        *,
-        isolated: bool = False,
-    ) -> Self:
+    def load(cls, options: EngineOptions, sessions: SessionOptions = _IN_MEMORY, *, isolated: bool = False) -> Self:
         """Start an engine: on a thread, or if `isolated` in a process of its own."""
+        template = options.template
         if template is not None and template not in TEMPLATES:
             raise LoadError(f"Unknown template {template!r}: use {' or '.join(TEMPLATES)}.")
         if sessions.state_folder:

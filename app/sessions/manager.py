@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Self
 
 from rwkv7.errors import RequestError
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions import export
 from rwkv7.sessions.errors import (
     DamagedRecord,
@@ -17,7 +18,6 @@ from rwkv7.sessions.errors import (
     TooManySessions,
     UnknownSession,
 )
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import Key, Log, Session, Turn, check_turn, title_of
 from rwkv7.sessions.states import FiledStates
 from rwkv7.sessions.stores import open_store

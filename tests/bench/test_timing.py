@@ -12,8 +12,8 @@ from rwkv7.bench import clock, forward, generate, http, wkv
 from rwkv7.bench.cases import Case
 from rwkv7.bench.client import Stream
 from rwkv7.bench.limits import Ceilings
-from rwkv7.engine.options import EngineOptions
 from rwkv7.model.runner import Runner
+from rwkv7.options.engine import EngineOptions
 
 
 @pytest.fixture

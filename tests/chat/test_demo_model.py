@@ -9,7 +9,7 @@ import pytest
 from generations import chat, complete
 
 from rwkv7 import SamplingParams
-from rwkv7.engine.options import EngineOptions
+from rwkv7.options.engine import EngineOptions
 from rwkv7.service.service import Service
 
 GREEDY = SamplingParams(temperature=0, max_tokens=80)
@@ -25,7 +25,7 @@ OPEN = {"name": "open_folder", "parameters": {"properties": {"folder": {"type": 
 
 @pytest.fixture(scope="module")
 def service():
-    with closing(Service.load(EngineOptions(model="demo", device="cpu", dtype="float32"), None)) as service:
+    with closing(Service.load(EngineOptions(model="demo", device="cpu", dtype="float32"))) as service:
         yield service
 
 

@@ -12,8 +12,8 @@ from rwkv7.chat import template as template_module
 from rwkv7.chat.messages import Message
 from rwkv7.chat.template import TEMPLATES, template_for
 from rwkv7.chat.tools import FENCED
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.service.service import Service
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.weights.world import world_tokenizer
 
 world = functools.cache(world_tokenizer)

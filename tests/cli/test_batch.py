@@ -31,7 +31,7 @@ QUESTION = [{"role": "user", "content": "What is a river?"}]
 
 @pytest.fixture(scope="module")
 def service():
-    with closing(Service.load(OPTIONS, None)) as service:
+    with closing(Service.load(OPTIONS)) as service:
         yield service
 
 

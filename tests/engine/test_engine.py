@@ -12,8 +12,8 @@ from rig import HAS_FP8
 
 from rwkv7.engine.client import Engine
 from rwkv7.engine.executor import Executor
-from rwkv7.engine.options import EngineOptions
 from rwkv7.errors import EngineError, RequestError
+from rwkv7.options.engine import EngineOptions
 from rwkv7.weights.errors import LoadError
 
 

@@ -11,7 +11,7 @@ from official import official_model
 from random_model import write_random_model
 
 from rwkv7.engine.client import Engine
-from rwkv7.engine.options import EngineOptions
+from rwkv7.options.engine import EngineOptions
 
 LIMIT = 0.05  # fp16
 

@@ -17,9 +17,9 @@ from random_model import random_weights, write_random_model
 
 from rwkv7.engine.client import Engine
 from rwkv7.engine.core import EngineCore
-from rwkv7.engine.options import EngineOptions
 from rwkv7.engine.worker import ThreadWorker
 from rwkv7.errors import RequestError, StateMissing
+from rwkv7.options.engine import EngineOptions
 from rwkv7.states.store import StateStore
 from rwkv7.weights.errors import LoadError
 

@@ -13,11 +13,11 @@ from server import open_request, serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.engine.messages import EngineRequest
-from rwkv7.engine.options import EngineOptions
+from rwkv7.options.engine import EngineOptions
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sampling_params import Sampling
 from rwkv7.server.app import create_app
 from rwkv7.service.service import Service
-from rwkv7.sessions.options import SessionOptions
 
 
 def test_requests_that_arrive_together_start_a_few_at_a_time_and_in_order():
@@ -48,7 +48,9 @@ def test_requests_that_arrive_together_start_a_few_at_a_time_and_in_order():
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
     options = SessionOptions(data_dir=tmp_path_factory.mktemp("crowds"))
-    with closing(Service.load(EngineOptions(model="demo", device="cpu"), "g1", options, isolated=True)) as service:
+    with closing(
+        Service.load(EngineOptions(model="demo", device="cpu", template="g1"), options, isolated=True)
+    ) as service:
         yield service
 
 

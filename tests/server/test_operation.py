@@ -18,7 +18,6 @@ import torch
 from random_model import random_weights
 from server import RWKV7, engine_of, environment, load, open_request, read_metrics, serve, wait_until
 
-from rwkv7.cli.serve_options import _parse_port
 from rwkv7.states import file as state_file
 
 pytestmark = [
@@ -70,11 +69,6 @@ def test_options_and_variables_reach_the_server(server, http):
     assert [http.post(TEXT, json=SAFE | {"n": n}).status_code for n in (3, 4)] == [200, 400]
     assert "access-control-allow-origin" in http.get("/v1/models", headers={"origin": "https://a.example"}).headers
     assert [http.get("/v1/models", headers={"host": f"{name}.example"}).status_code for name in "ab"] == [200, 403]
-
-
-def test_the_address_that_kubernetes_sets_is_no_port(monkeypatch):
-    monkeypatch.setenv("RWKV7_PORT", "tcp://10.96.0.7:80")
-    assert _parse_port("tcp://10.96.0.7:80") == 8000
 
 
 def test_metrics_and_the_log_agree_with_what_clients_were_told(server, http):

@@ -11,10 +11,10 @@ from calls import exact
 from random_model import write_random_model
 from server import read_metrics, serve_in_thread, wait_until
 
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.server.reference.fields import DESCRIPTIONS
 from rwkv7.server.reference.operations import OPERATIONS
 from rwkv7.service.service import Service
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.states import file as state_file
 
 ROUNDS = 600
@@ -110,7 +110,7 @@ def parsed(response):
 def http(tmp_path_factory):
     folder = tmp_path_factory.mktemp("properties")
     options = exact(write_random_model(folder / "m.pth", layers=1), max_batch=4)
-    service = Service.load(options, "g1", SessionOptions(data_dir=folder / "data"))
+    service = Service.load(options, SessionOptions(data_dir=folder / "data"))
     with serve_in_thread(service) as url, httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
         yield http
         wait_until(lambda: read_metrics(url)["rwkv7_requests_running"] == 0)

@@ -12,9 +12,9 @@ from scripted_engine import ScriptedEngine
 from server import serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.service.service import Service
 from rwkv7.sessions import idempotency as retries
-from rwkv7.sessions.options import SessionOptions
 
 FINE = {"role": "assistant", "content": "Fine."}
 FIRST, RETRY = {"x-stainless-retry-count": "0"}, {"x-stainless-retry-count": "1"}

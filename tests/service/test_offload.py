@@ -10,9 +10,9 @@ from scripted_engine import ScriptedEngine
 
 from rwkv7 import offload
 from rwkv7.chat.template import TEMPLATES
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.service.service import Service
 from rwkv7.sessions.idempotency import Attempt
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import LOCAL, Key
 
 TOOLS = [{"function": {"name": "f"}}]

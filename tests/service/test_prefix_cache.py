@@ -8,9 +8,9 @@ from random_model import write_random_model
 
 from rwkv7 import SamplingParams
 from rwkv7.chat.template import TEMPLATES
-from rwkv7.engine.options import EngineOptions
+from rwkv7.options.engine import EngineOptions
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.service.service import Service
-from rwkv7.sessions.options import SessionOptions
 
 PARAMS = SamplingParams(max_tokens=8, seed=1, top_p=1, ignore_eos=True)
 
@@ -18,7 +18,7 @@ PARAMS = SamplingParams(max_tokens=8, seed=1, top_p=1, ignore_eos=True)
 @pytest.fixture(scope="module")
 def warm(tmp_path_factory):
     model = write_random_model(tmp_path_factory.mktemp("prefixes") / "random.pth")
-    with closing(Service.load(EngineOptions(model=str(model), device="cpu", dtype="float32"), None)) as service:
+    with closing(Service.load(EngineOptions(model=str(model), device="cpu", dtype="float32"))) as service:
         yield service
 
 

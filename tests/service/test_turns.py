@@ -8,9 +8,9 @@ from scripted_engine import ScriptedEngine
 
 from rwkv7 import EngineError, RequestError, SamplingParams
 from rwkv7.chat.template import TEMPLATES
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.service.service import Service
 from rwkv7.sessions.errors import SessionConflict, TooManySessions, UnknownSession
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import LOCAL, Key
 from rwkv7.weights.tokenizer import ByteTokenizer
 

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 from stored import listed, on_disk, respond, said, say, serving
 
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.manager import SessionManager
-from rwkv7.sessions.options import SessionOptions
 
 RESPONSES = "responses of local"
 

@@ -15,8 +15,8 @@ from commits import commit
 from server import RWKV7, environment
 from stored import listed, on_disk, respond, said, say, serving
 
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.errors import StoreError
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import Key, Session, Setup, Turn
 from rwkv7.sessions.stores import check_store, open_store
 from rwkv7.sessions.stores import sqlite as sqlite_store
@@ -218,7 +218,7 @@ from pathlib import Path
 from rwkv7.states.local import LocalFiles
 from rwkv7.sessions.errors import StoreFull
 from rwkv7.sessions.records import Key, Session, Setup, Turn
-from rwkv7.sessions.options import SessionOptions
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.stores.base import Commit
 from rwkv7.sessions.stores import open_store
 

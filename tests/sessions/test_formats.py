@@ -14,9 +14,9 @@ import pytest
 from backends import Valkey
 from server import serve_in_thread
 
-from rwkv7.engine.options import EngineOptions
+from rwkv7.options.engine import EngineOptions
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.service.service import Service
-from rwkv7.sessions.options import SessionOptions
 
 SAMPLES = Path(__file__).parents[1] / "data/formats"
 GREEDY = {"max_tokens": 8, "temperature": 0}
@@ -49,7 +49,7 @@ def http(sample, session_store, tmp_path):
     data = shutil.copytree(sample / "data", tmp_path / "data")
     sessions = SessionOptions(data_dir=data, session_store=session_store, prefix_cache=False)
     with (
-        closing(Service.load(engine, None, sessions)) as service,
+        closing(Service.load(engine, sessions)) as service,
         serve_in_thread(service) as url,
         httpx.Client(base_url=f"{url}/v1", timeout=60, trust_env=False) as http,
     ):

@@ -9,9 +9,9 @@ from scripted_engine import ScriptedEngine
 from stored import on_disk, said, say, serving
 
 from rwkv7.chat.template import TEMPLATES
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.service.service import Service
 from rwkv7.sessions.errors import TooManySessions
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import LOCAL
 from rwkv7.sessions.response_list import page_responses
 from rwkv7.sessions.responses import UnknownResponse, delete_response, read_note

@@ -11,8 +11,8 @@ from random_model import write_random_model
 from rig import HAS_FP8
 
 from rwkv7 import LLM, RequestError, SamplingParams
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.manager import SessionManager
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import Key
 from rwkv7.states import file as state_file
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from commits import commit
 
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.errors import StoreError
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import Bookmark, Key, Receipt, Session, Setup, Turn
 from rwkv7.sessions.stores import open_store
 from rwkv7.sessions.stores.sqlite import SQLiteStore
@@ -159,7 +159,7 @@ def test_two_processes_write_one_session_of_a_new_store(shared, tmp_path):
 import sys
 from pathlib import Path
 from rwkv7.sessions.records import Key, Session, Setup, Turn
-from rwkv7.sessions.options import SessionOptions
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.stores import open_store
 from rwkv7.sessions.stores.base import Commit
 

@@ -13,8 +13,8 @@ from backends import PASSWORD, Valkey, eventually
 from commits import commit
 
 from rwkv7 import EngineError
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.errors import StoreDown, StoreError, StoreFull
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.records import Key, Session, Setup, Turn
 from rwkv7.sessions.stores import check_store, open_store
 

@@ -4,7 +4,7 @@ import hashlib
 import queue
 
 from rwkv7.engine.messages import EngineRequest
-from rwkv7.engine.options import EngineOptions
+from rwkv7.options.engine import EngineOptions
 from rwkv7.sampling_params import Sampling
 from rwkv7.states.snapshot import Snapshot
 

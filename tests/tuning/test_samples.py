@@ -60,17 +60,18 @@ def samples_of(fields, template="g1", tokenizer=None, longest=4096):
 
 
 @pytest.mark.parametrize(("template", "vocab"), [("g1", 65536), ("world", 256)])
-def test_each_reply_follows_the_prompt_that_serving_would_give(tmp_path, monkeypatch, template, vocab):
+def test_each_reply_follows_the_prompt_that_serving_would_give(tmp_path, template, vocab):
     model = write_random_model(tmp_path / "model.pth", layers=1, width=64, vocab=vocab)
     torch.save({"blocks.0.att.time_state": torch.zeros(1, 64, 64)}, state := tmp_path / "state.pth")
-    options = EngineOptions(model=str(model), device="cpu", max_batch=1, states=(("tuned", str(state)),))
-    with closing(Service.load(options, template)) as service:
+    options = EngineOptions(
+        model=str(model), template=template, device="cpu", max_batch=1, states=(("tuned", str(state)),)
+    )
+    with closing(Service.load(options)) as service:
         prompts, tokenizer = [], service.engine.tokenizer
-        monkeypatch.setattr(service.engine, "submit_all", lambda requests, _: prompts.append(requests[0].prompt) or [0])
         for index in REPLIES:
             options = {"tools": TOOLS, "reasoning_effort": "medium" if template == "g1" and index > 4 else None}
             generation = chat(service, MESSAGES[:index], state="tuned", **options)
-            generation.start(lambda: None, streaming=False)
+            prompts.append(generation.engine_requests[0].prompt)
 
     messages = MESSAGES if template == "g1" else without_thoughts(MESSAGES)
     samples = samples_of({"messages": messages, "tools": TOOLS}, template, tokenizer)

@@ -38,7 +38,7 @@ def run_file(source: Path, target: Path | None, options: BatchOptions) -> None:
             notice(f"{target} holds {output.count:,} of {total:,} results already.")
         try:
             # In a process of its own, the engine never waits for the tokenizer or the writer.
-            with closing(Service.load(options.engine, options.engine.template, isolated=True)) as service:
+            with closing(Service.load(options.engine, isolated=True)) as service:
                 _run_batch(service, batch, options, output)
         except KeyboardInterrupt:
             if target:

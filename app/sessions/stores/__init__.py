@@ -5,8 +5,8 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.errors import StoreDown, StoreError
-from rwkv7.sessions.options import SessionOptions
 from rwkv7.sessions.stores.base import Store
 from rwkv7.sessions.stores.sqlite import SQLiteStore
 from rwkv7.states.local import LocalFiles

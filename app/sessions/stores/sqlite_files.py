@@ -5,8 +5,8 @@ import errno
 import os
 from pathlib import Path
 
+from rwkv7.options.sessions import STATES_FOLDER
 from rwkv7.private_files import make_private, make_private_folder
-from rwkv7.sessions.options import STATES_FOLDER
 
 # The device and inode of the database and of its write-ahead log, or None for one that is missing.
 Identity = tuple[tuple[int, int] | None, tuple[int, int] | None]
