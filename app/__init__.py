@@ -22,9 +22,13 @@ if TYPE_CHECKING:
     from rwkv7.llm import LLM, Completion
     from rwkv7.sampling_params import SamplingParams
     from rwkv7.weights.errors import LoadError
+
+    __version__: str
 else:
     # Importing any subpackage runs this file, and `rwkv7 --help` should not wait for the engine.
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version(__name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(_HOMES[name]), name)

@@ -2,9 +2,11 @@
 
 import contextlib
 import sys
+from typing import Annotated
 
 import typer
 
+import rwkv7
 from rwkv7.cli.bench import bench
 from rwkv7.cli.chat import chat
 from rwkv7.cli.evaluate import evaluate
@@ -33,6 +35,21 @@ app.command("bench")(with_flags(bench))
 app.command("tune")(with_flags(tune))
 app.command("eval")(with_flags(evaluate))
 app.add_typer(sessions, name="sessions")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rwkv7 {rwkv7.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", is_eager=True, callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -5,11 +5,13 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 from random_model import write_random_model
 from server import RWKV7, environment
 
+import rwkv7
 from rwkv7 import LLM, SamplingParams
 
 EXACT = ["--device", "cpu", "--dtype", "float32"]
@@ -37,6 +39,11 @@ def test_help_imports_nothing_heavy():
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "fastapi", "pydantic", "uvicorn", "tokenizers", "huggingface_hub", "httpx"}
     assert all(name in result.stdout for name in ("generate", "chat", "serve", "sessions"))
+
+
+def test_the_version_is_the_installed_one(run):
+    assert rwkv7.__version__ == metadata.version("rwkv7")
+    assert run("--version") == (0, f"rwkv7 {rwkv7.__version__}\n", "")
 
 
 def test_generate_prints_the_text_and_nothing_else(run, model, llm):
