@@ -1,8 +1,13 @@
-"""The two ways a request can fail: through its own fault, or through the engine's."""
+"""The two ways a request can fail: through its own fault, or through the engine's.
+
+Each kind of error has a `code`, which clients and logs see.
+"""
 
 
 class RequestError(ValueError):
     """A request is invalid. `param` names the field at fault, where there is one."""
+
+    code: str | None = None
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -12,9 +17,13 @@ class RequestError(ValueError):
 class EngineError(RuntimeError):
     """A valid request could not be finished."""
 
+    code = "engine_error"
+
 
 class PromptTooLong(RequestError):
     """A prompt, with its history, has more tokens than the operator allows."""
+
+    code = "context_length_exceeded"
 
 
 class StateMissing(EngineError):

@@ -8,6 +8,7 @@ started again on a thread. Outside `run` both do nothing, so the same code serve
 import asyncio
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -52,3 +53,17 @@ def charge(size: int) -> None:
         _attempt.budget -= size
         if _attempt.budget < 0:
             raise _Restart
+
+
+class Threads:
+    """Threads for one kind of work that always leaves the event loop, so that it takes none from another kind."""
+
+    def __init__(self, count: int) -> None:
+        self._executor = ThreadPoolExecutor(count)
+
+    async def run(self, work: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._executor, work, *arguments)
+
+
+management = Threads(40)  # for listing, copying, exporting, erasing and counting, which can take long
+monitoring = Threads(1)  # the others are all taken just when the metrics matter

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typer import BadParameter
 
 from rwkv7.options.engine import EngineOptions
-from rwkv7.options.server import Settings, StartOptions
+from rwkv7.options.server import ServerOptions, StartOptions
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.server.address import bind
 from rwkv7.server.keys import BadKeys, Keys, own_owner, read_owners
 
 
-def serve(start: StartOptions, engine: EngineOptions, sessions: SessionOptions, settings: Settings) -> None:
+def serve(start: StartOptions, engine: EngineOptions, sessions: SessionOptions, settings: ServerOptions) -> None:
     """Serve a model over OpenAI's HTTP API. The sampling options are the defaults of its requests."""
     # uvicorn handles SIGTERM while it serves, and passes it on to this handler when it has finished.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))

@@ -96,7 +96,7 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerOptions:
     """How a running server treats its requests."""
 
     origins: tuple[str, ...] = option(

@@ -21,7 +21,7 @@ class BadKeys(ValueError):
 
 
 class Keys:
-    """Is false if it has no keys."""
+    """Finds a key's owner. It is false if it has no keys."""
 
     def __init__(self, owned: Iterable[tuple[str, str]] = ()) -> None:
         self._secret = secrets.token_bytes(32)
@@ -42,7 +42,7 @@ class Keys:
 
 
 def own_owner(key: str) -> tuple[str, str]:
-    """An owner for a key that has none, and the key. The name is a stored format, and the same on every replica."""
+    """Name an owner for a key that has none, and return both. The name is stored, and the same on every replica."""
     if not _KEY.fullmatch(key):
         raise BadKeys("a key is one or more visible ASCII characters, without spaces")
     # A slow hash, because the name is stored and logged, and the key may be short enough to guess from a quick one.
@@ -50,7 +50,7 @@ def own_owner(key: str) -> tuple[str, str]:
 
 
 def read_owners(path: Path) -> Iterator[tuple[str, str]]:
-    """The owner and the key of each line."""
+    """Yield the owner and the key of each line of a file."""
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except OSError as error:  # without its name, which may be a key that was meant for --api-key
@@ -75,7 +75,7 @@ def read_owners(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _fault(words: list[str]) -> str | None:
-    """What is wrong with a line. An owner is logged and stored, so a key must never pass for one."""
+    """Say what is wrong with a line. An owner is logged and stored, so a key must never pass for one."""
     if not (len(words) == 2 and _OWNER.fullmatch(words[0]) and _KEY.fullmatch(words[1])):
         return "must be an owner of up to 128 letters, digits and ._:@-, a space, and a key in ASCII"
     owner, key = words

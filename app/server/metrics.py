@@ -1,35 +1,31 @@
 """What `/metrics` reports. A request is counted once, when it ends; a token costs nothing."""
 
-import asyncio
+from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
-from starlette.requests import Request
-from starlette.responses import Response
 
+from rwkv7 import offload
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import Usage
-from rwkv7.server.exchange import Exchange
+from rwkv7.server.request_record import RequestRecord
 
-_MEDIA_TYPE = "text/plain; version=0.0.4"
 _ENGINE_SECONDS = 0.5  # a longer step leaves a scrape with the figures from before it
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _TOKEN_BUCKETS = (0.0005, 0.001, 0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5)
 
 
 class Metrics(Collector):
-    """Only the event loop counts and collects, so the counts are plain numbers."""
+    """Counts requests, and asks the engine for its gauges. Only the event loop uses it, so it needs no lock."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._usage: Usage | None = None
-        self._asker = ThreadPoolExecutor(1)  # its own, as the others are all taken just when the figures matter
-        self._open: set[Exchange] = set()
-        self._requests: dict[tuple[str, int], int] = {}
-        self._errors: dict[str, int] = {}
+        self._open: set[RequestRecord] = set()
+        self._requests: Counter[tuple[str, int]] = Counter()
+        self._errors: Counter[str] = Counter()
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = self._hits = self._misses = 0
 
         self._registry = registry = CollectorRegistry()
@@ -43,33 +39,32 @@ class Metrics(Collector):
         self._first_token = histogram("time_to_first_token", "From a stream's arrival, waiting included.")
         self._later_token = histogram("time_per_output_token", "A stream's mean, after its first.", _TOKEN_BUCKETS)
 
-    def begin(self, exchange: Exchange) -> None:
-        self._open.add(exchange)
+    def begin(self, record: RequestRecord) -> None:
+        self._open.add(record)
 
-    def count(self, exchange: Exchange, route: str) -> None:
-        """Call this when it has ended."""
-        self._open.remove(exchange)
-        labels = route, exchange.status
-        self._requests[labels] = self._requests.get(labels, 0) + 1
-        self._completion_tokens += exchange.completion_tokens
-        if exchange.error:
-            self._errors[exchange.error] = self._errors.get(exchange.error, 0) + 1
-        if not exchange.prompt_tokens:
+    def count(self, record: RequestRecord, route: str) -> None:
+        """Count a request that has ended."""
+        self._open.remove(record)
+        self._requests[route, record.status] += 1
+        self._completion_tokens += record.completion_tokens
+        if record.error:
+            self._errors[record.error] += 1
+        if not record.prompt_tokens:
             return
-        self._prompt_tokens += exchange.prompt_tokens
-        self._cached_tokens += exchange.cached_tokens
-        self._hits += exchange.cached_tokens > 0
-        self._misses += exchange.cached_tokens == 0
-        self._duration.observe(exchange.seconds)
-        if (first := exchange.first_token_seconds) is not None:
-            self._first_token.observe(first)
-            if not exchange.error and (later := exchange.completion_tokens / len(exchange.replies) - 1) > 0:
-                self._later_token.observe((exchange.seconds - first) / later)
+        self._prompt_tokens += record.prompt_tokens
+        self._cached_tokens += record.cached_tokens
+        self._hits += record.cached_tokens > 0
+        self._misses += record.cached_tokens == 0
+        self._duration.observe(record.seconds)
+        if record.first_token_seconds is not None:
+            self._first_token.observe(record.first_token_seconds)
+            later_tokens = record.completion_tokens / len(record.replies) - 1
+            if later_tokens > 0 and not record.error:
+                self._later_token.observe((record.seconds - record.first_token_seconds) / later_tokens)
 
-    async def respond(self, request: Request) -> Response:
-        loop = asyncio.get_running_loop()
-        self._usage = await loop.run_in_executor(self._asker, self._engine.recent_usage, _ENGINE_SECONDS)
-        return Response(generate_latest(self._registry), media_type=_MEDIA_TYPE)
+    async def scrape(self) -> bytes:
+        self._usage = await offload.monitoring.run(self._engine.recent_usage, _ENGINE_SECONDS)
+        return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._counters()

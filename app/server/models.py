@@ -11,7 +11,7 @@ ALIASES = ("rwkv", "rwkv7")
 _AI00_NO_STATE = "00000000-0000-0000-0000-000000000000"
 
 
-class Models:
+class ModelNames:
     """The served model under each of its `names`, and the tuned states, which can be named as models too."""
 
     def __init__(self, names: Sequence[str], engine: Engine) -> None:
@@ -27,17 +27,17 @@ class Models:
 
     @property
     def _states(self) -> list[str]:
-        """Those that can be named as models. The one named "" came merged into the checkpoint."""
+        """The tuned states that can be named as models. The one named "" came merged into the checkpoint."""
         return [state for state in self._engine.states if state and state not in self._names]
 
     def describe(self, name: str) -> dict[str, object]:
-        """OpenAI's `model` object."""
+        """Return OpenAI's `model` object."""
         self._check(name)
         fields = {"id": name, "object": "model", "created": self._created, "owned_by": "rwkv7"}
         return fields if name in self._names else fields | {"parent": self.name}
 
     def state_for(self, model: str | None, state: str | None, stand_ins: tuple[str, ...] = ()) -> str | None:
-        """The tuned state that a request's `model` and `state` ask for, if any.
+        """Return the tuned state that a request's `model` and `state` ask for, if any.
 
         An unknown model that begins with one of `stand_ins` is taken for the served one.
         """

@@ -6,7 +6,8 @@ from http.client import HTTPConnection
 
 if __name__ == "__main__":
     port = os.environ.get("RWKV7_PORT", "")
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(given := os.environ.get("RWKV7_HOST") or "0.0.0.0", given)
+    host = os.environ.get("RWKV7_HOST") or "0.0.0.0"
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     connection = HTTPConnection(host, int(port) if port.isdigit() else 8000, timeout=4)
     try:
         connection.request("GET", "/health")

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from json.encoder import encode_basestring_ascii as quote
 
-from rwkv7.server.exchange import Exchange
+from rwkv7.server.request_record import RequestRecord
 
 _INTERVAL_SECONDS = 0.2
 _MOST_WAITING = 50_000
@@ -19,7 +19,7 @@ _STANDARD_ERROR = 2
 
 
 class RequestLog:
-    """A thread writes the lines in batches, so a request pays for no system call, and never waits for a full pipe.
+    """Writes lines in batches on a thread, so a request pays for no system call, and never waits for a full pipe.
 
     It does without `logging`, whose lock it would hold while it waits. If nobody reads, the oldest lines are lost.
     """
@@ -33,20 +33,20 @@ class RequestLog:
         self._writer = threading.Thread(target=self._write, name="rwkv7-log", daemon=True)
         self._writer.start()
 
-    def add(self, exchange: Exchange) -> None:
-        scope = exchange.scope
+    def add(self, record: RequestRecord) -> None:
+        scope = record.scope
         line = (
-            f"time={self._now()} id={exchange.id.decode()} owner={exchange.owner or '-'} method={scope['method']} "
-            f"path={quote(scope['path'][:200])} status={exchange.status} ms={exchange.seconds * 1000:.1f}"
+            f"time={self._now()} id={record.id.decode()} owner={record.owner or '-'} method={scope['method']} "
+            f"path={quote(scope['path'][:200])} status={record.status} ms={record.seconds * 1000:.1f}"
         )
-        if exchange.replies:
+        if record.replies:
             line += (
-                f" prompt_tokens={exchange.prompt_tokens} cached_tokens={exchange.cached_tokens}"
-                f" completion_tokens={exchange.completion_tokens}"
+                f" prompt_tokens={record.prompt_tokens} cached_tokens={record.cached_tokens}"
+                f" completion_tokens={record.completion_tokens}"
             )
-        if exchange.first_token_seconds is not None:
-            line += f" first_token_ms={exchange.first_token_seconds * 1000:.1f}"
-        self._lines.append(f"{line} error={exchange.error}\n" if exchange.error else f"{line}\n")
+        if record.first_token_seconds is not None:
+            line += f" first_token_ms={record.first_token_seconds * 1000:.1f}"
+        self._lines.append(f"{line} error={record.error}\n" if record.error else f"{line}\n")
 
     def add_text(self, text: str) -> None:
         self._lines.append(text)
@@ -58,7 +58,8 @@ class RequestLog:
         self._writer.join(_CLOSING_SECONDS)
 
     def _now(self) -> str:
-        if (second := int(time.time())) != self._second:
+        second = int(time.time())
+        if second != self._second:
             self._second, self._stamp = second, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(second))
         return self._stamp
 
@@ -86,7 +87,7 @@ class _Notices(io.StringIO):
 
 @contextlib.contextmanager
 def on_standard_error() -> Iterator[RequestLog]:
-    """Meanwhile all other messages take the same way. Its lines may fill a pipe, and the next warning would hang."""
+    """Log requests to standard error, and send all other messages the same way, or a full pipe would hang them."""
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(contextlib.closing(RequestLog(_STANDARD_ERROR)))
         notices = stack.enter_context(contextlib.redirect_stderr(_Notices(log)))  # for other packages' messages

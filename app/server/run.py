@@ -16,13 +16,13 @@ from typing import cast
 import uvicorn
 
 from rwkv7.errors import EngineError
+from rwkv7.options.server import ServerOptions
 from rwkv7.server.address import listen
 from rwkv7.server.app import create_app
-from rwkv7.server.connection import Connection, Unsent
+from rwkv7.server.limits.admission import Admission
+from rwkv7.server.limits.connections import BoundedConnection, ConnectionBudget
 from rwkv7.server.models import ALIASES
 from rwkv7.server.request_log import RequestLog, on_standard_error
-from rwkv7.server.response import Shared
-from rwkv7.server.settings import Settings
 from rwkv7.service.service import Service
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ _OBJECTS_PER_COLLECTION = 100_000
 _LAST_WORDS_SECONDS = 2  # after the grace time, for clients to read their errors
 
 
-def run(service: Service, served_name: str, listener: socket.socket, settings: Settings) -> None:
+def run(service: Service, served_name: str, listener: socket.socket, settings: ServerOptions) -> None:
     """Serve on a bound socket until a signal comes or the engine fails for good, and then close the service."""
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(on_standard_error()) if settings.request_log else None
@@ -42,7 +42,7 @@ def run(service: Service, served_name: str, listener: socket.socket, settings: S
         _raise_file_limit()
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         gc.freeze()  # or each full collection would walk every imported module while streams wait
-        _warn_if_open(listener.getsockname()[0], settings)
+        warn_if_open(listener.getsockname()[0], settings)
         for name in service.engine.states.keys() & {served_name, *ALIASES}:
             logger.warning("%r names the model too, so only the field `state` picks that state.", name)
         url = listen(listener, server.config.backlog)
@@ -53,24 +53,22 @@ def run(service: Service, served_name: str, listener: socket.socket, settings: S
 
 
 class Server(uvicorn.Server):
-    """Told to stop, it closes its port, and gives the requests that it has the grace time to finish."""
+    """uvicorn's server. Told to stop, it closes its port, and gives open requests the grace time to finish."""
 
     banner = ""
 
-    def __init__(self, service: Service, served_name: str, settings: Settings, log: RequestLog | None = None) -> None:
+    def __init__(
+        self, service: Service, served_name: str, settings: ServerOptions, log: RequestLog | None = None
+    ) -> None:
         self._engine = service.engine
-        shared = Shared.create(settings)
-        self._gate = shared.gate
         self._grace = settings.shutdown_grace
-        connection = functools.partial(
-            Connection,
-            client_timeout=settings.client_timeout,
-            max_headers=settings.limits.max_headers,
-            unsent=Unsent(settings.limits.max_pending_bytes),
-        )
+        app = create_app(service, served_name, settings, log)
+        self._admission: Admission = app.state.shared.admission
+        budget = settings.limits.max_pending_bytes
+        connection = functools.partial(BoundedConnection, settings, ConnectionBudget(budget), ConnectionBudget(budget))
         config = uvicorn.Config(
-            create_app(service, served_name, settings, shared, log),
-            http=cast(type[Connection], connection),
+            app,
+            http=cast(type[BoundedConnection], connection),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -84,14 +82,14 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self._gate.draining and sig == signal.SIGINT and self._grace:
+        if self._admission.draining and sig == signal.SIGINT and self._grace:
             self._grace = 0
         else:
-            self._gate.draining = True
+            self._admission.draining = True
             super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
-        """Whether to stop: on a signal, or because the engine cannot be restarted."""
+        """Say whether to stop: on a signal, or because the engine cannot be restarted."""
         return await super().on_tick(counter) or self._engine.failure is not None
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
@@ -104,7 +102,8 @@ class Server(uvicorn.Server):
         logger.info("%s", self.banner)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if count := len(self.server_state.tasks):
+        count = len(self.server_state.tasks)
+        if count:
             logger.info("Stopping. Open requests (%d) get %g s to finish; Ctrl-C ends them now.", count, self._grace)
         ending = asyncio.create_task(self._end_after_grace())
         await super().shutdown(sockets)
@@ -114,13 +113,14 @@ class Server(uvicorn.Server):
         started = time.monotonic()
         while time.monotonic() - started < self._grace:  # which a signal's handler may shorten
             await asyncio.sleep(0.05)
-        self._gate.close()
+        self._admission.close()
         await asyncio.sleep(_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
 
-def _warn_if_open(address: str, settings: Settings) -> None:
+def warn_if_open(address: str, settings: ServerOptions) -> None:
+    """Warn if strangers can reach a server that has no keys."""
     if settings.keys:
         return
     harm = "can use the model, and read and erase every session. Set --api-key."
@@ -131,7 +131,7 @@ def _warn_if_open(address: str, settings: Settings) -> None:
 
 
 def _raise_file_limit() -> None:
-    """Each stream is a socket, and the usual soft limit is 1,024."""
+    """Allow as many open files as the system does. Each stream is a socket, and the usual soft limit is 1,024."""
     with contextlib.suppress(ImportError, ValueError, OSError):  # Windows has no such limit, and macOS may refuse
         import resource
 

@@ -21,6 +21,8 @@ _TITLE_TOKENS = 1024  # enough for any title
 class HistoryDiffers(RequestError):
     """A request repeats the start of a session's transcript, and then departs from it."""
 
+    code = "history_differs"
+
     def __init__(self, same_turns: int) -> None:
         super().__init__(
             f"these messages repeat the session's history, but differ from it in turn {same_turns + 1}: send "

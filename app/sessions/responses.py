@@ -29,6 +29,8 @@ _ID = re.compile(r"resp_([0-9a-f]{24})[0-9a-f]{8}([0-9a-f]{1,8})")
 
 
 class UnknownResponse(RequestError):
+    code = "response_not_found"
+
     def __init__(self, response_id: str, param: str = "id") -> None:
         super().__init__(f"there is no stored response {response_id!r:.100}", param)
 

@@ -1,13 +1,13 @@
 """The chat page: static files that talk to the server through its public API alone."""
 
+import functools
 import hashlib
 from importlib.resources import files
 from pathlib import PurePath
 
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import Response
+from fastapi import APIRouter, HTTPException, Request, Response
+
+router = APIRouter(include_in_schema=False)
 
 # Not from `mimetypes`: on Windows it reads the registry, where .js is often text/plain, which browsers refuse.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -33,31 +33,27 @@ _HEADERS = {
 }
 
 
-class _Asset:
-    def __init__(self, content: bytes, media_type: str) -> None:
-        self._content = content
-        self._media_type = media_type
-        self._headers = _HEADERS | {"ETag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
-
-    async def get(self, request: Request) -> Response:
-        if self._headers["ETag"] in request.headers.get("if-none-match", ""):
-            return Response(status_code=304, headers=self._headers)
-        return Response(self._content, media_type=self._media_type, headers=self._headers)
+@router.get("/")
+async def get_page(request: Request) -> Response:
+    return _send(request, "index.html")
 
 
-def add_routes(app: Starlette) -> None:
-    """Serve the page at `/` and its files under `/web/`. They hold no user's data, so they need no API key."""
-    assets = {
-        file.name: _Asset(file.read_bytes(), media_type)
-        for file in files(__name__).iterdir()
-        if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
-    }
-    page = assets.pop("index.html")
+@router.get("/web/{name:path}")
+async def get_file(request: Request, name: str) -> Response:
+    if name == "index.html" or name not in _contents():
+        raise HTTPException(404)
+    return _send(request, name)
 
-    async def get_asset(request: Request) -> Response:
-        if (asset := assets.get(request.path_params["name"])) is None:
-            raise HTTPException(404)
-        return await asset.get(request)
 
-    app.add_route("/", page.get, methods=["GET"], include_in_schema=False)
-    app.add_route("/web/{name}", get_asset, methods=["GET"], include_in_schema=False)
+def _send(request: Request, name: str) -> Response:
+    content = _contents()[name]
+    headers = _HEADERS | {"ETag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
+    if headers["ETag"] in request.headers.get("if-none-match", ""):
+        return Response(status_code=304, headers=headers)
+    return Response(content, media_type=_MEDIA_TYPES[PurePath(name).suffix], headers=headers)
+
+
+@functools.cache
+def _contents() -> dict[str, bytes]:
+    served = (file for file in files(__name__).iterdir() if PurePath(file.name).suffix in _MEDIA_TYPES)
+    return {file.name: file.read_bytes() for file in served}

@@ -9,11 +9,8 @@ import torch
 from official import official_model
 from safetensors.torch import load_file
 from scripted_engine import ScriptedEngine
-from server import serve, serve_in_thread
+from server import serve, serve_scripted
 from tokenizers import Tokenizer
-
-from rwkv7.chat.template import TEMPLATES
-from rwkv7.service.service import Service
 
 # The clients read these when they are imported. They are to talk to the test's server and to nothing else.
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -60,10 +57,7 @@ def http(server):
 @pytest.fixture(scope="session")
 def scripted_server():
     engine = ScriptedEngine()
-    with (
-        serve_in_thread(Service(engine, TEMPLATES["g1"])) as url,
-        httpx.Client(base_url=url, timeout=60, trust_env=False) as http,
-    ):
+    with serve_scripted(engine) as http:
         yield engine, http
 
 

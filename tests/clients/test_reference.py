@@ -2,16 +2,18 @@
 
 import html
 import json
+import os
 import re
-import shlex
+import shutil
+import subprocess
 
 import pytest
 from fastapi.openapi.models import OpenAPI
 from scripted_engine import ScriptedEngine
+from server import serve_scripted
 
-from rwkv7.chat.template import TEMPLATES
-from rwkv7.server.app import create_app
-from rwkv7.service.service import Service
+from rwkv7.sampling_params import SAMPLING_FIELDS
+from rwkv7.server.keys import Keys
 
 HI = [{"role": "user", "content": "Hi"}]
 SMALLEST = {
@@ -31,25 +33,80 @@ def document(http):
     return http.get("/openapi.json").json()
 
 
-def test_the_document_is_valid_and_has_every_route(document):
+def operations(document):
+    return {each["operationId"]: each for by_method in document["paths"].values() for each in by_method.values()}
+
+
+def commands(page):
+    """Yield each operation's id with each of its curl commands."""
+    for name, section in re.findall(r'<h2 id="(\w+)">(.*?)(?=<h2|</html>)', page, re.DOTALL):
+        for command in re.findall(r"<pre><code>(curl .*?)</code>", section, re.DOTALL):
+            yield name, html.unescape(command)
+
+
+def run(command, folder):
+    """Run a command as a user's shell would, and return the body of its answer."""
+    if not shutil.which("curl") or "--json" not in subprocess.getoutput("curl --help all"):
+        pytest.skip("needs curl 7.82 or later")
+    variables = {"PATH": os.environ["PATH"], "RWKV7_API_KEY": "secret"}
+    command += " --silent --fail-with-body"
+    done = subprocess.run(command, shell=True, cwd=folder, env=variables, capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and '"error":{' not in done.stdout, (command, done.stdout)
+    return done.stdout
+
+
+def assert_is_like(sample, real):
+    """A sample is abridged, but each of its fields is in the real answer, with that type."""
+    assert type(sample) is type(real), (sample, real)
+    if isinstance(sample, list):
+        assert_is_like(sample[0], real[0])
+    elif isinstance(sample, dict):
+        for name, value in sample.items():
+            assert_is_like(value, real[name])
+            assert name not in ("object", "type") or value == real[name]
+
+
+def test_the_document_is_valid_and_describes_every_field(document):
     OpenAPI.model_validate(document)
-    routes = create_app(Service(ScriptedEngine(), TEMPLATES["g1"]), "m").routes
-    served = {(m, route.path_format) for route in routes if route.include_in_schema for m in route.methods - {"HEAD"}}
-    assert {(method.upper(), path) for path, item in document["paths"].items() for method in item} == served
-    assert set(re.findall(r'"#/components/schemas/(\w+)"', json.dumps(document))) == set(
-        document["components"]["schemas"]
-    )
+    schemas = document["components"]["schemas"]
+    assert set(re.findall(r'"#/components/schemas/(\w+)"', json.dumps(document))) == set(schemas)
+    assert all(each["summary"] and "security" not in each for each in operations(document).values())
+    assert SAMPLING_FIELDS.keys() <= schemas["ChatBody"]["properties"].keys()
+    for name in (name for name in schemas if name.endswith("Body")):
+        assert all(
+            field["description"] and field.keys() & {"type", "anyOf"} for field in schemas[name]["properties"].values()
+        )
 
 
-def test_the_page_loads_nothing_and_each_of_its_commands_works(http, server):
-    page = http.get("/docs").text
+def test_the_page_loads_nothing_and_its_commands_give_answers_like_its_samples(http, server, document, tmp_path):
+    page, answers = http.get("/docs").text, {}
     assert not re.search(r"<script|<link|src=|url\(|@import", page)
-    commands = [shlex.split(html.unescape(found)) for found in re.findall(r"<pre><code>(.*?)</code>", page, re.DOTALL)]
-    assert len(commands) > 10
-    for _, url, *_, body in commands:
-        assert url.startswith(f"{server.url}/")
-        response = http.post(url, content=body)
-        assert response.status_code == 200 and '"error":{' not in response.text, (url, response.text)
+    for name, command in commands(page):
+        assert f" {server.url}/" in command or f" '{server.url}/" in command
+        if "resp_ID" in command:
+            command = command.replace("resp_ID", http.post("/v1/responses", json={"input": "Hi"}).json()["id"])
+        answers.setdefault(name, run(command, tmp_path))
+    for name, operation in operations(document).items():
+        sample = operation["responses"]["200"]["content"].get("application/json")
+        assert name in answers
+        if sample:
+            assert_is_like(sample["example"], json.loads(answers[name]))
+
+
+def test_with_keys_the_commands_send_one_where_it_is_needed(tmp_path):
+    with serve_scripted(ScriptedEngine("Hello"), keys=Keys([("ada", "secret")])) as http:
+        found = [command for _, command in commands(http.get("/docs").text)]
+        assert "Hello" in run(found[0], tmp_path)
+    assert [command.rpartition("/")[2] for command in found if "Authorization" not in command] == ["health", "metrics"]
+
+
+@pytest.mark.parametrize(("prefix", "shown"), [("/llm/", "/llm"), ("/a/b", "/a/b"), ("/'><script>$(x)", "")])
+def test_behind_a_proxy_the_addresses_are_those_that_the_client_uses(http, prefix, shown):
+    headers = {"x-forwarded-prefix": prefix, "x-forwarded-host": "ai.example", "x-forwarded-proto": "https"}
+    page, url = http.get("/docs", headers=headers).text, f"https://ai.example{shown}"
+    assert http.get("/openapi.json", headers=headers).json()["servers"] == [{"url": url}]
+    assert next(commands(page))[1].startswith(f"curl {url}/v1/chat/completions ")
+    assert not re.search(r"href=.(/|http)", page)
 
 
 @pytest.mark.parametrize("path", SMALLEST)

@@ -2,19 +2,15 @@
 
 import re
 
-import httpx
 import pytest
 from scripted_engine import ScriptedEngine
-from server import serve_in_thread
+from server import serve_scripted
 from typer.testing import CliRunner
 
-from rwkv7.chat.template import TEMPLATES
 from rwkv7.cli import app
+from rwkv7.options.server import ServerOptions
 from rwkv7.server import run
 from rwkv7.server.keys import Keys, own_owner, read_owners
-from rwkv7.server.reference.operations import OPERATIONS
-from rwkv7.server.settings import Settings
-from rwkv7.service.service import Service
 
 CHAT = "/v1/chat/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -31,10 +27,7 @@ ADA, BOB = bearer("old-secret"), bearer("bob-secret")
 
 
 def running(engine, **settings):
-    with (
-        serve_in_thread(Service(engine, TEMPLATES["g1"]), **settings) as url,
-        httpx.Client(base_url=url, timeout=20, trust_env=False) as http,
-    ):
+    with serve_scripted(engine, **settings) as http:
         yield http
 
 
@@ -59,7 +52,8 @@ def named():
 
 
 def test_only_routes_without_anyones_data_are_open(http):
-    routes = [operation.route for operation in OPERATIONS]
+    paths = http.get("/openapi.json").json()["paths"]
+    routes = [f"{method} {path}" for path, operations in paths.items() for method in operations]
     routes += ["GET /", "GET /web/main.js", "GET /docs", "GET /openapi.json", "GET /nowhere", "GET /health/"]
     opened = set()
     for route in routes:
@@ -93,6 +87,7 @@ def test_a_key_comes_in_either_header(http, headers, status):
         assert (response.json()["error"]["code"], response.headers["www-authenticate"]) == ("invalid_api_key", "Bearer")
 
 
+@pytest.mark.slow
 @pytest.mark.clients
 def test_anthropics_client_sends_its_key_and_reads_the_refusal(http):
     anthropic = pytest.importorskip("anthropic", reason="needs the `clients` extra")
@@ -191,7 +186,7 @@ def test_a_listed_name_is_answered(keyless, named, host):
     ],
 )
 def test_an_exposed_server_without_keys_warns(caplog, address, settings, warns):
-    run._warn_if_open(address, Settings(**settings))
+    run.warn_if_open(address, ServerOptions(**settings))
     assert ("--api-key" in caplog.text) == warns
 
 

@@ -31,6 +31,7 @@ def configured(target, data):
     return stage
 
 
+@pytest.mark.slow
 def test_it_serves_and_stops_as_an_unknown_user_with_a_read_only_root(tmp_path):
     if not can_sandbox():
         pytest.skip("needs bubblewrap, and the right to make namespaces")
@@ -38,6 +39,7 @@ def test_it_serves_and_stops_as_an_unknown_user_with_a_read_only_root(tmp_path):
     assert list(tmp_path.glob("sessions/states/*/*/*.safetensors"))
 
 
+@pytest.mark.slow
 def test_the_gpu_image_does_not_start_without_a_gpu(tmp_path):
     stage = configured("gpu", tmp_path)
     assert "/usr/local/nvidia/lib64" in stage.variables["LD_LIBRARY_PATH"].split(":")

@@ -27,7 +27,8 @@ def url(engine):
     [
         ("messages", HI, "event: message_start", "event: ping", "event: ping"),
         ("responses", {"input": "Hi"}, "event: response.created", "event: response.in_progress", '"delta":""'),
-        ("chat/completions", HI, ": keep-alive", ": keep-alive", ": keep-alive"),
+        ("chat/completions", HI, '"delta":{"content":""}', '"delta":{"content":""}', '"delta":{"content":""}'),
+        ("chat/completions", HI | {"ignore_eos": True}, ": keep-alive", ": keep-alive", ": keep-alive"),
     ],
 )
 def test_events_come_before_the_first_token_and_between_tokens(url, engine, path, body, opening, waiting, paused):
@@ -36,7 +37,7 @@ def test_events_come_before_the_first_token_and_between_tokens(url, engine, path
 
     with httpx.stream("POST", f"{url}/v1/{path}", json=body | {"stream": True}, timeout=20, trust_env=False) as stream:
         request_id, lines = engine.held.get(timeout=20), stream.iter_lines()
-        assert next(lines) == opening
+        assert opening in next(lines)
         for _ in range(3):
             skip_to(waiting)
         engine.send(request_id, 1, "Hello")

@@ -14,11 +14,12 @@ import psutil
 import pytest
 from random_model import write_random_model
 from scripted_engine import ScriptedEngine
-from server import open_request, read_metrics, serve, serve_in_thread
+from server import open_request, read_metrics, serve, serve_in_thread, serve_scripted
 
 from rwkv7.chat.template import TEMPLATES
+from rwkv7.options.server import Limits
+from rwkv7.server.limits import connections
 from rwkv7.server.request_log import RequestLog
-from rwkv7.server.settings import Limits
 from rwkv7.service.service import Service
 from rwkv7.sessions.errors import StoreError, TooManySessions
 
@@ -39,10 +40,7 @@ def settings():
 
 @pytest.fixture
 def http(engine, settings):
-    with (
-        serve_in_thread(Service(engine, TEMPLATES["g1"]), **settings) as url,
-        httpx.Client(base_url=url, timeout=20, trust_env=False) as http,
-    ):
+    with serve_scripted(engine, **settings) as http:
         yield http
 
 
@@ -126,7 +124,7 @@ def test_what_the_store_raises_is_answered_and_counted(http, monkeypatch, error,
     def fail(*arguments, **named):
         raise error
 
-    monkeypatch.setattr(Service, "complete", fail)
+    monkeypatch.setattr(Service, "prepare", fail)
     response = http.post(TEXT, json={"prompt": "a", "session_id": "s"}, headers={"connection": "close"})
     assert code(response) == expected and response.headers.get("retry-after") == retry
     assert response.headers["x-request-id"]
@@ -239,10 +237,7 @@ def test_a_stopping_server_ends_streams_after_the_grace_time_and_waits_for_no_st
 def test_a_log_that_nobody_reads_delays_nobody(engine):
     reading, writing = os.pipe()
     log, count = RequestLog(writing), 300  # whose lines are more than a pipe holds
-    with (
-        serve_in_thread(Service(engine, TEMPLATES["g1"]), log=log) as url,
-        httpx.Client(base_url=url, timeout=20, trust_env=False) as http,
-    ):
+    with serve_scripted(engine, log=log) as http:
         ids = [http.get("/" + "é" * 200).headers["x-request-id"] for _ in range(count)]
     with open(reading) as lines:
         assert [re.search(r" id=(\S+)", lines.readline())[1] for _ in range(count)] == ids
@@ -263,6 +258,30 @@ def test_the_limit_on_headers_can_be_raised_and_counts_no_body(http):
     assert http.post(TEXT, json=body, headers={"cookie": "a" * 2**21}).status_code == 200
 
 
+@pytest.mark.parametrize("settings", [{"limits": Limits(max_pending_bytes=300_000)}])
+@pytest.mark.parametrize("header", [b"Cookie: " + b"a" * 120_000 + b"\r\n", b"a:b\r\n" * 900], ids=["long", "many"])
+@pytest.mark.parametrize("body", [b"", b"\r\n{"], ids=["unfinished", "whole"])
+def test_large_headers_are_bounded_in_all(http, header, body):
+    with contextlib.ExitStack() as stack:
+        opened = []
+        for _ in range(3):
+            opened.append(stack.enter_context(connect(http)))
+            opened[-1].sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: 2\r\n" + header + body)
+            assert http.get("/health").status_code == 200
+        assert read_to_the_end(opened[0]) == b""
+        opened[2].sendall(b"}" if body else b"\r\n{}")
+        assert b" 400 " in opened[2].recv(100)
+
+
+def test_connections_past_the_limit_are_closed(http, monkeypatch):
+    monkeypatch.setattr(connections, "SPARE_CONNECTIONS", 1)
+    http.get("/health")
+    with contextlib.ExitStack() as stack:
+        *_, last = (stack.enter_context(connect(http)) for _ in range(LIMITS.max_pending + 1))
+        assert read_to_the_end(last) == b"" and http.get("/health").status_code == 200
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 def test_scoring_a_prompt_takes_memory_that_does_not_grow_with_it(tmp_path):
     """With the World vocabulary, the logits of the longer prompt would take 1 GiB."""

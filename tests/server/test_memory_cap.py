@@ -11,7 +11,7 @@ import pytest
 from random_model import write_random_model
 from server import engine_of, is_running, load, open_request, serve, wait_until
 
-from rwkv7.server.settings import Limits
+from rwkv7.options.server import Limits
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")]
 

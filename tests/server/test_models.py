@@ -1,12 +1,8 @@
 """The names that a request may give as its model or its state."""
 
-import httpx
 import pytest
 from scripted_engine import ScriptedEngine
-from server import serve_in_thread
-
-from rwkv7.chat.template import TEMPLATES
-from rwkv7.service.service import Service
+from server import serve_scripted
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 HI = [{"role": "user", "content": "Hi"}]
@@ -22,10 +18,7 @@ def engine():
 
 @pytest.fixture(scope="module")
 def http(engine):
-    with (
-        serve_in_thread(Service(engine, TEMPLATES["g1"]), "first", more_names=("second",)) as url,
-        httpx.Client(base_url=url, timeout=20, trust_env=False) as http,
-    ):
+    with serve_scripted(engine, "first", more_names=("second",)) as http:
         yield http
 
 

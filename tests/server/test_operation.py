@@ -143,6 +143,7 @@ def test_a_state_that_is_not_finite_is_never_exported_and_rewinding_cures_it(htt
     assert http.post(TEXT, json=SAFE | {"session_id": "read", "session_turn": 1}).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_frozen_engine_fails_health_and_all_that_waits_until_it_thaws(server, http):
     http.post(TEXT, json=SAFE | {"session_id": "kept"}).raise_for_status()
     (engine := engine_of(server)).suspend()
@@ -208,6 +209,7 @@ def test_a_dead_engine_is_restarted_and_one_that_cannot_load_ends_the_server(fol
     assert "cannot be restarted" in server.log_text and "status=" not in server.log_text
 
 
+@pytest.mark.slow
 def test_a_parent_that_stops_reading_the_log_is_still_served_and_can_stop_the_server(folder, tmp_path):
     command = [*RWKV7, "serve", "--model", folder / "m.pth", "--device", "cpu", "--port", "0", "--data-dir", tmp_path]
     with subprocess.Popen([*command, "--shutdown-grace=0"], stderr=subprocess.PIPE, env=environment()) as process:

@@ -12,12 +12,10 @@ from random_model import write_random_model
 from server import read_metrics, serve_in_thread, wait_until
 
 from rwkv7.options.sessions import SessionOptions
-from rwkv7.server.reference.fields import DESCRIPTIONS
-from rwkv7.server.reference.operations import OPERATIONS
 from rwkv7.service.service import Service
 from rwkv7.states import file as state_file
 
-ROUNDS = 600
+ROUNDS = [150, pytest.param(600, marks=pytest.mark.slow)]
 CHAT = "/v1/chat/completions"
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 CALLED = [
@@ -39,7 +37,6 @@ ITEMS = [
     {"type": "function_call_output", "call_id": "c", "output": "1"},
 ]
 BODIES = [
-    *((op.route.split()[1].replace("{id}", "ada"), body) for op in OPERATIONS for _, body in op.examples),
     (CHAT, {"messages": CALLED, "tools": [TOOL], "tool_choice": TOOL, "stop": ["a"], "logit_bias": {"1": 1}}),
     ("/v1/messages", {"messages": USED, "system": "Hi", "thinking": {"type": "enabled", "budget_tokens": 1}}),
     ("/v1/responses", {"input": ITEMS, "text": {"format": {"type": "json_object"}}, "stream": True}),
@@ -63,6 +60,13 @@ ODD += [
     {"": {}},
     {"$ref": "#"},
 ]
+
+
+def examples(document):
+    for path, operations in document["paths"].items():
+        if "post" in operations:
+            for example in operations["post"]["requestBody"]["content"]["application/json"]["examples"].values():
+                yield path.replace("{id}", "ada"), example["value"]
 
 
 def places(value):
@@ -117,12 +121,15 @@ def http(tmp_path_factory):
     service.close()
 
 
-@pytest.mark.parametrize("seed", [0])
-def test_any_body_is_served_or_refused(http, seed):
-    rng, statuses = random.Random(seed), Counter()
-    names = sorted(DESCRIPTIONS.keys() - {"max_tokens", "max_completion_tokens", "max_output_tokens"})
-    for _ in range(ROUNDS):
-        path, body = rng.choice(BODIES)
+@pytest.mark.parametrize("rounds", ROUNDS)
+def test_any_body_is_served_or_refused(http, rounds):
+    rng, statuses = random.Random(rounds), Counter()
+    document = http.get("/openapi.json").json()
+    fields = {name for schema in document["components"]["schemas"].values() for name in schema["properties"]}
+    names = sorted(fields - {"max_tokens", "max_completion_tokens", "max_output_tokens"})
+    bodies = [*examples(document), *BODIES]
+    for _ in range(rounds):
+        path, body = rng.choice(bodies)
         data = json.dumps(mutated(rng, body, names)).encode()
         data = damaged(rng, data) if rng.random() < 0.1 else data
         data = data[:-1] + b', "max_tokens": 3' + data[-1:]  # the last of a name counts
@@ -130,22 +137,23 @@ def test_any_body_is_served_or_refused(http, seed):
         assert response.status_code in (200, 400, 404, 409), (path, data, response.text)
         parsed(response)
         statuses[response.status_code] += 1
-    assert min(statuses[200], statuses[400]) > ROUNDS / 10
+    assert min(statuses[200], statuses[400]) > rounds / 10
 
 
-@pytest.mark.parametrize("seed", [0])
+@pytest.mark.parametrize("rounds", ROUNDS)
 @pytest.mark.parametrize(
     ("path", "turn"), [(CHAT, {"messages": CALLED, "tools": [TOOL]}), ("/v1/completions", {"prompt": "Hi"})]
 )
-def test_an_import_makes_a_session_that_works_or_none(http, path, turn, seed):
-    rng, statuses, source = random.Random(seed), Counter(), f"source{len(path)}-{seed}"
+def test_an_import_makes_a_session_that_works_or_none(http, path, turn, rounds):
+    rng, statuses, source = random.Random(rounds), Counter(), f"source{len(path)}-{rounds}"
     turn = turn | {"max_tokens": 3, "temperature": 0}
-    for _ in range(2):
-        http.post(path, json=turn | {"session_id": source}).raise_for_status()
+    later = turn | ({"messages": [{"role": "user", "content": "And?"}]} if path == CHAT else {})
+    for body in (turn, later):
+        http.post(path, json=body | {"session_id": source}).raise_for_status()
     exported = http.get(f"/v1/sessions/{source}/export").content
     (state, log), head = state_file.parse(exported), 8 + int.from_bytes(exported[:8], "little")
 
-    for _ in range(ROUNDS // 4):
+    for _ in range(rounds // 4):
         if (chance := rng.random()) < 0.15:
             data = damaged(rng, exported, rng.choice((head, None)))
         elif chance < 0.3:
@@ -161,7 +169,7 @@ def test_an_import_makes_a_session_that_works_or_none(http, path, turn, seed):
             continue
         for read in ("", "/copy", "/copy/export"):
             assert http.get(f"/v1/sessions{read}").status_code == 200, context
-        sequel = http.post(path, json=turn | {"session_id": "copy"})
+        sequel = http.post(path, json=later | {"session_id": "copy"})
         assert sequel.status_code in (200, 400, 404), context  # its kind or its starting state may have changed
         assert http.delete("/v1/sessions/copy").status_code == 200
-    assert min(statuses[200], statuses[400]) > ROUNDS / 40
+    assert min(statuses[200], statuses[400]) > rounds / 40

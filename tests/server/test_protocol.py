@@ -4,15 +4,12 @@ import json
 import re
 import threading
 
-import httpx
 import openai
 import pytest
 from scripted_engine import ScriptedEngine
-from server import open_request, serve_in_thread
+from server import open_request, serve_scripted
 
-from rwkv7.chat.template import TEMPLATES
 from rwkv7.errors import EngineError
-from rwkv7.service.service import Service
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "Hi"}]
@@ -22,11 +19,12 @@ VALID = {CHAT: {"messages": HI}, TEXT: {"prompt": "Hi"}, RESPONSES: {"input": "H
 @pytest.fixture(scope="module")
 def running():
     engine = ScriptedEngine()
-    with (
-        serve_in_thread(Service(engine, TEMPLATES["g1"])) as url,
-        httpx.Client(base_url=url, timeout=20, trust_env=False) as http,
-    ):
-        yield engine, http, openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=20)
+    with serve_scripted(engine) as http:
+        yield (
+            engine,
+            http,
+            openai.OpenAI(base_url=str(http.base_url.join("/v1")), api_key="unused", max_retries=0, timeout=20),
+        )
 
 
 @pytest.fixture
@@ -237,6 +235,8 @@ def test_unknown_model_route_and_method(http, client):
     response = http.get(CHAT)
     error_of(response, 405)
     assert response.headers["allow"] == "POST"
+    assert {"GET", "PUT", "DELETE"} <= set(http.post("/v1/sessions/s").headers["allow"].split(", "))
+    assert (http.head("/health").status_code, http.head("/").status_code) == (200, 200)
 
 
 def test_a_dead_engine_gives_503(http, engine):

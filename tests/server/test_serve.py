@@ -26,7 +26,9 @@ def model(tmp_path_factory):
 def server(model):
     env = {"RWKV7_SERVED_NAME": "m", "RWKV7_DTYPE": "float32", "RWKV7_MAX_BATCH": "2"}
     env |= {"RWKV7_SHUTDOWN_GRACE": "0"}
-    with serve(model, "--device", "cpu", env=env) as server:
+    state = model.with_name("state.pth")
+    torch.save({f"blocks.{n}.att.time_state": torch.randn(2, 64, 64) for n in range(2)}, state)
+    with serve(model, "--device", "cpu", "--state", f"poet={state}", "--state", f"m={state}", env=env) as server:
         yield server
     assert "Traceback" not in server.log_text and "leaked" not in server.log_text
 
@@ -41,21 +43,17 @@ def post(server, body):
 
 
 def test_models_and_health(server, client):
-    assert [model.id for model in client.models.list()] == ["m"]
+    assert [model.id for model in client.models.list()] == ["m", "poet"]
     assert httpx.get(f"{server.url}/health", trust_env=False).json() == {"status": "ok"}
 
 
-def test_tuned_states_are_served_and_one_may_have_the_name_of_the_model(model, tmp_path):
-    torch.save({f"blocks.{n}.att.time_state": torch.randn(2, 64, 64) for n in range(2)}, file := tmp_path / "state.pth")
-    states = ["--state", f"poet={file}", "--state", f"random={file}"]
-    with serve(model, "--device", "cpu", *states) as server:
-        assert [model.id for model in server.client().models.list()] == ["random", "poet"]
-        plain, as_model, as_state = (
-            post(server, {"prompt": "Hi", "temperature": 0} | fields).json()["choices"][0]["text"]
-            for fields in ({"model": "random"}, {"model": "poet"}, {"state": "random"})
-        )
+def test_tuned_states_are_served_and_one_may_have_the_name_of_the_model(server):
+    plain, as_model, as_state = (
+        post(server, {"prompt": "Hi", "temperature": 0} | fields).json()["choices"][0]["text"]
+        for fields in ({"model": "m"}, {"model": "poet"}, {"state": "m"})
+    )
     assert plain != as_model == as_state
-    assert "'random' names the model too" in server.log_text
+    assert "'m' names the model too" in server.log_text
 
 
 def test_concurrent_chats_equal_the_python_api(model, client):

@@ -4,15 +4,12 @@ import contextlib
 import json
 import socket
 
-import httpx
 import pytest
 from scripted_engine import ScriptedEngine
-from server import open_request, serve_in_thread, wait_until
+from server import open_request, serve_scripted, wait_until
 
-from rwkv7.chat.template import TEMPLATES
+from rwkv7.options.server import Limits
 from rwkv7.server.keys import Keys
-from rwkv7.server.settings import Limits
-from rwkv7.service.service import Service
 
 TEXT = "/v1/completions"
 KEYS = Keys([("ada", "ada"), ("bob", "bob")])
@@ -31,10 +28,7 @@ def settings():
 
 @pytest.fixture
 def http(engine, settings):
-    with (
-        serve_in_thread(Service(engine, TEMPLATES["g1"]), **settings) as url,
-        httpx.Client(base_url=url, headers={"x-api-key": "ada"}, timeout=20, trust_env=False) as http,
-    ):
+    with serve_scripted(engine, headers={"x-api-key": "ada"}, **settings) as http:
         yield http
 
 

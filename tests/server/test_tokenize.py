@@ -1,13 +1,10 @@
 """`/tokenize` shows what the model reads for a chat request."""
 
-import httpx
 import pytest
 from scripted_engine import ScriptedEngine
-from server import serve_in_thread
+from server import serve_scripted
 
-from rwkv7.chat.template import TEMPLATES
-from rwkv7.server.settings import Limits
-from rwkv7.service.service import Service
+from rwkv7.options.server import Limits
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "get_time", "parameters": {"type": "object"}}}]
@@ -22,10 +19,7 @@ def engine():
 
 @pytest.fixture(scope="module")
 def http(engine):
-    with (
-        serve_in_thread(Service(engine, TEMPLATES["g1"]), limits=Limits(max_prompt_tokens=500)) as url,
-        httpx.Client(base_url=url, timeout=20, trust_env=False) as http,
-    ):
+    with serve_scripted(engine, limits=Limits(max_prompt_tokens=500)) as http:
         yield http
 
 

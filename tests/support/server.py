@@ -73,11 +73,11 @@ def serve(model, *options, env=None, timeout=300, memory_cap=None):
 @contextlib.contextmanager
 def serve_in_thread(service, name="m", log=None, **settings):
     """The server in this process, so that a test can reach into the service. Gives its URL."""
+    from rwkv7.options.server import ServerOptions
     from rwkv7.server import run
     from rwkv7.server.address import bind, listen
-    from rwkv7.server.settings import Settings
 
-    server = run.Server(service, name, Settings(**{"shutdown_grace": 1} | settings), log)
+    server = run.Server(service, name, ServerOptions(**{"shutdown_grace": 1} | settings), log)
     listener = bind("127.0.0.1", 0)
     url = listen(listener, 128)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -87,6 +87,22 @@ def serve_in_thread(service, name="m", log=None, **settings):
     finally:
         server.should_exit = True
         thread.join(20)
+
+
+@contextlib.contextmanager
+def serve_scripted(engine, name="m", template="g1", headers=None, **settings):
+    """Serve a scripted engine in this process. Gives a client."""
+    import httpx
+
+    from rwkv7.chat.template import TEMPLATES
+    from rwkv7.service.service import Service
+
+    with (
+        serve_in_thread(Service(engine, TEMPLATES[template]), name, **settings) as url,
+        # Without certificates, which take longer to load than most tests take.
+        httpx.Client(base_url=url, headers=headers, timeout=20, trust_env=False, verify=False) as http,
+    ):
+        yield http
 
 
 def open_request(url, path, body, key="unused"):
@@ -103,7 +119,9 @@ def read_metrics(url):
     import httpx
     from prometheus_client.parser import text_string_to_metric_families
 
-    text = httpx.get(f"{str(url).rstrip('/')}/metrics", trust_env=False, timeout=20).raise_for_status().text
+    text = (
+        httpx.get(f"{str(url).rstrip('/')}/metrics", timeout=20, trust_env=False, verify=False).raise_for_status().text
+    )
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
     return {" ".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
 

@@ -11,7 +11,7 @@ from rwkv7.chat.reply import Reply
 from rwkv7.cli.datafiles.rows import DataRow, Json
 from rwkv7.errors import RequestError
 from rwkv7.server.errors import code_of, describe
-from rwkv7.server.protocols.wire import Wire
+from rwkv7.server.protocols.writer import ResponseWriter
 from rwkv7.states.names import digest
 
 _VERSION = 1
@@ -19,7 +19,7 @@ _VERSION = 1
 
 class BatchResponse(NamedTuple):
     replies: Sequence[Reply]
-    wire: Wire
+    writer: ResponseWriter
 
 
 BatchResult = BatchResponse | RequestError
@@ -59,7 +59,7 @@ class OwnFormat:
     def tail(self, index: int, row: DataRow, model: ModelIdentity, result: BatchResult) -> Json:
         if isinstance(result, RequestError):
             raise RequestError(f"{row.place}: {result}")
-        first, response = result.replies[0], result.wire.whole(result.replies)
+        first, response = result.replies[0], result.writer.whole(result.replies)
         return {"model": model.name, "fingerprint": model.fingerprint, **_summary(first, response)}
 
     def is_result(self, line: Json) -> bool:
@@ -95,7 +95,7 @@ class OpenAIFormat:
             status, body = describe(result)
             error = {"code": code_of(result), "message": str(result)}
         else:
-            status, body, error = 200, result.wire.whole(result.replies), None
+            status, body, error = 200, result.writer.whole(result.replies), None
         response = {"status_code": status, "request_id": f"req_{model.fingerprint}_{index}", "body": body}
         return {"response": response, "error": error}
 

@@ -17,12 +17,12 @@ from rwkv7.options.data import ColumnNames
 from rwkv7.options.engine import EngineOptions
 from rwkv7.options.server import Limits
 from rwkv7.sampling_params import SamplingParams
-from rwkv7.server.protocols.body import Body
-from rwkv7.server.protocols.choices import ChatBody, CompletionBody
-from rwkv7.server.protocols.choices_input import chat_messages
-from rwkv7.server.protocols.responses import ResponsesBody
+from rwkv7.server.protocols.generation_body import GenerationBody
+from rwkv7.server.protocols.openai.body import ChatBody, CompletionBody
+from rwkv7.server.protocols.openai.input import chat_messages
+from rwkv7.server.protocols.responses.body import ResponsesBody
 
-_ROUTES: dict[str, type[Body]] = {
+_ROUTES: dict[str, type[GenerationBody]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
@@ -35,7 +35,7 @@ _LIMITS = Limits()
 
 class BatchRequest(NamedTuple):
     row: DataRow
-    body: Body | RequestError  # in OpenAI's batch file, a bad request is answered with its error
+    body: GenerationBody | RequestError  # in OpenAI's batch file, a bad request is answered with its error
 
 
 class BatchInput(NamedTuple):
@@ -122,7 +122,7 @@ def _take_prompt(fields: RowFields, row: DataRow, columns: ColumnNames) -> Any:
     return "" if row.fields.get("prompt") == "" else fields.text()
 
 
-def _chat_body(prompt: Any, fields: RowFields, row: DataRow, options: BatchOptions) -> Body:
+def _chat_body(prompt: Any, fields: RowFields, row: DataRow, options: BatchOptions) -> GenerationBody:
     from_data_set = "messages" not in fields.rest and prompt is None
     if prompt is None:
         messages = fields.messages()
@@ -165,7 +165,7 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _parse(route: type[Body], request: Json, options: BatchOptions) -> Body:
+def _parse(route: type[GenerationBody], request: Json, options: BatchOptions) -> GenerationBody:
     """Check a request as the server does. Its `model` counts only if it names a state, so any provider's file runs."""
     model, states = request.pop("model", None), dict(options.engine.states)
     if isinstance(model, str) and model in states and request.setdefault("state", model) != model:

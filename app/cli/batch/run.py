@@ -16,14 +16,14 @@ from rwkv7.cli.progress import BatchProgress
 from rwkv7.cli.terminal import notice
 from rwkv7.errors import EngineError, RequestError
 from rwkv7.sampling_params import SAMPLING_FIELDS
-from rwkv7.server.protocols.choices import CompletionBody
-from rwkv7.server.protocols.wire import Wire
+from rwkv7.server.protocols.openai.body import CompletionBody
+from rwkv7.server.protocols.writer import ResponseWriter
 from rwkv7.service.generation import Generation
 from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
 from rwkv7.states.names import digest
 
-_Prepare = Callable[[BatchRequest], tuple[Generation, Wire]]
+_Prepare = Callable[[BatchRequest], tuple[Generation, ResponseWriter]]
 
 
 def run_file(source: Path, target: Path | None, options: BatchOptions) -> None:
@@ -110,7 +110,7 @@ async def run_in_order(
 
 async def _run(request: BatchRequest, prepare: _Prepare) -> BatchResult:
     try:
-        generation, wire = prepare(request)
+        generation, writer = prepare(request)
         async with generation:
             async for _ in generation:
                 pass
@@ -118,12 +118,12 @@ async def _run(request: BatchRequest, prepare: _Prepare) -> BatchResult:
         return error
     except EngineError as error:
         raise EngineError(f"{request.row.place}: {error}") from None
-    return BatchResponse(generation.replies, wire)
+    return BatchResponse(generation.replies, writer)
 
 
 def _prepare(
     service: Service, options: BatchOptions, is_openai: bool, request: BatchRequest
-) -> tuple[Generation, Wire]:
+) -> tuple[Generation, ResponseWriter]:
     body, defaults = request.body, options.params
     if isinstance(body, RequestError):
         raise body

@@ -1,1 +1,1 @@
-"""The request bodies and response formats of each API. All of them translate to the same service."""
+"""Each API that the server speaks: a body that reads a request, and a writer of its response."""

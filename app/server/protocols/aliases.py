@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rwkv7.sampling_params import SAMPLING_FIELDS
-from rwkv7.server.protocols.content import system_text
-
-Json = dict[str, Any]
+from rwkv7.server.protocols.body import Json
+from rwkv7.server.protocols.content_parts import system_text
 
 _BAN = -100
 _MAX_ITEMS = 2**17  # twice the vocabulary
@@ -46,13 +45,15 @@ ALIASES["thinking_budget"] = (
 )
 
 
-def whole(value: Any) -> Any:
+def as_integer(value: Any) -> Any:
     """Turn a whole number that was written as a float into an integer, and leave any other value as it is."""
     return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _token_id(value: object) -> int:
-    token = int(value) if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20 else whole(value)
+    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
+        return int(value)
+    token = as_integer(value)
     if type(token) is not int:
         raise ValueError(f"takes token ids, not {value!r:.40}")
     return token
@@ -71,14 +72,14 @@ def _switch(value: object) -> bool:
 
 
 def _stop(value: object) -> Json:
-    """Stop strings, among which TabbyAPI and rwkv_lightning also take token ids."""
+    """Read stop strings, among which TabbyAPI and rwkv_lightning also take token ids."""
     stops = [value] if isinstance(value, str) else _items(value)
     token_ids = [_token_id(stop) for stop in stops if not isinstance(stop, str)]
     return {"stop": [stop for stop in stops if isinstance(stop, str)], "stop_token_ids": token_ids}
 
 
 def _logit_bias(value: object) -> Json:
-    """An object, or llama.cpp's list of pairs, in which `false` bans a token."""
+    """Read an object, or llama.cpp's list of pairs, in which `false` bans a token."""
     if not isinstance(value, dict | list) or len(value) > _MAX_ITEMS:
         raise ValueError(f"must map at most {_MAX_ITEMS} token ids to numbers")
     pairs = value.items() if isinstance(value, dict) else value
@@ -93,12 +94,12 @@ def _banned_tokens(value: object) -> Json:
 
 
 def _limit(value: object) -> Json:
-    """In llama.cpp and Ollama, -2 fills the context, which has no end here."""
+    """Read a limit on tokens. In llama.cpp and Ollama, -2 fills the context, which has no end here."""
     return {"max_tokens": -1 if value == -2 else value}
 
 
 def _think(value: object) -> Json:
-    """A switch or an effort."""
+    """Read a switch or an effort."""
     return {"reasoning_effort": value} if isinstance(value, str) else {"enable_thinking": _switch(value)}
 
 
@@ -118,7 +119,7 @@ def _response_format(value: object) -> Json:
 
 
 def _schema(value: object) -> Json:
-    """A JSON schema: bare, as text, or in OpenAI's wrapper."""
+    """Read a JSON schema: bare, as text, or in OpenAI's wrapper."""
     if isinstance(value, str):
         try:
             value = json.loads(value)

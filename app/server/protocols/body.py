@@ -1,137 +1,109 @@
-"""What the bodies of the generating routes have in common."""
+"""Reading and checking a request's JSON body. Each field's docstring is its description in the API reference."""
 
-import functools
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Self
+import json
+from typing import Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field
-from pydantic.json_schema import SkipJsonSchema
+from pydantic import BaseModel, ConfigDict, SkipValidation, ValidationError
+from pydantic_core import from_json
 
+from rwkv7 import offload
 from rwkv7.errors import RequestError
-from rwkv7.sampling_params import MAX_LOGPROBS, SAMPLING_FIELDS, SamplingParams
-from rwkv7.server.protocols.aliases import whole
-from rwkv7.server.protocols.toolset import Toolset
-from rwkv7.server.protocols.translate import renamed, translate
-from rwkv7.server.protocols.wire import Wire
-from rwkv7.server.schemas import Fields, load_object
-from rwkv7.server.settings import Limits
-from rwkv7.service.generation import Generation
-from rwkv7.service.request import GenerationRequest
-from rwkv7.service.service import Service
+from rwkv7.options.server import Limits
+from rwkv7.server.errors import TooLarge
 
-Whole = Annotated[int, BeforeValidator(whole)]
-TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(whole)]
+Json = dict[str, Any]
+JsonList = SkipValidation[list[Json]]  # the code that reads it checks it, for the Python API too
 
 
-class Body(Fields):
-    """A request to generate. Whatever names the client used, its attributes have this server's."""
+class NestedObject(BaseModel):
+    """An object inside a body."""
 
-    schema_fields: ClassVar[tuple[str, ...]] = ("response_format",)
+    model_config = ConfigDict(strict=True)
 
-    model: str | None = None
-    state: str | None = None
-    session_id: str | None = None
-    session_turn: Whole | None = None
-    stream: bool | None = None
-    add_special_tokens: bool | None = None
-    response_format: Any = None
 
-    # These two are not sent, but filled in by `parse`.
-    sampling: SkipJsonSchema[Any] = None  # a dictionary of the fields among `SAMPLING_FIELDS`
-    sent_as: SkipJsonSchema[Any] = None  # the client's name for each field that it sent under another
+class RequestBody(BaseModel):
+    """A request's body. Only JSON types are checked here; values are checked where the Python API's are."""
+
+    model_config = ConfigDict(strict=True, use_attribute_docstrings=True)
+
+    misnamed: ClassVar[dict[str, str]] = {}  # a neighbouring route's name for a field, and this route's
+    schema_fields: ClassVar[tuple[str, ...]] = ()  # those that hold JSON schemas
 
     @classmethod
-    @functools.cache
-    def names(cls) -> frozenset[str]:
-        """The fields that the route takes, without their aliases."""
-        return frozenset(SAMPLING_FIELDS.keys() | cls.model_fields.keys() - {"sampling", "sent_as"})
+    def json_schema(cls) -> Json:
+        return cls.model_json_schema(ref_template="#/components/schemas/{model}")
 
     @classmethod
     def parse(cls, data: bytes, limits: Limits) -> Self:
-        fields, sent_as = translate(load_object(data, limits.max_nesting), cls.names())
-        fields["sampling"] = {name: fields.pop(name) for name in SAMPLING_FIELDS.keys() & fields.keys()}
-        fields["sent_as"] = sent_as
+        return cls._checked(load_object(data, limits.max_nesting), len(data), limits)
+
+    @classmethod
+    def _checked(cls, fields: Json, size: int, limits: Limits) -> Self:
+        """Validate the fields of a body of `size` bytes."""
         try:
-            return cls._checked(fields, len(data), limits)
-        except RequestError as error:
-            top_level = {name: path.partition(".")[0] for name, path in sent_as.items()}
-            raise renamed(error, top_level) from None
+            body = cls.model_validate(fields)
+        except ValidationError as error:
+            raise _request_error(error) from None
+        for name, own_name in cls.misnamed.items():
+            if fields.get(name) not in (None, getattr(body, own_name)):
+                raise RequestError(f"this route takes {own_name}, not {name}", name)
+        if size > limits.max_schema:
+            body._check_schemas(limits.max_schema)
+        body._check_values(limits)
+        return body
 
-    def given(self) -> dict[str, object]:
-        """The fields that identify a request among its retries. Sessions store their digest, so keep their form."""
-        fields = {name: value for name, value in super().given().items() if name in self.names()}
-        params = self.params()  # which checks the numbers
-        for name, value in self.sampling.items():
-            fields[name] = float(value) if SAMPLING_FIELDS[name].kind is float else value
-        if params.logit_bias:
-            fields["logit_bias"] = {token: float(bias) for token, bias in params.logit_bias.items()}
-        if "max_completion_tokens" in fields:
-            del fields["max_tokens"]  # a copy of it
-        return fields
-
-    def params(self, defaults: SamplingParams | None = None) -> SamplingParams:
-        """The request's sampling fields. Those that it leaves open are None, or come from `defaults`."""
-        try:
-            return replace(defaults, **self.sampling) if defaults else SamplingParams(**self.sampling)
-        except RequestError as error:
-            raise renamed(error, self.sent_as) from None
-
-    def prepare(self, service: Service, base: GenerationRequest, model: str) -> tuple[Generation, Wire]:
-        """Make the generation, and the wire that writes its replies.
-
-        `base` says who asks, in which session and within which limits. Its sampling fields are the defaults.
-        """
-        params = self.params(base.params)
-        try:
-            return self._prepare(service, base, model, params)
-        except RequestError as error:
-            raise renamed(error, self._own_names() | self.sent_as) from None
-
-    def _prepare(
-        self, service: Service, base: GenerationRequest, model: str, params: SamplingParams
-    ) -> tuple[Generation, Wire]:
-        raise NotImplementedError
-
-    def _own_names(self) -> dict[str, str]:
-        """What this protocol calls the fields that the service's errors name."""
-        return {}
+    def identity(self) -> Json:
+        """Return the known fields that are set. They identify a request among its retries, in which others may vary."""
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def _check_values(self, limits: Limits) -> None:
-        if not isinstance(self.sampling.get("ignore_eos", False), bool):
-            raise RequestError("ignore_eos must be true or false", "ignore_eos")
-        if len(self._stops) > limits.max_stops:
-            raise RequestError(f"stop takes at most {limits.max_stops} strings", "stop")
+        """Refuse what the fields' types allow, but the limits do not."""
 
-    @property
-    def _stops(self) -> Sequence[str]:
-        return self.sampling.get("stop") or ()
+    def _check_schemas(self, most: int) -> None:
+        size = 0
+        for name in filter(vars(self).get, self.schema_fields):
+            text = json.dumps(getattr(self, name), separators=(",", ":"), ensure_ascii=False, default=vars)
+            size += len(text.encode(errors="replace"))
+            if size > most:
+                raise TooLarge(
+                    f"{name}: the request's tools and format are larger than the limit of {most} bytes", name
+                )
 
 
-class ConversationBody(Body):
-    """A request for the assistant's next message, in any of the three chat protocols."""
+def load_object(data: bytes, deepest: int) -> Json:
+    offload.charge(len(data))
+    try:
+        body = _load(data)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"the request body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise RequestError("the request body must be a JSON object")
+    if data.count(b"[") + data.count(b"{") > deepest and _is_too_deep(body, deepest):
+        raise RequestError(f"the request body is nested more than {deepest} levels deep")
+    return body
 
-    schema_fields: ClassVar[tuple[str, ...]] = ("tools", "response_format")
 
-    system: Any = None  # a string by now
-    tools: Any = None
-    tool_choice: Any = None
-    parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
-    enable_thinking: bool | None = None
-    thinking_budget: Whole | None = None
+def _load(data: bytes) -> object:
+    """Parse JSON, with pydantic's parser if it can: that takes a quarter of the time over token ids."""
+    try:
+        return from_json(data, cache_strings=False)
+    except ValueError:  # It refuses half a surrogate pair, which a client that cuts text in mid-emoji sends.
+        return json.loads(data)
 
-    def _reply_options(self, toolset: Toolset, logprobs: int | None = None) -> dict[str, Any]:
-        """The fields of `ReplyOptions`."""
-        effort = self.reasoning_effort
-        if effort is None and self.enable_thinking is not None:
-            effort = "medium" if self.enable_thinking else "none"
-        return {
-            "reasoning_effort": effort,
-            "thinking_budget": None if self.thinking_budget == -1 else self.thinking_budget,
-            "tools": None if self.tools is None and not toolset.functions else toolset.functions,
-            "tool_choice": toolset.choice(self.tool_choice),
-            "parallel_tool_calls": self.parallel_tool_calls is not False,
-            "response_format": self.response_format,
-            "logprobs": logprobs,
-        }
+
+def _is_too_deep(body: object, deepest: int) -> bool:
+    level: list[Any] = [body]
+    for _ in range(deepest):
+        items = (item for holder in level for item in (holder.values() if isinstance(holder, dict) else holder))
+        level = [item for item in items if isinstance(item, dict | list)]
+    return bool(level)
+
+
+def _request_error(error: ValidationError) -> RequestError:
+    problems = error.errors(include_url=False, include_input=False)
+    if not problems[0]["loc"]:
+        return RequestError("the name of a field in the request body is not valid text")
+    name = str(problems[0]["loc"][0])
+    # A field that takes several types has a complaint for each.
+    complaints = dict.fromkeys(problem["msg"] for problem in problems if problem["loc"][0] == name)
+    return RequestError(f"{name}: {', or '.join(complaints).lower()}", name)

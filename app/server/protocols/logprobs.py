@@ -10,7 +10,7 @@ END_OF_TEXT_NAME = "<|rwkv_end_of_text|>"
 
 
 def token_name(token: int, pieces: Sequence[bytes]) -> str:
-    """A token's text. One that has none, or is part of a character, gets a name that tells it from the others."""
+    """Return a token's text. One that has none, or is part of a character, gets a name of its own."""
     piece = pieces[token] if token < len(pieces) else b""
     if not piece:
         return END_OF_TEXT_NAME if token == END_OF_TEXT else f"<|{token}|>"
@@ -20,8 +20,8 @@ def token_name(token: int, pieces: Sequence[bytes]) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def entries(scores: Iterable[Score], pieces: Sequence[bytes]) -> list[dict[str, object]]:
-    """The shape of chat and of responses: an object for each token."""
+def chat_logprobs(scores: Iterable[Score], pieces: Sequence[bytes]) -> list[dict[str, object]]:
+    """Put scores in the shape of chat and of responses: an object for each token."""
 
     def entry(token: int, logprob: float) -> dict[str, object]:
         data = pieces[token] if token < len(pieces) else b""
@@ -33,7 +33,7 @@ def entries(scores: Iterable[Score], pieces: Sequence[bytes]) -> list[dict[str, 
     ]
 
 
-class Columns:
+class CompletionLogprobs:
     """The shape of completions: parallel lists. One instance follows one choice, to keep count of its text."""
 
     def __init__(self, pieces: Sequence[bytes]) -> None:

@@ -57,12 +57,12 @@ class Toolset:
         return self._tools.get(function_name) or ClientTool(function_name)
 
     def function_name(self, reference: Mapping[str, Any], where: str) -> str:
-        """The model's name for the tool that a call or a choice names. The history may name one that is gone."""
+        """Return the model's name for the tool in a call or a choice. The history may name one that is gone."""
         name = string_field(reference, "name", where)
         return self._function_names.get((string_field(reference, "namespace", where, ""), name), name)
 
     def choice(self, choice: object) -> object:
-        """A `tool_choice` in the form of OpenAI's chat."""
+        """Put a `tool_choice` in the form of OpenAI's chat."""
         match choice:
             case None:
                 return None
@@ -82,7 +82,7 @@ class Toolset:
         return choice
 
     def located(self, error: RequestError) -> RequestError:
-        """An error about one of `functions`, made to name the place where the client declared that tool."""
+        """Make an error about one of `functions` name the place where the client declared that tool."""
         found = _PLACE.match(error.param or "")
         if not found or int(found[1]) >= len(self._declared):
             return error
@@ -90,7 +90,7 @@ class Toolset:
         return type(error)(str(error).replace(found[0], where, 1), where + found.string[found.end() :])
 
     def _references(self, tool: object) -> list[object]:
-        """The functions that an entry of `tool_choice` stands for. A hosted tool stands for none."""
+        """List the functions that an entry of `tool_choice` stands for. A hosted tool stands for none."""
         tool = as_object(tool, "tool_choice")
         names = []
         match tool.get("type"):
@@ -103,12 +103,12 @@ class Toolset:
 
 
 def custom_arguments(call: Mapping[str, Any], where: str) -> str:
-    """The arguments with which the model would have made this call of a custom tool."""
+    """Return the arguments with which the model would have made this call of a custom tool."""
     return compact_json({"input": string_field(call, "input", where)}, where)
 
 
 def custom_input(arguments: str) -> str:
-    """The text in the model's call of a custom tool, or as much of it as came before the reply was cut off."""
+    """Return the text in the model's call of a custom tool, or as much as came before the reply was cut off."""
     try:
         text = from_json(arguments, allow_partial="trailing-strings").get("input", "")
     except ValueError:
@@ -117,7 +117,7 @@ def custom_input(arguments: str) -> str:
 
 
 def _unwrapped(holder: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
-    """Chat nests an object's fields under its type, and the other protocols do not."""
+    """Return an object's fields. Chat nests them under its type, and the other protocols do not."""
     nested = holder.get(kind)
     return nested if isinstance(nested, Mapping) else holder
 
@@ -137,7 +137,7 @@ def _declarations(tools: object, place: str, namespace: str = "") -> Iterator[_D
 
 
 def _namespace(fields: Mapping[str, Any], where: str) -> list[_Declared]:
-    """The model's list of tools has no groups, so the namespace's description follows that of its first tool."""
+    """List a namespace's tools. The model sees no groups, so its description follows that of its first tool."""
     name = string_field(fields, "name", where)
     members = list(_declarations(fields.get("tools") or [], f"{where}.tools", name))
     about = string_field(fields, "description", where, "")
@@ -153,7 +153,7 @@ def _function(fields: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _custom_function(fields: Mapping[str, Any], where: str) -> Mapping[str, Any]:
-    """A regular expression is enforced. A grammar cannot reach into a JSON string, so the model is only shown it."""
+    """Make a custom tool's function. A regex is enforced; a grammar cannot reach into a JSON string, so it is shown."""
     text = {"type": "string"}
     text_format = as_object(fields.get("format") or {}, f"{where}.format")
     match _unwrapped(text_format, "grammar"):

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rwkv7.errors import RequestError
-from rwkv7.server.protocols.aliases import GROUPS, OVERRIDES, OWN_READERS, READERS, WRAPPERS, Json
+from rwkv7.server.protocols.aliases import GROUPS, OVERRIDES, OWN_READERS, READERS, WRAPPERS
+from rwkv7.server.protocols.body import Json
 from rwkv7.server.protocols.unsupported import UNSUPPORTED, check_neutral
 
 _NESTED = WRAPPERS | GROUPS
-_NEED_READING = frozenset(READERS.keys() | _NESTED)
+TRANSLATED = frozenset(READERS.keys() | _NESTED)  # the names that cannot be taken as they come
 _DEEPEST = 2  # as in `extra_body.chat_template_kwargs.enable_thinking`
 _ANY_JSON = {"type": "json_object"}
 # In any other field, an empty string, list or object is the same as leaving the field out.
@@ -27,7 +28,7 @@ def translate(sent: Json, declared: frozenset[str]) -> tuple[Json, dict[str, str
     for name, value in sent.items():
         if not value and _is_unset(name, value):
             continue
-        if name in declared and name not in _NEED_READING:
+        if name in declared and name not in TRANSLATED:
             fields[name] = value
         else:
             others.append(_Sent(name, name, value))
@@ -35,7 +36,7 @@ def translate(sent: Json, declared: frozenset[str]) -> tuple[Json, dict[str, str
 
 
 def renamed(error: RequestError, sent_as: Mapping[str, str]) -> RequestError:
-    """The error with the client's name for the field that it is about."""
+    """Return the error with the client's name for the field that it is about."""
     if error.param is None or error.param not in sent_as:
         return error
     name = sent_as[error.param]
@@ -56,7 +57,7 @@ class _Translation:
     def finish(self, others: list[_Sent]) -> tuple[Json, dict[str, str]]:
         # The list grows meanwhile. Members of objects come last, so a field at the top level wins over them.
         for sent in others:
-            if sent.name in self._declared and sent.name in _NEED_READING and sent.name not in OWN_READERS:
+            if sent.name in self._declared and sent.name in TRANSLATED and sent.name not in OWN_READERS:
                 self._fields.setdefault(sent.name, sent.value)  # the route's own name, which its response may repeat
             if sent.name in _NESTED and isinstance(sent.value, dict) and sent.path.count(".") < _DEEPEST:
                 others += _members(sent)
@@ -93,7 +94,7 @@ class _Translation:
             self._sent_as[sent.name] = sent.path
 
     def _combined(self, earlier: Any, sent: _Sent) -> object:
-        """The value of a field that came under two names. Clients that serve many backends send several at once."""
+        """Merge a field that came under two names. Clients that serve many backends send several at once."""
         if sent.value == earlier:
             return earlier
         match sent.name:

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from rwkv7.errors import RequestError
 
-Request = Mapping[str, Any]  # under this server's names where it has them; the types are not yet checked
+RequestFields = Mapping[str, Any]  # under this server's names where it has them; the types are not yet checked
 
 
 class Unsupported(NamedTuple):
     neutral: tuple[object, ...] = ()  # the values that ask for nothing, besides null and empty ones
-    matters: Callable[[Any, Request], bool] = lambda value, request: True
+    matters: Callable[[Any, RequestFields], bool] = lambda value, request: True
 
 
-def check_neutral(name: str, value: object, request: Request, sent_as: str) -> None:
+def check_neutral(name: str, value: object, request: RequestFields, sent_as: str) -> None:
     """Refuse a value that would change the answer to this request."""
     neutral, matters = UNSUPPORTED[name]
     if value not in neutral and matters(value, request):
@@ -26,19 +26,19 @@ def check_neutral(name: str, value: object, request: Request, sent_as: str) -> N
         raise RequestError(f"{sent_as} is not supported on this route: leave it out{advice}", sent_as)
 
 
-def _penalises(_: object, request: Request) -> bool:
+def _penalises(_: object, request: RequestFields) -> bool:
     neutral = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
     return any(request.get(name, value) != value for name, value in neutral.items())
 
 
-def _order_matters(_: object, request: Request) -> bool:
+def _order_matters(_: object, request: RequestFields) -> bool:
     """Whether the temperature changes which tokens are cut off. Chat has a `top_p` by default."""
     top_p = request.get("top_p", 1 if "prompt" in request else None)
     cuts_off = top_p != 1 or request.get("min_p", 0) != 0
     return cuts_off and request.get("temperature", 1) not in (0, 1)
 
 
-def _puts_temperature_late(order: object, request: Request) -> bool:
+def _puts_temperature_late(order: object, request: RequestFields) -> bool:
     """KoboldCpp numbers its samplers: 5 is the temperature, and 2 is top-p."""
     if not isinstance(order, list):
         return _order_matters(order, request)
@@ -46,13 +46,13 @@ def _puts_temperature_late(order: object, request: Request) -> bool:
     return bool(relevant) and relevant[0] not in ("temperature", 5) and _order_matters(order, request)
 
 
-def _varies_temperature(highest: object, request: Request) -> bool:
+def _varies_temperature(highest: object, request: RequestFields) -> bool:
     lowest = (request.get(name) for name in ("min_temp", "dynatemp_low", "dynatemp_min"))
     switched_off = request.get("dynamic_temperature") is False or request.get("dynatemp_mode") == 0
     return highest not in lowest and not switched_off
 
 
-def _starts_a_new_turn(_: object, request: Request) -> bool:
+def _starts_a_new_turn(_: object, request: RequestFields) -> bool:
     """A final assistant message is always continued, and any other is always answered."""
     match request.get("messages"):
         case [*_, {"role": "assistant"}]:
@@ -61,7 +61,7 @@ def _starts_a_new_turn(_: object, request: Request) -> bool:
 
 
 def _each(
-    names: str, *neutral: object, matters: Callable[[Any, Request], bool] | None = None
+    names: str, *neutral: object, matters: Callable[[Any, RequestFields], bool] | None = None
 ) -> dict[str, Unsupported]:
     return dict.fromkeys(names.split(), Unsupported(neutral, matters) if matters else Unsupported(neutral))
 

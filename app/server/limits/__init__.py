@@ -1,0 +1,1 @@
+"""What keeps a server's memory bounded under any load: of connections, bodies, the queue and results."""

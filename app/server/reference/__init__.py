@@ -1,1 +1,0 @@
-"""The API's own reference: an OpenAPI document, and a page that shows it."""

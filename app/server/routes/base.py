@@ -1,0 +1,130 @@
+"""What every route is built from: its request, its JSON response, and its part of the API reference."""
+
+import inspect
+import json
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+
+from rwkv7 import offload
+from rwkv7.errors import RequestError
+from rwkv7.options.server import ServerOptions
+from rwkv7.server.auth import Authenticator
+from rwkv7.server.limits.admission import Admission
+from rwkv7.server.limits.bodies import BodyReader, check_length
+from rwkv7.server.metrics import Metrics
+from rwkv7.server.models import ModelNames
+from rwkv7.server.protocols.body import Json, RequestBody
+from rwkv7.server.protocols.generation_body import GenerationBody
+from rwkv7.server.protocols.writer import compact
+from rwkv7.server.request_record import RequestRecord
+from rwkv7.service.service import Service
+from rwkv7.sessions.idempotency import Attempt
+from rwkv7.states.names import digest
+
+BodyType = TypeVar("BodyType", bound=RequestBody)
+
+
+class AppState(NamedTuple):
+    """What all requests of one application share."""
+
+    service: Service
+    settings: ServerOptions
+    models: ModelNames
+    auth: Authenticator
+    body_reader: BodyReader
+    admission: Admission
+    metrics: Metrics
+
+
+class ApiRequest(Request):
+    """A request as the routes get it. They read its body themselves, since FastAPI would keep to no memory bound."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.scope, request.receive)
+        self.shared: AppState = request.app.state.shared
+        self.service = self.shared.service
+        self.limits = self.shared.settings.limits
+        self.record = RequestRecord.of(request.scope)
+
+    @property
+    def owner(self) -> str:
+        """Whose sessions and cached prefixes it may use."""
+        assert self.record.owner, "an open route has no owner"
+        return self.record.owner
+
+    async def read(self, limit: int | None = None) -> bytes:
+        """Receive a body of up to `limit` bytes, by default `--max-body`."""
+        headers, limit = self.headers, limit or self.limits.max_body
+        # Any web page can make a browser post other types to this server, without asking it first.
+        is_json = headers.get("content-type", "").lower().startswith("application/json")
+        if not is_json and self.method == "POST" and "origin" in headers:
+            raise RequestError("a request from a browser needs Content-Type: application/json", "Content-Type")
+        check_length(int(headers.get("content-length", 0)), limit)
+        return await self.shared.body_reader.read(self.receive, self.record, limit)
+
+    async def parse(self, body_type: type[BodyType]) -> BodyType:
+        return await offload.run(body_type.parse, await self.read(), self.limits)
+
+    def session_id(self, body: GenerationBody) -> str | None:
+        session_id = self.headers.get("x-session-id", body.session_id)
+        if body.session_id not in (None, session_id):
+            raise RequestError("session_id and the X-Session-Id header differ", "session_id")
+        return session_id
+
+    def attempt(self, body: RequestBody) -> Attempt:
+        """Describe this sending of a session's turn, so that its retry is known. Its digests are a stored format."""
+        key = self.headers.get("idempotency-key")
+        return Attempt(
+            digest([self.scope["path"], json.dumps(body.identity(), sort_keys=True, default=vars)]),
+            key=digest(key) if key else None,
+            is_retry=self.headers.get("x-stainless-retry-count", "0") != "0",  # OpenAI's and Anthropic's clients
+        )
+
+
+class ApiRoute(APIRoute):
+    """A route whose function gets an `ApiRequest`. If it takes nothing else, FastAPI's dependency solver is skipped."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        is_plain = list(inspect.signature(self.endpoint).parameters) == ["request"] and not self.dependencies
+        handler = self.endpoint if is_plain else super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            return await handler(ApiRequest(request))
+
+        return handle
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(compact(body), status, media_type="application/json")
+
+
+async def answer_on_thread(work: Callable[[], object]) -> Response:
+    """Answer with the JSON of what `work` returns. Both may take long."""
+    return await offload.management.run(lambda: json_response(work()))
+
+
+def documented(
+    answer: Json,
+    body: type[RequestBody] | None = None,
+    examples: Mapping[str, Json] | None = None,
+    *,
+    streams: bool = False,
+) -> Json:
+    """Make a route's `openapi_extra` from a sample answer, which may be abridged, and its body with titled examples."""
+    content: Json = {"application/json": {"example": answer}}
+    if streams:
+        content["text/event-stream"] = {"schema": {"type": "string"}}
+    extra: Json = {"responses": {"200": {"content": content}}}
+    if body:
+        titled = {title: {"value": example} for title, example in (examples or {}).items()}
+        media = {"schema": body.json_schema(), "examples": titled}
+        extra["requestBody"] = {"required": True, "content": {"application/json": media}}
+    return extra
+
+
+def user_says(text: str) -> list[Json]:
+    """Make the `messages` of an example."""
+    return [{"role": "user", "content": text}]
