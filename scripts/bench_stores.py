@@ -99,8 +99,9 @@ def bench_log(url: str, sessions: int, keyed: bool) -> None:
 
 def bench_files(location: str) -> None:
     folder, rng = StateStore(location), np.random.default_rng(0)
-    arrays = (rng.random(shape, np.float32).astype(np.float16) for shape in ((24, 2, 2048), (24, 32, 64, 64)))
-    state, groups = StoredState("bench", 1, *arrays), [secrets.token_hex(16) for _ in range(FILES)]
+    shapes = {"shifts": (24, 2, 2048), "wkv": (24, 32, 64, 64)}
+    tensors = {name: rng.random(shape, np.float32).astype(np.float16) for name, shape in shapes.items()}
+    state, groups = StoredState("bench", 1, tensors), [secrets.token_hex(16) for _ in range(FILES)]
     timed("Opening", folder.open_group, groups, 1)
     files = S3Process(folder.url, THREADS) if folder.url else folder  # as an engine does, so the processor time is its
     files.present([])

@@ -10,7 +10,7 @@ T = TypeVar("T")
 Callback = Callable[[], None]
 
 
-class SideThreads:
+class BackgroundPool:
     """A thread pool that hands each result back to the loop, through `post`.
 
     Unlike `concurrent.futures`, it still works while the program exits, which is when states are written.

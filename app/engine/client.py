@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any, Self
 
 from rwkv7.engine import watchdog
@@ -18,7 +17,7 @@ from rwkv7.engine.messages import (
     Command,
     EngineRequest,
     Forget,
-    Measure,
+    GetUsage,
     Progress,
     ReadState,
     Report,
@@ -56,13 +55,13 @@ class Engine:
 
     def __init__(self, options: EngineOptions, *, isolated: bool = False) -> None:
         self._worker: Worker = (ProcessWorker if isolated else ThreadWorker)(options, self._receive)
-        self.name, self.origin, self.tokenizer, self.shape, self.fingerprint, self.states = self._worker.info
+        self.name, self.origin, self.tokenizer, self.shape, self.fingerprint, self.states, _ = self._worker.info
         self.vocab_size = self.shape.vocab
-        self._folder = StateStore(options.state_folder, options.disk_cache) if options.state_folder else None
+        self._store = StateStore(options.state_folder, options.disk_cache) if options.state_folder else None
         self._ids = itertools.count()
         self._lock = threading.Lock()  # held while sending too, so that no command outlives a restart
         self._listeners: dict[int, Deliver] = {}
-        self._calls: dict[int, Future[Any]] = {}
+        self._queries: dict[int, Future[Any]] = {}
         self._positions: dict[int, int] = {}
         self._unavailable: str | None = None  # why no loop takes commands, for callers
         self._closed = False
@@ -99,7 +98,7 @@ class Engine:
             self._check(request)
         distinct = {id(request.prompt): request.prompt for request in requests}
         prompts = {key: checked_ids(prompt, self.vocab_size, "prompt") for key, prompt in distinct.items()}
-        checked = {next(self._ids): replace(request, prompt=prompts[id(request.prompt)]) for request in requests}
+        checked = {next(self._ids): request.with_prompt(prompts[id(request.prompt)]) for request in requests}
         with self._lock:
             if not self.healthy:
                 raise EngineError(self._unavailable or _STALLED)
@@ -113,7 +112,7 @@ class Engine:
             self._worker.send(Cancel(request_id))
 
     def progress(self, request_id: int) -> int:
-        """How many of a request's prompt tokens have been read, during its prefill. It may be 0 before and after."""
+        """Return how many prompt tokens a request's prefill has read. It may be 0 before and after."""
         return self._positions.get(request_id, 0)
 
     def reporting_here(self) -> AbstractContextManager[None]:
@@ -125,22 +124,22 @@ class Engine:
 
     def read_state(self, snapshot: Snapshot) -> StoredState | None:
         """Return a state from whichever tier caches it. Blocks until the engine answers."""
-        state: StoredState | None = self._call(lambda call_id: ReadState(call_id, snapshot))
-        if not state and self._folder:
-            state = self._folder.read(snapshot)
+        state: StoredState | None = self._query(lambda query_id: ReadState(query_id, snapshot))
+        if not state and self._store:
+            state = self._store.read(snapshot)
         return state if state and state.fingerprint == self.fingerprint and state.is_finite() else None
 
     def write_state(self, snapshot: Snapshot, state: StoredState) -> None:
         """Check an imported state, and block while writing its file. Without a file, it is a cache miss later."""
         if state.fingerprint != self.fingerprint:
             raise RequestError("the state was made with other weights, or in another precision")
-        if not state.fits(self.shape) or state.position != snapshot.position:
+        if state.shapes != self._worker.info.state_shapes or state.position != snapshot.position:
             raise RequestError("the state's sizes or its number of tokens do not fit")
         if not state.is_finite():
             raise RequestError("the state holds values that are not finite")
-        if self._folder:
+        if self._store:
             try:
-                self._folder.write(snapshot, state)
+                self._store.write(snapshot, state)
             except OSError as error:
                 log.warning("Cannot write a state file (%s): its history will be read again when needed", error)
 
@@ -150,20 +149,20 @@ class Engine:
         Blocks while erasing its files and, with `wait`, until the current step has ended. No later request finds the
         states either way.
         """
-        if self._folder:
-            self._folder.erase(group)
+        if self._store:
+            self._store.erase(group)
         if wait:
-            self._call(lambda call_id: Forget(call_id, group))
+            self._query(lambda query_id: Forget(query_id, group))
         else:
             self._worker.send(Forget(next(self._ids), group))
 
     def usage(self) -> Usage:
-        """Measure the use of slots and caches. Blocks until the engine answers."""
-        usage: Usage = self._call(Measure)
+        """GetUsage the use of slots and caches. Blocks until the engine answers."""
+        usage: Usage = self._query(GetUsage)
         return usage
 
     def recent_usage(self, timeout: float) -> Usage | None:
-        """`usage` without measuring the disk. Blocks for at most `timeout`, and then gives the engine's last answer."""
+        """Return `usage` without the disk's. Blocks for at most `timeout`, and then gives the engine's last answer."""
         heartbeat = self._request_heartbeat()
         if heartbeat and self.healthy:
             wait([heartbeat], timeout)
@@ -188,28 +187,29 @@ class Engine:
             raise RequestError("the prompt has no tokens", "prompt")
         if request.initial is not None and request.initial not in self.states:
             raise RequestError(f"there is no state named {request.initial!r:.100}", "state")
-        checked_ids(request.sampling.logit_bias, self.vocab_size, "logit_bias")
-        checked_ids(request.sampling.stop_token_ids, self.vocab_size, "stop_token_ids")
+        if request.sampling.logit_bias or request.sampling.stop_token_ids:
+            checked_ids(request.sampling.logit_bias, self.vocab_size, "logit_bias")
+            checked_ids(request.sampling.stop_token_ids, self.vocab_size, "stop_token_ids")
 
-    def _call(self, command: Callable[[int], Command]) -> Any:
+    def _query(self, command: Callable[[int], Command]) -> Any:
         with self._lock:
             if self._unavailable:
                 raise EngineError(self._unavailable)
-            answer = self._send_call(command)
+            answer = self._send_query(command)
         return answer.result()
 
     def _request_heartbeat(self) -> Future[Any] | None:
         """Ask for the usage, unless that is still unanswered. The answer shows that an idle loop is alive."""
         with self._lock:
             if not self._unavailable and (self._heartbeat is None or self._heartbeat.done()):
-                self._heartbeat = self._send_call(lambda call_id: Measure(call_id, disk=False))
+                self._heartbeat = self._send_query(lambda query_id: GetUsage(query_id, disk=False))
             return self._heartbeat
 
-    def _send_call(self, command: Callable[[int], Command]) -> Future[Any]:
+    def _send_query(self, command: Callable[[int], Command]) -> Future[Any]:
         """Send a command that has an answer. The caller holds the lock."""
-        call_id = next(self._ids)
-        answer = self._calls[call_id] = Future[Any]()
-        self._worker.send(command(call_id))
+        query_id = next(self._ids)
+        answer = self._queries[query_id] = Future[Any]()
+        self._worker.send(command(query_id))
         return answer
 
     def _supervise(self) -> None:
@@ -262,12 +262,12 @@ class Engine:
             self._worker.send(Cancel(request_id))
 
     def _fail_all(self, reason: str) -> list[int]:
-        """End every request and call that waits, and return the requests' ids."""
+        """End every request and query that waits, and return the requests' ids."""
         with self._lock:
             request_ids = list(self._listeners)
-            calls, self._calls = self._calls, {}
+            queries, self._queries = self._queries, {}
         self._deliver([Update(request_id, None, "", error=EngineError(reason)) for request_id in request_ids])
-        for answer in calls.values():
+        for answer in queries.values():
             answer.set_exception(EngineError(reason))
         return request_ids
 
@@ -279,11 +279,11 @@ class Engine:
         match report:
             case Progress(positions):
                 self._positions = positions
-            case Answer(call_id, value):
+            case Answer(query_id, value):
                 if isinstance(value, Usage):
                     self._usage = value
                 with self._lock:
-                    answer = self._calls.pop(call_id, None)
+                    answer = self._queries.pop(query_id, None)
                 if answer:
                     answer.set_result(value)
             case updates:

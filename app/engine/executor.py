@@ -3,18 +3,18 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from operator import attrgetter
 
 import torch
 
 from rwkv7.engine.grammar import index_vocabulary
-from rwkv7.engine.logprobs import ROWS, Scores
+from rwkv7.engine.logprobs import ROWS, PendingLogprobs
 from rwkv7.engine.messages import ModelInfo
-from rwkv7.engine.parking import RESERVED_SLOTS
+from rwkv7.engine.parking import PARKING_SLOTS
 from rwkv7.engine.sampler import Sampler
-from rwkv7.engine.step import Limits, Outcome, Scoring, Step
+from rwkv7.engine.step import SchedulerConfig, ScoredChunk, Step, StepOutput
 from rwkv7.model.backends.choice import choose_backend
 from rwkv7.model.device import choose_device
 from rwkv7.model.formats.choice import choose_dtype, choose_format, format_for, warn_of_losses
@@ -26,7 +26,7 @@ from rwkv7.model.self_check import checked
 from rwkv7.model.state import StatePool
 from rwkv7.model.transfer import double_buffer, to_device
 from rwkv7.options.engine import EngineOptions
-from rwkv7.states.cache import Move, Route, StateCache
+from rwkv7.states.cache import Direction, StateCache, StateCopy
 from rwkv7.states.file import StoredState
 from rwkv7.states.snapshot import Snapshot
 from rwkv7.weights.errors import LoadError
@@ -60,20 +60,21 @@ class Executor:
                 pool = StatePool(shape, backend, plan.sequences + plan.cached + len(named))
                 for name, slot in named.items():
                     pool.start_from(slot, {"wkv": tuned[name].wkv})
-                pool.copy({0: 1})  # so that it is compiled
+                pool.copy({0: 1})  # which compiles its kernel
                 self.runner = Runner(network, pool, plan.sequences, plan.rows)
                 self._sampler = Sampler(self.runner, self._vocab)
                 host_slots = max(host_budget(pool, plan, options.host_cache) // pool.layout.nbytes, 1)
-                self.host = HostPool(pool, host_slots + RESERVED_SLOTS)
+                self.host = HostPool(pool, host_slots + PARKING_SLOTS)
                 self._warm_up()
         except torch.OutOfMemoryError:
             raise LoadError(f"{device} ran out of memory: lower --max-batch, or choose a smaller model.") from None
         digests = {name: state.digest for name, state in tuned.items()}
-        self.info = ModelInfo(source.name, source.origin, source.tokenizer, shape, network.fingerprint, digests)
+        shapes = {tensor.name: tensor.shape for tensor in pool.layout.tensors}
+        self.info = ModelInfo(source.name, source.origin, source.tokenizer, shape, network.fingerprint, digests, shapes)
         self.vocabulary = index_vocabulary(source.tokenizer)  # now, as it holds the interpreter lock
         # A quarter of a full step keeps the matrix products efficient, and the streams' pauses short.
         rows, prefills, sizes = plan.rows, self.runner.capacity.prefills, self.runner.row_sizes
-        self.limits = Limits(plan.sequences, plan.cached, host_slots, rows, prefills, rows // 4, named, sizes)
+        self.config = SchedulerConfig(plan.sequences, plan.cached, host_slots, rows, prefills, rows // 4, named, sizes)
         self._results = double_buffer(plan.sequences, device)
         log.info("Ready %.1f s after loading, with batches of up to %d", time.monotonic() - loaded, plan.sequences)
 
@@ -83,69 +84,71 @@ class Executor:
         with self.backend.serving(), torch.inference_mode():
             yield
 
-    def launch(self, step: Step) -> Callable[[], Outcome]:
-        """Queue a step, and return a function that waits for its outcome. At most two may be under way."""
-        self._move(step.restored)
+    def launch(self, step: Step) -> Callable[[], StepOutput]:
+        """Queue a step, and return a function that waits for its output. At most two may be under way."""
+        self._copy_states(step.copies_before)
         if step.cleared:
             self.runner.pool.clear(step.cleared)
-        if step.started:
-            self._sampler.start(step.started)
-        for job in step.may_stop:
-            self._sampler.set_biases(job, may_stop=True)
+        self._sampler.start([sequence for sequence in step.admitted.values() if sequence.sampling.max_tokens])
+        for sequence in step.may_stop:
+            self._sampler.set_biases(sequence, may_stop=True)
         rows = self.runner.forward(step.feeds) if step.feeds else 0
-        scored = [self._score(scoring, step) for scoring in step.scored]
-        logged = self._sample(step, rows) if rows else None
-        count, result = len(step.predicting), next(self._results)
+        prompt_logprobs = [self._score(chunk, step) for chunk in step.scored]
+        logprobs = self._sample(step, rows) if rows else None
+        count, result = len(step.sampled), next(self._results)
         result.download(self._sampler.tokens[:count])
-        self._move(step.saved)
+        self._copy_states(step.copies_after)
 
-        def wait() -> Outcome:
+        def wait() -> StepOutput:
             tokens = result.wait()[:count].tolist()
-            logprobs = logged.result([step.predicting[i].sampling.logprobs or 0 for i in step.logged]) if logged else ()
-            scores = [
-                found.result([job.sampling.logprobs or 0] * len(targets))
-                for found, (job, _, targets) in zip(scored, step.scored, strict=True)
-            ]
-            return Outcome(tokens, logprobs, scores)
+            return StepOutput(tokens, logprobs.result() if logprobs else (), [p.result() for p in prompt_logprobs])
 
         return wait
 
     def read_state(self, snapshot: Snapshot, cache: StateCache) -> StoredState | None:
-        if (slot := cache.host.slots.get(snapshot.key)) is not None:
-            arrays = [array.copy() for array in self.host.read(slot)]
-        elif (slot := cache.device.slots.get(snapshot.key)) is not None:
-            tensors = self.runner.pool.views(slot).values()
-            arrays = [tensor.to("cpu", copy=True).contiguous().numpy() for tensor in tensors]
-        else:
+        """Return a copy of a state that is cached on the host or the device."""
+        if snapshot.key in cache.host.slots:
+            return self.host_state(snapshot, cache.host.slots[snapshot.key]).copy()
+        if snapshot.key not in cache.device.slots:
             return None
-        return StoredState(self.info.fingerprint, snapshot.position, *arrays)
+        views = self.runner.pool.views(cache.device.slots[snapshot.key])
+        tensors = {name: view.to("cpu", copy=True).contiguous().numpy() for name, view in views.items()}
+        return StoredState(self.info.fingerprint, snapshot.position, tensors)
+
+    def host_state(self, snapshot: Snapshot, slot: int) -> StoredState:
+        """Return a view of a host slot, once the copies to it are done. Any thread may call this."""
+        tensors = dict(zip(self.info.state_shapes, self.host.read(slot), strict=True))
+        return StoredState(self.info.fingerprint, snapshot.position, tensors)
 
     def _warm_up(self) -> None:
         """Run a mask and a score once. CUDA loads a kernel at its first use, and every stream would wait for that."""
         self._sampler.restrict({0: bytes(self._vocab)})
-        Scores([self.runner.logits[:1].log_softmax(1)], self._sampler.tokens[:1], self._vocab).result([1])
+        PendingLogprobs([self.runner.logits[:1].log_softmax(1)], self._sampler.tokens[:1], self._vocab, [1]).result()
 
-    def _move(self, moves: Sequence[Move]) -> None:
-        for route, run in groupby(moves, attrgetter("route")):
-            if route is Route.ON_DEVICE:  # all into the running slots, or all out of them
-                self.runner.pool.copy({move.target: move.source for move in run})
+    def _copy_states(self, copies: list[StateCopy]) -> None:
+        for direction, run in groupby(copies, attrgetter("direction")):
+            if direction is Direction.ON_DEVICE:  # all into the running slots, or all out of them
+                self.runner.pool.copy({copy.target: copy.source for copy in run})
             else:
-                for move in run:
-                    (self.host.park if route is Route.TO_HOST else self.host.fetch)(move.source, move.target)
+                for copy in run:
+                    (self.host.park if direction is Direction.TO_HOST else self.host.fetch)(copy.source, copy.target)
 
-    def _sample(self, step: Step, rows: int) -> Scores | None:
-        if step.logged:  # before the sampler changes the logits
-            logged = to_device(step.logged, torch.int64, self.backend.device)
-            tables = [self.runner.logits[part].log_softmax(1) for part in logged.split(ROWS)]
+    def _sample(self, step: Step, rows: int) -> PendingLogprobs | None:
+        if step.logprob_rows:  # before the sampler changes the logits
+            index = to_device(step.logprob_rows, torch.int64, self.backend.device)
+            tables = [self.runner.logits[part].log_softmax(1) for part in index.split(ROWS)]
         if step.masks:
             self._sampler.restrict(step.masks)
         self._sampler.sample(rows)
-        return Scores(tables, self._sampler.tokens[logged], self._vocab) if step.logged else None
+        if not step.logprob_rows:
+            return None
+        counts = [step.sampled[row].sampling.logprobs or 0 for row in step.logprob_rows]
+        return PendingLogprobs(tables, self._sampler.tokens[index], self._vocab, counts)
 
-    def _score(self, scoring: Scoring, step: Step) -> Scores:
-        first = self.runner.last_rows[scoring.feed] + 1 - len(step.feeds[scoring.feed].tokens)
-        end = first + len(scoring.targets)
-        tables = (
-            self.runner.logits_at(slice(at, min(at + ROWS, end))).log_softmax(1) for at in range(first, end, ROWS)
-        )
-        return Scores(tables, to_device(list(scoring.targets), torch.int64, self.backend.device), self._vocab)
+    def _score(self, chunk: ScoredChunk, step: Step) -> PendingLogprobs:
+        first = self.runner.last_rows[chunk.feed] + 1 - len(step.feeds[chunk.feed].tokens)
+        end = first + len(chunk.targets)
+        parts = (slice(start, min(start + ROWS, end)) for start in range(first, end, ROWS))
+        tables = (self.runner.logits_at(part).log_softmax(1) for part in parts)
+        targets = to_device(list(chunk.targets), torch.int64, self.backend.device)
+        return PendingLogprobs(tables, targets, self._vocab, [chunk.sequence.sampling.logprobs or 0] * len(targets))

@@ -1,119 +1,112 @@
-"""Whose turn it is: slots are shared evenly between owners, and then between the calls of each owner."""
+"""Fair sharing: slots are shared evenly between owners, and then between the calls of each owner."""
 
 import heapq
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import chain, islice, takewhile
 
-from rwkv7.engine.sequence import Job
+from rwkv7.engine.sequence import Sequence
 
 # A call without a slot takes one from an equal after waiting this long, if that has had its slot for as long.
 TIME_SLICE = 0.5  # seconds
 
-Key = TypeVar("Key", bound=Hashable)
-_Calls = dict[Hashable, OrderedDict[int, Job]]  # each call's sequences, by id
+_ById = dict[int, Sequence]
 
 
 class FairQueue:
-    """The sequences that wait for a slot, and those that hold one, by owner and call."""
+    """The waiting and the running sequences, by owner and call. Between equals, the longest without a slot is first."""
 
     def __init__(self) -> None:
-        self._waiting: defaultdict[str, _Calls] = defaultdict(dict)
-        self._holding: defaultdict[str, _Calls] = defaultdict(dict)
-        self._owner_slots: dict[str, int] = {}
-        self._call_slots: dict[Hashable, int] = {}
+        self._waiting: OrderedDict[str, OrderedDict[Hashable, OrderedDict[int, Sequence]]] = OrderedDict()
+        self._running: defaultdict[str, _ById] = defaultdict(dict)  # the longest running first
+        self._running_calls: defaultdict[str, dict[Hashable, _ById]] = defaultdict(dict)
+        self._largest_owner: str | None = None  # found when it is needed
 
-    def enqueue(self, job: Job, *, first: bool = False) -> None:
-        """Add a waiting sequence: the last of its call, or the `first`."""
-        _add(self._waiting, job)
-        self._waiting[job.owner][job.call].move_to_end(job.id, last=not first)
+    def enqueue(self, sequence: Sequence, *, first: bool = False) -> None:
+        """Add a waiting sequence, as the last of its call or as the `first`."""
+        call = self._waiting.setdefault(sequence.owner, OrderedDict()).setdefault(sequence.call, OrderedDict())
+        call[sequence.id] = sequence
+        if first:
+            call.move_to_end(sequence.id, last=False)
 
-    def dequeue(self, job: Job) -> None:
-        _remove(self._waiting, job)
+    def dequeue(self, sequence: Sequence) -> None:
+        calls = self._waiting[sequence.owner]
+        del calls[sequence.call][sequence.id]
+        if not calls[sequence.call]:
+            del calls[sequence.call]
+        if not calls:
+            del self._waiting[sequence.owner]
 
-    def hold(self, job: Job) -> None:
-        """Count a slot towards the sequence's owner and call."""
-        _add(self._holding, job)
-        self._count(job, 1)
+    def add_running(self, sequence: Sequence) -> None:
+        self._running[sequence.owner][sequence.id] = sequence
+        self._running_calls[sequence.owner].setdefault(sequence.call, {})[sequence.id] = sequence
+        self._largest_owner = None
 
-    def release(self, job: Job) -> None:
-        _remove(self._holding, job)
-        self._count(job, -1)
+    def remove_running(self, sequence: Sequence) -> None:
+        """Take a slot off a sequence's owner and call, and put both behind their equals: they have had their turn."""
+        owner, call = sequence.owner, sequence.call
+        calls = self._running_calls[owner]
+        del self._running[owner][sequence.id], calls[call][sequence.id]
+        if not calls[call]:
+            del calls[call]
+        if not calls:
+            del self._running[owner], self._running_calls[owner]
+        self._largest_owner = None
+        if owner in self._waiting:
+            self._waiting.move_to_end(owner)
+            if call in self._waiting[owner]:
+                self._waiting[owner].move_to_end(call)
 
-    def owner_slots(self, job: Job) -> int:
-        return self._owner_slots.get(job.owner, 0)
+    def owner_slots(self, sequence: Sequence) -> int:
+        return len(self._running.get(sequence.owner, ()))
 
-    def call_slots(self, job: Job) -> int:
-        return self._call_slots.get(job.call, 0)
+    def call_slots(self, sequence: Sequence) -> int:
+        return len(self._running_calls.get(sequence.owner, {}).get(sequence.call, ()))
 
-    def in_turn(self) -> Iterator[Job]:
-        """Yield the waiting sequences, the most deserving first.
+    def in_fair_order(self) -> Iterator[Sequence]:
+        """Yield the waiting sequences. The order follows `add_running` meanwhile; all other changes have to wait."""
+        owners = (
+            _fewest_slots_first((iter(call.values()) for call in calls.values()), self.call_slots)
+            for calls in self._waiting.values()
+        )
+        return _fewest_slots_first(owners, self.owner_slots)
 
-        The order follows the calls of `hold` that are made meanwhile. Enqueue and dequeue only afterwards.
-        """
-        owners = ((owner, self._in_turn_within(calls)) for owner, calls in self._waiting.items())
-        return _fewest_slots_first(owners, self._owner_slots)
+    def next_of_each_owner(self, is_ready: Callable[[Sequence], bool]) -> list[Sequence]:
+        """Return each owner's first ready sequence, fewest slots first. Only the head of each call is looked at."""
+        found: list[Sequence] = []
+        for calls in self._waiting.values():
+            heads = _fewest_slots_first((islice(call.values(), 1) for call in calls.values()), self.call_slots)
+            found += islice(filter(is_ready, heads), 1)
+        return sorted(found, key=self.owner_slots)
 
-    def over_share(self, claimant: Job) -> Iterator[Job]:
+    def over_share(self, claimant: Sequence) -> Iterator[Sequence]:
         """Yield the sequences of an owner, or else of a fellow call, that has two slots more than the claimant's."""
-        owner = max(self._owner_slots, key=self._owner_slots.__getitem__)
-        if self._owner_slots[owner] >= self.owner_slots(claimant) + 2:
-            yield from reversed(max(self._holding[owner].values(), key=len).values())
+        if self._largest_owner is None:
+            self._largest_owner = max(self._running, key=lambda owner: len(self._running[owner]))
+        if len(self._running[self._largest_owner]) >= self.owner_slots(claimant) + 2:
+            yield from reversed(max(self._running_calls[self._largest_owner].values(), key=len).values())
         elif self.owner_slots(claimant):
-            largest = max(self._holding[claimant.owner].values(), key=len)
-            if len(largest) >= self.call_slots(claimant) + 2:
-                yield from reversed(largest.values())
+            largest_call = max(self._running_calls[claimant.owner].values(), key=len)
+            if len(largest_call) >= self.call_slots(claimant) + 2:
+                yield from reversed(largest_call.values())
 
-    def out_of_time(self, claimant: Job, now: float) -> Iterator[Job]:
+    def out_of_time(self, claimant: Sequence, now: float) -> Iterator[Sequence]:
         """Yield the sequences that owe a turn to the claimant, if its call has waited a time slice without any slot."""
         if self.call_slots(claimant) or now - claimant.since < TIME_SLICE:
-            return
-        owners = [claimant.owner] if self.owner_slots(claimant) else self._holding
-        holders = [job for owner in owners for call in self._holding[owner].values() for job in call.values()]
-        yield from sorted((job for job in holders if now - job.since >= TIME_SLICE), key=lambda job: job.since)
-
-    def _in_turn_within(self, calls: _Calls) -> Iterator[Job]:
-        return _fewest_slots_first(((call, iter(jobs.values())) for call, jobs in calls.items()), self._call_slots)
-
-    def _count(self, job: Job, change: int) -> None:
-        _change(self._owner_slots, job.owner, change)
-        _change(self._call_slots, job.call, change)
+            return iter(())
+        # An owner without a slot takes turns with the other owners. They are in order too, if each has one slot.
+        owners = [self._running[claimant.owner]] if self.owner_slots(claimant) else self._running.values()
+        running = chain.from_iterable(sequences.values() for sequences in owners)
+        return takewhile(lambda sequence: now - sequence.since >= TIME_SLICE, running)
 
 
-def _fewest_slots_first(queues: Iterable[tuple[Key, Iterator[Job]]], slots: Mapping[Key, int]) -> Iterator[Job]:
-    """Merge queues, always drawing from the one whose key has the fewest slots. Ties go to the earlier."""
-    heap = []
-    for order, (key, queue) in enumerate(queues):
-        # Nothing can come before a queue without slots, so a long line is not looked at to its end.
-        if key not in slots:
-            for job in queue:
-                yield job
-                if key in slots:
-                    break
-        heap.append((slots.get(key, 0), order, key, queue))
-    heapq.heapify(heap)
-    while heap:
-        _, order, key, queue = heapq.heappop(heap)
-        following = next(queue, None)
-        if following:
-            yield following
-            heapq.heappush(heap, (slots.get(key, 0), order, key, queue))
-
-
-def _add(owners: defaultdict[str, _Calls], job: Job) -> None:
-    owners[job.owner].setdefault(job.call, OrderedDict())[job.id] = job
-
-
-def _remove(owners: defaultdict[str, _Calls], job: Job) -> None:
-    calls = owners[job.owner]
-    del calls[job.call][job.id]
-    if not calls[job.call]:
-        del calls[job.call]
-    if not calls:
-        del owners[job.owner]
-
-
-def _change(counts: dict[Key, int], key: Key, change: int) -> None:
-    counts[key] = counts.get(key, 0) + change
-    if not counts[key]:
-        del counts[key]
+def _fewest_slots_first(queues: Iterable[Iterator[Sequence]], slots: Callable[[Sequence], int]) -> Iterator[Sequence]:
+    """Merge queues, always drawing from the one with the fewest slots. Ties go to the earlier."""
+    served = []
+    for queue in queues:
+        for sequence in queue:
+            if slots(sequence):
+                served.append(chain([sequence], queue))
+                break
+            yield sequence  # nothing comes before a queue without slots, so a long line is not looked at to its end
+    yield from heapq.merge(*served, key=slots)

@@ -1,8 +1,8 @@
-"""Following each constrained job through its grammar, on side threads, so that no free job waits for a mask."""
+"""Constrained decoding: token masks from grammars, made on background threads so that no other sequence waits."""
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -10,25 +10,25 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from rwkv7.engine.background import Callback, SideThreads
+from rwkv7.engine.background import BackgroundPool, Callback
 from rwkv7.engine.messages import END_OF_TEXT
-from rwkv7.engine.sequence import Job
+from rwkv7.engine.sequence import Sequence
 from rwkv7.errors import RequestError
 from rwkv7.weights.tokenizer import Tokenizer
 
 # Each optional property of an object takes four items in a row of the parser, and each tool adds to the lexer.
 PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 10_000, "initial_lexer_fuel": 2_000_000, "verbose_errors": False}
 _STACK_BYTES = 2**24  # llguidance recurses, and platforms differ in what they give a thread
-_KEPT_GRAMMARS = 8
+_CACHED_GRAMMARS = 8
 _LONG_GRAMMAR = 2**14  # characters; a shorter one compiles in milliseconds
 _SLOW_SECONDS = 0.0005  # most masks take a tenth of this, and those of a `pattern` can take more
-_VERY_SLOW_SECONDS = 0.005  # a job with such a mask never shares a task again
+_VERY_SLOW_SECONDS = 0.005  # a sequence with such a mask never shares a task again
 
 
-class _Position(NamedTuple):
-    matcher: LLMatcher
+class _Parse(NamedTuple):
+    matcher: LLMatcher  # after a sequence's tokens so far
     mask: bytes
-    seconds: float  # of CPU time, to get there
+    seconds: float  # of CPU time, for the last token and the mask
 
 
 class _Vocabulary:
@@ -41,7 +41,7 @@ class _Vocabulary:
         self.special_token_ids = [token for token, piece in enumerate(tokenizer.pieces) if not piece]
         self.tokens = [piece or b"<[%d]>" % token for token, piece in enumerate(tokenizer.pieces)]
 
-    def __call__(self, text: str) -> Sequence[int]:
+    def __call__(self, text: str) -> Iterable[int]:
         return self._tokenizer.encode(text)
 
 
@@ -53,110 +53,112 @@ def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
     return LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(**PARSER_LIMITS))
 
 
-class Guides:
+class GrammarMasker:
     """Compiles grammars and makes masks. Slow work has its own threads, so quick work never queues behind it."""
 
     def __init__(
-        self, vocabulary: LLTokenizer, post: Callable[[Callback], None], fail: Callable[[Job, Exception], None]
+        self, vocabulary: LLTokenizer, post: Callable[[Callback], None], fail: Callable[[Sequence, Exception], None]
     ) -> None:
         self._fail = fail
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(partial(_compile, vocabulary))
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(partial(_compile, vocabulary))
         usual_stack = threading.stack_size(_STACK_BYTES)
-        self._compilers = SideThreads("grammar", 4, post)
-        self._long_compilers = SideThreads("long-grammar", 4, post)
-        self._maskers = SideThreads("mask", 2, post)
-        self._slow_maskers = SideThreads("slow-mask", 4, post)
+        self._compilers = BackgroundPool("grammar", 4, post)
+        self._long_compilers = BackgroundPool("long-grammar", 4, post)
+        self._maskers = BackgroundPool("mask", 2, post)
+        self._slow_maskers = BackgroundPool("slow-mask", 4, post)
         threading.stack_size(usual_stack)
-        self._compiling: dict[str, list[Job]] = {}  # with the jobs that have come for the same grammar meanwhile
-        self._positions: WeakKeyDictionary[Job, _Position] = WeakKeyDictionary()
-        self._tokens: WeakKeyDictionary[Job, list[int]] = WeakKeyDictionary()  # of jobs that may still fall back
-        self._very_slow: WeakSet[Job] = WeakSet()
+        self._compiling: dict[str, list[Sequence]] = {}  # with those that have come for it meanwhile
+        self._parses: WeakKeyDictionary[Sequence, _Parse] = WeakKeyDictionary()
+        self._tokens: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()  # of those that may still fall back
+        self._very_slow: WeakSet[Sequence] = WeakSet()
         self.pending = 0  # tasks that are quick enough to wait for
 
-    def begin(self, job: Job, grammar: str) -> None:
-        """Compile the job's grammar and make its first mask. The choices of a request share one compilation."""
-        if job.sampling.fallback_grammar is not None:
-            self._tokens[job] = []
+    def add(self, sequence: Sequence, grammar: str) -> None:
+        """Compile a sequence's grammar and make its first mask. The choices of a call share one compilation."""
+        if sequence.sampling.fallback_grammar is not None:
+            self._tokens[sequence] = []
         if grammar in self._compiling:
-            self._compiling[grammar].append(job)
+            self._compiling[grammar].append(sequence)
         else:
-            self._start([job], grammar)
+            self._start([sequence], grammar)
 
-    def advance(self, tokens: Mapping[Job, int]) -> None:
-        """Make each job's mask after its new token.
+    def advance(self, tokens: Mapping[Sequence, int]) -> None:
+        """Make each sequence's mask after its new token.
 
         Quick masks share a task: with one for each, the threads keep the interpreter lock from the loop.
         """
-        moves = {}
-        for job, token in tokens.items():
-            if job in self._tokens:
-                self._tokens[job].append(token)
-            matcher, _, seconds = self._positions[job]
+        quick = {}
+        for sequence, token in tokens.items():
+            if sequence.finished:
+                continue
+            if sequence in self._tokens:
+                self._tokens[sequence].append(token)
+            matcher, _, seconds = self._parses[sequence]
             if seconds > _VERY_SLOW_SECONDS:
-                self._very_slow.add(job)
-            if seconds > _SLOW_SECONDS or job in self._very_slow:  # its next mask will probably be slow too
-                self._slow_maskers.run(partial(_consume, matcher, token), partial(self._resume, job))
+                self._very_slow.add(sequence)
+            if seconds > _SLOW_SECONDS or sequence in self._very_slow:  # its next mask will probably be slow too
+                self._slow_maskers.run(partial(_consume, matcher, token), partial(self._unblock, sequence))
             else:
-                moves[job] = matcher, token
-        if moves:
+                quick[sequence] = matcher, token
+        if quick:
             self.pending += 1
-            self._maskers.run(lambda: list(starmap(_consume, moves.values())), partial(self._advanced, list(moves)))
+            self._maskers.run(lambda: list(starmap(_consume, quick.values())), partial(self._advanced, list(quick)))
 
     def close(self) -> None:
-        for threads in (self._compilers, self._long_compilers, self._maskers, self._slow_maskers):
-            threads.close()
+        for pool in (self._compilers, self._long_compilers, self._maskers, self._slow_maskers):
+            pool.close()
 
-    def _start(self, jobs: list[Job], grammar: str) -> None:
-        def first_positions() -> list[_Position | None]:
-            return [self._position_after(job, grammar, ()) for job in jobs]
+    def _start(self, sequences: list[Sequence], grammar: str) -> None:
+        def first_parses() -> list[_Parse | None]:
+            return [self._parse_after(sequence, grammar, []) for sequence in sequences]
 
         self._compiling[grammar] = []
-        self._compilers_for(grammar).run(first_positions, partial(self._started, jobs, grammar))
+        self._compilers_for(grammar).run(first_parses, partial(self._started, sequences, grammar))
 
-    def _started(self, jobs: list[Job], grammar: str, positions: list[_Position | None]) -> None:
-        for job, position in zip(jobs, positions, strict=True):
-            self._resume(job, position)
+    def _started(self, sequences: list[Sequence], grammar: str, parses: list[_Parse | None]) -> None:
+        for sequence, parse in zip(sequences, parses, strict=True):
+            self._unblock(sequence, parse)
         if later := self._compiling.pop(grammar):
             self._start(later, grammar)
 
-    def _compilers_for(self, grammar: str) -> SideThreads:
+    def _compilers_for(self, grammar: str) -> BackgroundPool:
         return self._long_compilers if len(grammar) > _LONG_GRAMMAR else self._compilers
 
-    def _position_after(self, job: Job, grammar: str, tokens: Sequence[int]) -> _Position | None:
-        if job.ended:  # its client has left
+    def _parse_after(self, sequence: Sequence, grammar: str, tokens: list[int]) -> _Parse | None:
+        if sequence.finished:  # its client has left
             return None
         first = self._compiled(grammar)
         matcher = first.matcher.deep_copy()
         return _consume(matcher, *tokens) if tokens else first._replace(matcher=matcher)
 
-    def _advanced(self, jobs: list[Job], positions: list[_Position]) -> None:
+    def _advanced(self, sequences: list[Sequence], parses: list[_Parse]) -> None:
         self.pending -= 1
-        for job, position in zip(jobs, positions, strict=True):
-            self._resume(job, position)
+        for sequence, parse in zip(sequences, parses, strict=True):
+            self._unblock(sequence, parse)
 
-    def _resume(self, job: Job, position: _Position | None) -> None:
-        if position is None or job.ended:
+    def _unblock(self, sequence: Sequence, parse: _Parse | None) -> None:
+        if parse is None or sequence.finished:
             return
-        fallback = job.sampling.fallback_grammar
-        if not position.matcher.is_error():
-            self._positions[job] = position
-            job.mask = position.mask
-            job.held = False
-        elif fallback is not None and job in self._tokens:
-            catch_up = partial(self._position_after, job, fallback, self._tokens.pop(job))
-            self._compilers_for(fallback).run(catch_up, partial(self._resume, job))
+        fallback = sequence.sampling.fallback_grammar
+        if not parse.matcher.is_error():
+            self._parses[sequence] = parse
+            sequence.mask = parse.mask
+            sequence.blocked = False
+        elif fallback is not None and sequence in self._tokens:
+            catch_up = partial(self._parse_after, sequence, fallback, self._tokens.pop(sequence))
+            self._compilers_for(fallback).run(catch_up, partial(self._unblock, sequence))
         else:
-            cause = position.matcher.get_error().splitlines()[0]
-            self._fail(job, RequestError(f"the grammar cannot be followed: {cause:.200}"))
+            cause = parse.matcher.get_error().splitlines()[0]
+            self._fail(sequence, RequestError(f"the grammar cannot be followed: {cause:.200}"))
 
 
-def _compile(vocabulary: LLTokenizer, grammar: str) -> _Position:
+def _compile(vocabulary: LLTokenizer, grammar: str) -> _Parse:
     return _consume(compile_grammar(vocabulary, grammar))
 
 
-def _consume(matcher: LLMatcher, *tokens: int) -> _Position:
+def _consume(matcher: LLMatcher, *tokens: int) -> _Parse:
     start = time.thread_time()  # which leaves out waiting for the interpreter lock
     for token in tokens:
         matcher.consume_token(token)
     mask = matcher.compute_bitmask()
-    return _Position(matcher, mask, time.thread_time() - start)
+    return _Parse(matcher, mask, time.thread_time() - start)

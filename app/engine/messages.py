@@ -16,14 +16,14 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class EngineRequest:
-    """Read `prompt`, then generate. With `max_tokens` 0 it only reads, and the prompt may be empty.
+    """Prefill `prompt`, then generate. With `max_tokens` 0 it is only a prefill, and the prompt may be empty.
 
     Attributes:
         offset: Tokens before `prompt` that were not sent. If no state covers them, it ends with `StateMissing`.
         resume: States to look for. The longest that is cached, or that an earlier request is about to save, is not
             read again.
-        save: States to cache on the way. Each ends a step's share of the prompt.
-        initial: The named state to start from, in place of zeros.
+        save: States to cache on the way. Each ends a chunk of the prefill.
+        initial: The tuned state to start from, in place of zeros.
         score_prompt: Report the prompt's log-probabilities, for which all of it is read.
         score_last: Report those of at least this many of its last tokens. It must generate, too.
         merge: While many streams run, an update may hold several tokens, which spares the caller most of its work.
@@ -43,9 +43,15 @@ class EngineRequest:
     owner: str = ""
     call: int | None = None
 
+    def with_prompt(self, prompt: Sequence[int]) -> "EngineRequest":
+        """Return `dataclasses.replace(self, prompt=prompt)` without its checks, which every request would pay for."""
+        copy = object.__new__(EngineRequest)
+        vars(copy).update(vars(self), prompt=prompt)
+        return copy
+
 
 class Logprobs(NamedTuple):
-    """The model's own, before penalties, biases, grammar and temperature."""
+    """A token's log-probability as the model gives it, before penalties, biases, grammar and temperature."""
 
     logprob: float
     top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
@@ -66,7 +72,7 @@ class Update(NamedTuple):
 
 
 class Progress(NamedTuple):
-    positions: dict[int, int]  # of the requests that are part of the way through their prompts
+    positions: dict[int, int]  # of the requests in prefill, by id
 
 
 class Usage(NamedTuple):
@@ -87,26 +93,26 @@ class Cancel(NamedTuple):
 
 
 class ReadState(NamedTuple):
-    call_id: int
+    query_id: int
     snapshot: Snapshot
 
 
 class Forget(NamedTuple):
-    call_id: int
+    query_id: int
     group: str
 
 
-class Measure(NamedTuple):
-    call_id: int
+class GetUsage(NamedTuple):
+    query_id: int
     disk: bool = True  # which can take long
 
 
 class Answer(NamedTuple):
-    call_id: int
+    query_id: int
     value: object
 
 
-Command = Submit | Cancel | ReadState | Forget | Measure | None  # None stops the engine
+Command = Submit | Cancel | ReadState | Forget | GetUsage | None  # None stops the engine
 Report = list[Update] | Progress | Answer
 
 
@@ -116,4 +122,5 @@ class ModelInfo(NamedTuple):
     tokenizer: Tokenizer
     shape: ModelShape
     fingerprint: str  # of the weights, in the precision that they run in
-    states: Mapping[str, str]  # each named state's digest
+    states: Mapping[str, str]  # each tuned state's digest, by name
+    state_shapes: Mapping[str, tuple[int, ...]]  # of the tensors of any state, by name, in the layout's order

@@ -1,17 +1,17 @@
 """Each slot's sampling settings on the device, and the graph that samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 
 from rwkv7.engine.messages import END_OF_TEXT
-from rwkv7.engine.sequence import Job
+from rwkv7.engine.sequence import Sequence
 from rwkv7.kernels.sample import FAINTEST, IN_PROMPT, SamplerState, Settings
 from rwkv7.model.runner import Runner
 from rwkv7.model.transfer import to_device
 
-_COLDEST = 1e-5  # a lower temperature is greedy
+_MIN_TEMPERATURE = 1e-5  # a lower temperature is greedy
 # Both are finite, because the kernel takes an infinite logit for a failure. A grammar that allows only the end wins.
 _FORBIDDEN = -1e30  # by a grammar
 _TOO_EARLY = -1e20  # a stop token before `min_tokens`
@@ -36,25 +36,27 @@ class Sampler:
         # Takes the runner's number of logit rows, and fills `tokens`.
         self.sample = self._backend.capture(self._sample, runner.logit_sizes)
 
-    def start(self, jobs: Sequence[Job]) -> None:
+    def start(self, sequences: list[Sequence]) -> None:
         """Set up the slots of sequences that are new, or that come back from being parked."""
+        if not sequences:
+            return
         state, device = self._state, self._device
-        slots = to_device([job.slot for job in jobs], torch.int64, device)
-        state.settings.index_copy_(0, slots, to_device(list(map(self._settings, jobs)), torch.float32, device))
-        state.seeds.index_copy_(0, slots, to_device(list(map(_seed, jobs)), torch.int32, device))
+        slots = to_device([sequence.slot for sequence in sequences], torch.int64, device)
+        state.settings.index_copy_(0, slots, to_device(list(map(self._settings, sequences)), torch.float32, device))
+        state.seeds.index_copy_(0, slots, to_device(list(map(_seed, sequences)), torch.int32, device))
         state.counts.index_fill_(0, slots, 0)
-        for job in jobs:
-            if _is_biased(job):
-                self.set_biases(job, may_stop=len(job.generated) >= job.sampling.min_tokens)
-            if job.generated or job.sampling.repetition_penalty != 1:
-                self._put(state.counts[job.slot], _counts(job))
-            if job.generated:
-                state.sampled[job.slot].fill_(job.generated[-1])
+        for sequence in sequences:
+            if _is_biased(sequence):
+                self.set_biases(sequence, may_stop=len(sequence.generated) >= sequence.sampling.min_tokens)
+            if counts := _counts(sequence):
+                self._put(state.counts[sequence.slot], counts)
+            if sequence.generated:
+                state.sampled[sequence.slot].fill_(sequence.generated[-1])
 
-    def set_biases(self, job: Job, *, may_stop: bool) -> None:
+    def set_biases(self, sequence: Sequence, *, may_stop: bool) -> None:
         """Write a sequence's `logit_bias`, and bar its stop tokens unless it `may_stop`."""
-        barred = {} if may_stop else dict.fromkeys(job.stop_tokens, _TOO_EARLY)
-        self._put(self._state.biases[job.slot].zero_(), {**job.sampling.logit_bias, **barred})
+        barred = {} if may_stop else dict.fromkeys(sequence.stop_tokens, _TOO_EARLY)
+        self._put(self._state.biases[sequence.slot].zero_(), {**sequence.sampling.logit_bias, **barred})
 
     def restrict(self, masks: Mapping[int, bytes]) -> None:
         """In these rows of the logits, leave only the tokens whose bit is set."""
@@ -69,9 +71,9 @@ class Sampler:
         tokens = to_device(list(values), torch.int64, self._device)
         row.index_copy_(0, tokens, to_device(list(values.values()), torch.float32, self._device))
 
-    def _settings(self, job: Job) -> Settings:
-        sampling = job.sampling
-        greedy = sampling.temperature < _COLDEST or sampling.top_k == 1 or sampling.top_p < 1e-9
+    def _settings(self, sequence: Sequence) -> Settings:
+        sampling = sequence.sampling
+        greedy = sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1 or sampling.top_p < 1e-9
         return Settings(
             temperature=0 if greedy else sampling.temperature,
             top_p=sampling.top_p,
@@ -81,7 +83,7 @@ class Sampler:
             frequency=sampling.frequency_penalty,
             decay=sampling.penalty_decay,
             repetition=sampling.repetition_penalty,
-            biased=_is_biased(job),
+            biased=_is_biased(sequence),
         )
 
     def _sample(self, rows: int) -> None:
@@ -89,24 +91,26 @@ class Sampler:
         self._backend.sample(logits, self._vocab, slots, self._state, self.tokens)
 
 
-def _is_biased(job: Job) -> bool:
-    return bool(job.sampling.logit_bias or job.sampling.min_tokens)
+def _is_biased(sequence: Sequence) -> bool:
+    return bool(sequence.sampling.logit_bias or sequence.sampling.min_tokens)
 
 
-def _seed(job: Job) -> list[int]:
+def _seed(sequence: Sequence) -> list[int]:
     """Return a row of `SamplerState.seeds`."""
-    halves = [((job.seed >> shift) + 2**31) % 2**32 - 2**31 for shift in (0, 32)]
-    return [*halves, len(job.generated), 0]
+    halves = [((sequence.seed >> shift) + 2**31) % 2**32 - 2**31 for shift in (0, 32)]
+    return [*halves, len(sequence.generated), 0]
 
 
-def _counts(job: Job) -> dict[int, float]:
+def _counts(sequence: Sequence) -> dict[int, float]:
     """Return the counts that the kernel would hold after the sequence's tokens so far."""
-    counts = {}
-    if job.sampling.repetition_penalty != 1:
-        counts = dict.fromkeys(np.bincount(job.prompt).nonzero()[0].tolist(), IN_PROMPT)
+    sampling, counts = sequence.sampling, {}
+    if sampling.repetition_penalty != 1:
+        counts = dict.fromkeys(np.bincount(sequence.request.prompt).nonzero()[0].tolist(), IN_PROMPT)
         counts.pop(END_OF_TEXT, None)  # it opens nearly every prompt, and a penalty would keep replies from ending
-    if job.generated:
-        ages = np.arange(len(job.generated))[::-1]
-        totals = np.bincount(job.generated, float(np.float32(job.sampling.penalty_decay)) ** ages).clip(FAINTEST)
-        counts |= {token: float(totals[token]) for token in set(job.generated)}
+    if sequence.generated and (
+        sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+    ):
+        ages = np.arange(len(sequence.generated))[::-1]
+        totals = np.bincount(sequence.generated, float(np.float32(sampling.penalty_decay)) ** ages).clip(FAINTEST)
+        counts |= {token: float(totals[token]) for token in set(sequence.generated)}
     return counts

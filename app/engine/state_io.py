@@ -1,16 +1,14 @@
-"""Moving states between host slots and files, on side threads."""
+"""Moving states between host slots and files, on background threads."""
 
 import logging
 import threading
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
-from rwkv7.engine.background import Callback, SideThreads
+from rwkv7.engine.background import BackgroundPool, Callback
 from rwkv7.engine.executor import Executor
 from rwkv7.engine.scheduler import Scheduler
-from rwkv7.engine.step import Search, Step
+from rwkv7.engine.step import StateLoad, Step
 from rwkv7.states.file import StoredState
 from rwkv7.states.s3_process import S3Process
 from rwkv7.states.snapshot import Room, Snapshot
@@ -21,64 +19,63 @@ log = logging.getLogger(__name__)
 _TRANSFERS = 16  # to a remote store at once, and as many from it
 
 
-class Archive:
-    """Carries out a step's reads and writes of state files.
+class StateIO:
+    """Carries out a step's loads and writes of state files.
 
     A file that cannot be written or read is no error: it costs only the time to prefill its history again.
     """
 
     def __init__(
-        self, folder: StateStore, executor: Executor, scheduler: Scheduler, post: Callable[[Callback], None]
+        self, store: StateStore, executor: Executor, scheduler: Scheduler, post: Callable[[Callback], None]
     ) -> None:
-        self._room = folder.room
-        self._folder = S3Process(folder.url, 2 * _TRANSFERS) if folder.url else folder
-        self._host, self._info = executor.host, executor.info
-        self._scheduler = scheduler
-        self._readers = SideThreads("reader", _TRANSFERS if folder.url else 2, post)
-        self._writer = SideThreads("writer", 1, post)  # one, so that a group's newest file is written last
+        self._room = store.room
+        self._store = S3Process(store.url, 2 * _TRANSFERS) if store.url else store
+        self._executor, self._scheduler = executor, scheduler
+        self._readers = BackgroundPool("reader", _TRANSFERS if store.url else 2, post)
+        self._writer = BackgroundPool("writer", 1, post)  # one, so that a group's newest file is written last
         # For the same reason, a group's uploads all take the same thread.
-        self._uploaders = [SideThreads("uploader", 1, post) for _ in range(2 * _TRANSFERS if folder.url else 0)]
+        self._uploaders = [BackgroundPool("uploader", 1, post) for _ in range(2 * _TRANSFERS if store.url else 0)]
         self._upload_permits = threading.Semaphore(_TRANSFERS)
         self._failing = False
 
     def start(self, step: Step) -> None:
-        """Start a step's reads and writes. Call it after the launch, whose copies of host slots must come first."""
-        for search in step.searches:
-            self._readers.run(partial(self._load, search), partial(self._scheduler.finish_search, search))
+        """Start a step's loads and writes. Call it after the launch, whose copies of host slots must come first."""
+        for load in step.loads:
+            self._readers.run(partial(self._load, load), partial(self._scheduler.admission.finish_load, load))
         for snapshot, slot in step.writes:
-            # A request that stays in prefill with no tokens left is waiting for a cached state to be evicted.
-            slot_needed = any(not job.unread for job in self._scheduler.reading.values())
+            # A sequence that stays in prefill with no tokens left is waiting for a cached state to be evicted.
+            slot_needed = any(not sequence.prefill_left for sequence in self._scheduler.prefill.sequences.values())
             self._writer.run(partial(self._save, snapshot, slot, slot_needed), self._scheduler.cache.finish_write)
 
     def measure(self, then: Callable[[Room], None]) -> None:
         self._readers.run(self._room, then)
 
     def close(self) -> None:
-        for threads in (self._readers, self._writer, *self._uploaders):
-            threads.close()
-        self._folder.close()
+        for pool in (self._readers, self._writer, *self._uploaders):
+            pool.close()
+        self._store.close()
 
-    def _load(self, search: Search) -> Snapshot | None:
-        """Read the longest usable state of a search into its host slot, and return which that was."""
-        for snapshot in reversed(self._folder.present(search.snapshots)):
-            state = self._folder.read(snapshot)
-            if state and state.fingerprint == self._info.fingerprint and state.fits(self._info.shape):
-                self._host.write(search.slot, state.shifts, state.wkv)
+    def _load(self, load: StateLoad) -> Snapshot | None:
+        """Read the longest usable state of a load into its host slot, and return which that was."""
+        info = self._executor.info
+        for snapshot in reversed(self._store.present(load.snapshots)):
+            state = self._store.read(snapshot)
+            if state and state.fingerprint == info.fingerprint and state.shapes == info.state_shapes:
+                self._executor.host.write(load.slot, *(state.tensors[name] for name in info.state_shapes))
                 return snapshot
         return None
 
     def _save(self, snapshot: Snapshot, slot: int, slot_needed: bool) -> int:
         """Write a host slot's state or start its upload, and return the slot, which may then be reused."""
-        state = StoredState(self._info.fingerprint, snapshot.position, *self._host.read(slot))
-        if not np.isfinite(state.shifts).all():  # whatever is not finite in a layer reaches its channel mix's shift
+        state = self._executor.host_state(snapshot, slot)
+        if not state.is_finite():
             return slot
         if not self._uploaders:
             self._write(snapshot, state)
         # A GPU can make states faster than a network takes them. Dropping one is cheaper than holding requests up.
         elif self._upload_permits.acquire(blocking=not slot_needed):
-            copy = state._replace(shifts=state.shifts.copy(), wkv=state.wkv.copy())  # which frees the slot
             uploader = self._uploaders[hash(snapshot.group) % len(self._uploaders)]
-            uploader.run(partial(self._upload, snapshot, copy), lambda _: None)
+            uploader.run(partial(self._upload, snapshot, state.copy()), lambda _: None)
         return slot
 
     def _upload(self, snapshot: Snapshot, state: StoredState) -> None:
@@ -89,7 +86,7 @@ class Archive:
 
     def _write(self, snapshot: Snapshot, state: StoredState) -> None:
         try:
-            self._folder.write(snapshot, state)
+            self._store.write(snapshot, state)
             self._failing = False
         except FileNotFoundError:
             pass  # its group has been erased

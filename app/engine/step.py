@@ -1,81 +1,86 @@
-"""What the scheduler asks of the device in one step, and what comes back."""
+"""What the scheduler asks of the executor in one step, and what comes back."""
 
-from collections.abc import Mapping, Sequence
+from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rwkv7.engine.messages import Logprobs
-from rwkv7.engine.sequence import Job
+from rwkv7.engine.sequence import Sequence
 from rwkv7.kernels.feed import Feed
-from rwkv7.states.cache import Move
+from rwkv7.states.cache import StateCopy
 from rwkv7.states.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
-class Limits:
-    sequences: int  # slots for running jobs
-    cached: int  # slots after those, for the state cache
-    host: int  # slots in host memory, for the same
-    rows: int  # tokens in a step
-    prompts: int  # prompts in a step
-    slice: int  # tokens in a step that streams are waiting for
-    named: Mapping[str, int] = field(default_factory=dict)  # the slots of the named states
-    sizes: Sequence[int] = ()  # that a step's tokens are padded to, smallest first
+class SchedulerConfig:
+    max_sequences: int  # each has a slot on the device
+    device_cache_slots: int  # after those
+    host_cache_slots: int
+    max_step_tokens: int
+    max_prefills: int  # in a step
+    mixed_step_tokens: int  # the usual size of a step in which prefills run beside decodes
+    tuned_slots: abc.Mapping[str, int] = field(default_factory=dict)  # by the state's name
+    graph_sizes: abc.Sequence[int] = ()  # that a step's tokens are padded to, smallest first
 
 
-class Scoring(NamedTuple):
-    job: Job
+class ScoredChunk(NamedTuple):
+    """A chunk of a prompt whose log-probabilities are wanted."""
+
+    sequence: Sequence
     feed: int  # its index in the step
-    targets: Sequence[int]  # the token after each of the feed's
+    targets: abc.Sequence[int]  # the token after each of the feed's
 
 
-class Search(NamedTuple):
-    """Look for the longest of a job's states that has a file, and load it into a host slot."""
+class StateLoad(NamedTuple):
+    """Load the longest of these states that has a file into a host slot."""
 
-    job: Job
+    sequence: Sequence
     snapshots: list[Snapshot]
     slot: int
 
 
 @dataclass
 class Step:
-    """To be carried out in this order."""
+    """One forward pass, with the work before and after it. The fields are in the order of execution."""
 
-    taken: set[int] = field(default_factory=set)  # the slots that change hands
-    restored: list[Move] = field(default_factory=list)  # into those, and first out of them for a job that is parked
-    cleared: list[int] = field(default_factory=list)
-    started: list[Job] = field(default_factory=list)
-    may_stop: list[Job] = field(default_factory=list)  # those that have just reached their `min_tokens`
+    parked: list[Sequence] = field(default_factory=list)
+    admitted: dict[int, Sequence] = field(default_factory=dict)  # by id
+    copies_before: list[StateCopy] = field(default_factory=list)  # out of the slots of the parked, into the admitted
+    cleared: list[int] = field(default_factory=list)  # slots that start from zeros
+    may_stop: list[Sequence] = field(default_factory=list)  # those that have just reached their `min_tokens`
     feeds: list[Feed] = field(default_factory=list)
-    scored: list[Scoring] = field(default_factory=list)
-    predicting: list[Job] = field(default_factory=list)  # those of the feeds that predict, in their order
-    logged: list[int] = field(default_factory=list)  # the indices of those that want log-probabilities
-    masks: dict[int, bytes] = field(default_factory=dict)  # by the same indices
-    saved: list[Move] = field(default_factory=list)
-    searches: list[Search] = field(default_factory=list)
+    scored: list[ScoredChunk] = field(default_factory=list)
+    sampled: list[Sequence] = field(default_factory=list)  # one for each row of logits
+    logprob_rows: list[int] = field(default_factory=list)
+    masks: dict[int, bytes] = field(default_factory=dict)  # by row
+    copies_after: list[StateCopy] = field(default_factory=list)  # into the cache, and from its device tier to the host
+    loads: list[StateLoad] = field(default_factory=list)
     writes: list[tuple[Snapshot, int]] = field(default_factory=list)  # from a host slot to a file
-    read_only: list[Job] = field(default_factory=list)  # jobs that generate nothing, and are done with this step
-    missing: list[Job] = field(default_factory=list)  # jobs whose history is in no cached state
+    prefill_only: list[Sequence] = field(default_factory=list)  # they generate nothing, and end with this step
+    missing: list[Sequence] = field(default_factory=list)  # their history is in no cached state
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
     @property
-    def tokens(self) -> int:
-        return sum(len(feed.tokens) for feed in self.feeds)
+    def token_count(self) -> int:
+        return sum([len(feed.tokens) for feed in self.feeds])
 
-    def predict(self, job: Job) -> None:
-        if job.launched == job.sampling.min_tokens > 0:
-            self.may_stop.append(job)
-        if job.sampling.logprobs is not None:
-            self.logged.append(len(self.predicting))
-        if job.mask is not None:
-            self.masks[len(self.predicting)], job.held = job.mask, True
-        self.predicting.append(job)
-        job.launched += 1
+    def sample(self, sequence: Sequence) -> None:
+        """Ask for a token from the next row of logits."""
+        sampling = sequence.sampling
+        if sequence.scheduled == sampling.min_tokens > 0:
+            self.may_stop.append(sequence)
+        if sampling.logprobs is not None:
+            self.logprob_rows.append(len(self.sampled))
+        if sequence.mask is not None:
+            self.masks[len(self.sampled)] = sequence.mask
+            sequence.blocked = True
+        self.sampled.append(sequence)
+        sequence.scheduled += 1
 
 
-class Outcome(NamedTuple):
-    tokens: Sequence[int]  # one for each job that predicts; a negative one marks a failure
-    logprobs: Sequence[Logprobs] = ()  # one for each of `logged`
-    scores: Sequence[list[Logprobs]] = ()  # one for each of `scored`
+class StepOutput(NamedTuple):
+    tokens: abc.Sequence[int]  # one for each of `sampled`; negative if its logits were not finite
+    logprobs: abc.Sequence[Logprobs] = ()  # one for each of `logprob_rows`
+    prompt_logprobs: abc.Sequence[list[Logprobs]] = ()  # one for each of `scored`

@@ -57,7 +57,7 @@ class ThreadWorker:
 
         _limit_onednn_caches()
         self._executor = Executor(options)
-        self._folder = StateStore(options.state_folder, options.disk_cache) if options.state_folder else None
+        self._store = StateStore(options.state_folder, options.disk_cache) if options.state_folder else None
         self._report = report
         self._inbox = inbox or SimpleQueue()
         self.info = self._executor.info
@@ -69,7 +69,7 @@ class ThreadWorker:
 
         device = self._executor.backend.device
         try:
-            EngineCore(self._executor, self._folder, self._inbox, self._report).run()
+            EngineCore(self._executor, self._store, self._inbox, self._report).run()
         except Exception:
             log.exception("The engine has stopped")
             raise

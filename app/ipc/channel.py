@@ -24,7 +24,7 @@ DISCONNECTED = (EOFError, OSError)  # what a channel raises once either end has 
 
 
 def encode(message: object) -> list[memoryview]:
-    """The pieces to send. Arrays are not copied, so they must not change until they have been sent."""
+    """Return the pieces to send. Arrays are not copied, so they must not change until they have been sent."""
     buffers: list[pickle.PickleBuffer] = []
     pickled = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
     arrays = [buffer.raw() for buffer in buffers]

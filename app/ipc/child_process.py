@@ -9,7 +9,7 @@ from collections.abc import Callable
 from rwkv7.errors import EngineError
 from rwkv7.ipc.channel import Channel
 
-_MOST_DEATHS = 3  # in a row
+_MAX_DEATHS = 3  # in a row
 _STABLE_SECONDS = 600  # a process that has run for this long starts the count again
 _EXIT_SECONDS = 30  # a process that has been killed may still be stuck in a driver
 
@@ -60,8 +60,8 @@ class RestartLimit:
         if time.monotonic() - self._started > _STABLE_SECONDS:
             self._deaths = 0
         self._deaths += 1
-        if self._deaths >= _MOST_DEATHS:
-            raise UnrecoverableError(f"{self._name} has died {_MOST_DEATHS} times in a row.")
+        if self._deaths >= _MAX_DEATHS:
+            raise UnrecoverableError(f"{self._name} has died {_MAX_DEATHS} times in a row.")
 
 
 def _run(main: Callable[..., None], connections: tuple[socket.socket, ...], args: tuple[object, ...]) -> None:

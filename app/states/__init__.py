@@ -1,1 +1,1 @@
-"""Recurrent states at rest: their names, the books of the cache, and files in a folder or in S3."""
+"""Recurrent states at rest: their names, the cache, and files in a folder or in S3."""

@@ -8,8 +8,6 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from rwkv7.weights.shape import ModelShape
-
 FORMAT, VERSION = "rwkv7-state", 1
 SUFFIX = ".safetensors"
 _DTYPES = {"float16": "F16", "float32": "F32", "uint8": "U8"}
@@ -22,15 +20,17 @@ class StateFileError(ValueError):
 class StoredState(NamedTuple):
     fingerprint: str
     position: int
-    shifts: NDArray[Any]  # (layers, 2, width): of the time mix, then of the channel mix
-    wkv: NDArray[Any]  # (layers, heads, values, keys)
+    tensors: dict[str, NDArray[Any]]  # with the names and shapes of the model's `StateLayout`
 
-    def fits(self, shape: ModelShape) -> bool:
-        matrices = (shape.layers, shape.heads, shape.head_size, shape.head_size)
-        return self.shifts.shape == (shape.layers, 2, shape.width) and self.wkv.shape == matrices
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
 
     def is_finite(self) -> bool:
-        return bool(np.isfinite(self.shifts).all() and np.isfinite(self.wkv).all())
+        return all(map(_is_finite, self.tensors.values()))
+
+    def copy(self) -> "StoredState":
+        return self._replace(tensors={name: tensor.copy() for name, tensor in self.tensors.items()})
 
 
 def dump(state: StoredState | None, log: bytes | None = None) -> bytes:
@@ -38,12 +38,12 @@ def dump(state: StoredState | None, log: bytes | None = None) -> bytes:
 
 
 def pieces(state: StoredState | None, log: bytes | None = None) -> list[bytes | memoryview]:
-    """A file's contents, uncopied. The library's writer would copy them while holding the interpreter lock."""
+    """Return a file's contents, uncopied. The library's writer would copy them while holding the interpreter lock."""
     metadata = {"format": FORMAT, "version": str(VERSION)}
     tensors: dict[str, NDArray[Any]] = {}
     if state:
         metadata |= {"fingerprint": state.fingerprint, "position": str(state.position)}
-        tensors |= {"shifts": np.ascontiguousarray(state.shifts), "wkv": np.ascontiguousarray(state.wkv)}
+        tensors |= {name: np.ascontiguousarray(state.tensors[name]) for name in sorted(state.tensors)}
     if log is not None:
         tensors["log"] = np.frombuffer(log, np.uint8)
     header: dict[str, object] = {"__metadata__": metadata | {"crc32": _checksum(tensors)}}
@@ -57,7 +57,7 @@ def pieces(state: StoredState | None, log: bytes | None = None) -> list[bytes | 
 
 
 def parse(data: bytes) -> tuple[StoredState | None, bytes | None]:
-    """The state and the log, either of which a file may lack."""
+    """Return the state and the log, either of which a file may lack."""
     try:
         tensors = safetensors.numpy.load(data)
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
@@ -70,16 +70,23 @@ def parse(data: bytes) -> tuple[StoredState | None, bytes | None]:
     if metadata.get("crc32") != _checksum(tensors):
         raise StateFileError("is damaged: its checksum does not match")
     log = tensors.pop("log", None)
-    return _state(tensors, metadata) if tensors else None, None if log is None else log.tobytes()
+    state = _state(tensors, metadata) if tensors else None
+    return state, None if log is None else log.tobytes()
 
 
 def _state(tensors: dict[str, NDArray[Any]], metadata: dict[str, str]) -> StoredState:
-    if tensors.keys() != {"shifts", "wkv"} or any(t.dtype not in (np.float16, np.float32) for t in tensors.values()):
-        raise StateFileError("does not hold a state's two tensors, shifts and wkv, in float16 or float32")
+    if any(tensor.dtype not in (np.float16, np.float32) for tensor in tensors.values()):
+        raise StateFileError("does not hold a state in float16 or float32")
     try:
-        return StoredState(metadata["fingerprint"], int(metadata["position"]), tensors["shifts"], tensors["wkv"])
+        return StoredState(metadata["fingerprint"], int(metadata["position"]), tensors)
     except (KeyError, ValueError):
         raise StateFileError("lacks its state's fingerprint or position") from None
+
+
+def _is_finite(tensor: NDArray[Any]) -> bool:
+    """As integers, infinities and NaNs are the largest values of each sign. In float16, np.isfinite is far slower."""
+    limits = {f"i{tensor.itemsize}": np.inf, f"u{tensor.itemsize}": -np.inf}
+    return all(tensor.view(to).max(initial=0) < tensor.dtype.type(limit).view(to) for to, limit in limits.items())
 
 
 def _checksum(tensors: dict[str, NDArray[Any]]) -> str:

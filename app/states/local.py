@@ -43,14 +43,16 @@ class LocalFiles:
         tempfile.TemporaryFile(dir=self._path).close()
 
     def open(self, folder: str) -> None:
-        if not (path := self._path / folder).is_dir():  # every turn asks, and each call gives up the interpreter lock
+        path = self._path / folder
+        if not path.is_dir():  # every turn asks, and each call gives up the interpreter lock
             make_private_folder(path)
 
     def names(self, folder: str) -> list[str]:
         return [file.name for file in self._files(folder)]
 
     def read(self, folder: str, name: str) -> bytes:
-        data = (file := self._path / folder / name).read_bytes()
+        file = self._path / folder / name
+        data = file.read_bytes()
         with contextlib.suppress(OSError):
             os.utime(file)
         return data
@@ -83,7 +85,7 @@ class LocalFiles:
             self._added -= size
 
     def room(self) -> Room:
-        """What other processes have added since the last measurement is not counted."""
+        """Return the bytes used, but for what other processes have added since the last measurement."""
         with contextlib.suppress(OSError):  # the last measurement has to do
             self._account(0)
         return Room(max((self._measured or 0) + self._added, 0), self._budget)
@@ -111,7 +113,7 @@ class LocalFiles:
             raise OSError(errno.ENOSPC, "the disk's last free space is kept for the session log")
 
     def _space(self) -> tuple[int, int]:
-        """The disk's free bytes, and how many have to stay free."""
+        """Return the disk's free bytes, and how many have to stay free."""
         disk = shutil.disk_usage(next(path for path in (self._path, *self._path.parents) if path.exists()))
         return disk.free, min(disk.total // 10, _LARGEST_RESERVE)
 
@@ -141,7 +143,7 @@ class LocalFiles:
         return total < before
 
     def _scan(self) -> list[tuple[float, int, Path]]:
-        """The last use, size and path of each state file. It also makes them private, and removes abandoned ones."""
+        """Return each state file's last use, size and path. Also make them private, and remove abandoned ones."""
         files = []
         for file, status in _with_status(self._path.glob("??/*/*")):
             if not _OURS.fullmatch("/".join(file.parts[-3:])):

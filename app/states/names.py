@@ -9,17 +9,17 @@ _LENGTH = 32  # hexadecimal digits
 
 
 def digest(value: object) -> str:
-    """A hash of anything that JSON can hold."""
+    """Return a hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:_LENGTH]
 
 
 def name_after(name: str, token_ids: Sequence[int]) -> str:
-    """The name of the state `name` once it has read `token_ids`."""
+    """Return the name of the state `name` once it has read `token_ids`."""
     return next(names_along(name, token_ids, [len(token_ids)])) if token_ids else name
 
 
 def names_along(name: str, token_ids: Sequence[int], ends: Iterable[int]) -> Iterator[str]:
-    """`name_after` for each of several prefixes, shortest first, in one pass."""
+    """Yield `name_after` for each of several prefixes, shortest first, in one pass."""
     running, start = hashlib.sha256(name.encode()), 0
     for end in ends:
         running.update(array("I", token_ids[start:end]))
@@ -28,5 +28,5 @@ def names_along(name: str, token_ids: Sequence[int], ends: Iterable[int]) -> Ite
 
 
 def prefix_group(owner: str) -> str:
-    """The group of the states that an owner's requests without a session leave."""
+    """Return the group of the states that an owner's requests without a session leave."""
     return digest(["prefixes", owner])

@@ -45,7 +45,7 @@ class BucketFiles:
         self._remove(_NO_SESSION, _MARKER)
 
     def open(self, folder: str) -> None:
-        """Most turns cost no request."""
+        """Put the folder's marker, unless that was done lately: most turns then cost no request."""
         now = time.monotonic()
         with self._lock:
             while self._opened and next(iter(self._opened.values())) < now - _OPEN_SECONDS:
@@ -67,7 +67,8 @@ class BucketFiles:
     def replace(self, folder: str, name: str, pieces: Sequence[bytes | memoryview]) -> None:
         if _MARKER in self.names(folder):
             self._call(self._s3.pipe_file, f"{self._root}/{folder}/{name}", b"".join(pieces), seconds=_TRANSFER_SECONDS)
-            if _MARKER in (names := self.names(folder)):
+            names = self.names(folder)
+            if _MARKER in names:
                 self._remove(folder, *names - {_MARKER, name})
                 return
             self._remove(folder, name)
@@ -76,7 +77,8 @@ class BucketFiles:
     def erase(self, folder: str) -> None:
         with self._lock:
             self._opened.pop(folder, None)
-        if _MARKER in (names := self.names(folder)):
+        names = self.names(folder)
+        if _MARKER in names:
             self._remove(folder, _MARKER)
             names = self.names(folder)
         self._remove(folder, *names - {_MARKER})

@@ -92,20 +92,20 @@ class S3Process:
 
 def _serve(channels: list[Channel], url: str) -> None:
     """The child process: answer each channel on a thread, until the parent has gone."""
-    folder = StateStore(url)
-    threads = [threading.Thread(target=_answer_calls, args=(folder, channel)) for channel in channels]
+    store = StateStore(url)
+    threads = [threading.Thread(target=_answer_calls, args=(store, channel)) for channel in channels]
     for thread in threads:
         thread.start()
     for thread in threads:  # or the interpreter would be shutting down, and refuse the S3 client its own threads
         thread.join()
 
 
-def _answer_calls(folder: StateStore, channel: Channel) -> None:
+def _answer_calls(store: StateStore, channel: Channel) -> None:
     with contextlib.closing(channel), contextlib.suppress(*DISCONNECTED):
         while True:
             method, arguments = channel.receive()
             try:
-                result = getattr(folder, method)(*arguments)
+                result = getattr(store, method)(*arguments)
             except OSError as error:
                 result = error
             channel.send(result)

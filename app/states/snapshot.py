@@ -22,7 +22,7 @@ class Snapshot(NamedTuple):
 
     @property
     def key(self) -> StateKey:
-        return self.position, self.group, self.name
+        return self[:3]
 
 
 class Room(NamedTuple):

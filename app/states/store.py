@@ -20,7 +20,7 @@ class Files(Protocol):
     """A place with folders that each hold one file. Whatever goes wrong is an OSError."""
 
     def check(self) -> None:
-        """ConnectionError if it may only be down for now."""
+        """Raise if it cannot be written to: ConnectionError if it may only be down for now."""
 
     def open(self, folder: str) -> None: ...
 
@@ -40,25 +40,21 @@ class Files(Protocol):
 
 
 class StateStore:
-    """`location` is a path, or s3://BUCKET/PREFIX."""
+    """Reads and writes the states at a `location`: a path, or s3://BUCKET/PREFIX."""
 
     def __init__(self, location: str | os.PathLike[str], budget: int | None = None) -> None:
-        self._files: Files
         self.url = location if isinstance(location, str) and is_url(location) else None
-        if self.url:
-            self._files = _bucket(self.url)
-        else:
-            self._files = LocalFiles(Path(location), budget)
+        self._files: Files = _bucket(self.url) if self.url else LocalFiles(Path(location), budget)
 
     def check(self) -> None:
         self._files.check()
 
     def open_group(self, group: str) -> None:
-        """Files go only into a group that is open, so that no late write, by any process, can undo `erase`."""
+        """Let a group take files. A closed one takes none, so that no late write by any process can undo `erase`."""
         self._files.open(_folder(group))
 
     def read(self, snapshot: Snapshot) -> StoredState | None:
-        """None if the file is missing, damaged or out of reach."""
+        """Return a state, or None if its file is missing, damaged or out of reach."""
         folder, name = _folder(snapshot.group), _name(snapshot)
         try:
             state, _ = state_file.parse(self._files.read(folder, name))
@@ -70,7 +66,7 @@ class StateStore:
         return state if state and state.position == snapshot.position else None
 
     def present(self, snapshots: Iterable[Snapshot]) -> list[Snapshot]:
-        """Those that have a file within reach, at the cost of one listing a group."""
+        """Return those that have a file within reach, at the cost of one listing a group."""
         snapshots = list(snapshots)
         try:
             names = {group: self._files.names(_folder(group)) for group in {s.group for s in snapshots}}
@@ -98,7 +94,8 @@ def is_url(location: str) -> bool:
 
 def _bucket(url: str) -> Files:
     # The message does not repeat the URL, which may hold a secret.
-    if not (found := re.fullmatch(r"s3://([\w.-]+(?:/[\w.=-]+)*)/?", url, re.ASCII)):
+    found = re.fullmatch(r"s3://([\w.-]+(?:/[\w.=-]+)*)/?", url, re.ASCII)
+    if not found:
         raise EngineError(
             "--state-store must be a folder, or s3://BUCKET/PREFIX of letters, digits and ._=- only. The endpoint and "
             "the credentials go in AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."

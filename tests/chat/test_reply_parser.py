@@ -16,7 +16,7 @@ from rwkv7.chat.reply_parser import new_reply
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.chat.tools import FENCED, TAGGED, form_of, parse_tools
 from rwkv7.engine.messages import EngineRequest, Logprobs
-from rwkv7.engine.sequence import Job
+from rwkv7.engine.sequence import Sequence
 from rwkv7.service.service import Service
 from rwkv7.weights.tokenizer import ByteTokenizer
 from rwkv7.weights.world import world_tokenizer
@@ -49,11 +49,11 @@ def run(request):
         context, fed = [], 0
         for script in scripts:
             seen.samplings.append(sampling)
-            job = Job(0, EngineRequest([0], sampling))
-            job.prompt_logprobs = [Logprobs(-9.0, ()), *[FED] * fed] if fed else None
+            sequence = Sequence(0, EngineRequest([0], sampling))
+            sequence.prompt_logprobs = [Logprobs(-9.0, ()), *[FED] * fed] if fed else None
             for token in [*encode(script), 0]:
                 scores = None if sampling.logprobs is None else WRITTEN
-                over = reply.add(job.receive(token, tokenizer.pieces, scores, merge=False))
+                over = reply.add(sequence.append_token(token, tokenizer.pieces, scores, merge=False))
                 take_parts(reply, seen)
                 if over:
                     break

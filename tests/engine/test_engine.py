@@ -103,7 +103,7 @@ def test_the_repetition_penalty_covers_the_prompt_even_where_its_state_is_cached
 @pytest.mark.gpu
 def test_staggered_requests_on_the_fused_kernels():
     with Engine(EngineOptions(model="demo", max_batch=4)) as engine:
-        words = ["river", "dog " * 3000, "house", "tree", "book", "cat", "road"]
+        words = ["river", "dog " * 3000, "house", "tree", "book", "cat", "road", "bird"]
         prompts = [[0, *engine.tokenizer.encode(f"User: What is a {word}?\n\nAssistant:")] for word in words]
         together, alone = staggered_and_alone(engine, prompts)
         assert together == alone  # the demo model's choices are far enough from ties for fp16
@@ -122,7 +122,7 @@ def test_nothing_compiles_once_the_engine_is_ready(model, monkeypatch, quantize)
     compiled = []
     with Engine(EngineOptions(model=str(model), max_batch=8, quantize=quantize)) as engine:
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **launch: compiled.append(launch["repr"]))
-        staggered_and_alone(engine, [torch.randint(256, (n,)).tolist() for n in (3, 1, 9000, 2, 65, 200, 30)])
+        staggered_and_alone(engine, [torch.randint(256, (n,)).tolist() for n in (3, 1, 9000, 2, 65, 200, 30, 12)])
         for scored in (False, False, True):  # saving, resuming and scoring
             Call(engine, [1] * 700, cache=(600,), fields={"score_prompt": scored}, logprobs=3).tokens()
     assert compiled == []

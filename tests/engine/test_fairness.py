@@ -5,13 +5,15 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from pretend_device import LIMITS, Rig, next_token, snapshot
+from pretend_device import CONFIG, Rig, next_token, snapshot
 
 from rwkv7.engine.fair_queue import TIME_SLICE
 from rwkv7.engine.messages import EngineRequest
 from rwkv7.sampling_params import Sampling
 
-ROOMY = replace(LIMITS, sequences=12, host=40, rows=64, prompts=12, slice=32)
+ROOMY = replace(
+    CONFIG, max_sequences=12, host_cache_slots=40, max_step_tokens=64, max_prefills=12, mixed_step_tokens=32
+)
 
 
 def submit(rig, first_id, count, owner="", tokens=10**6, prompt=(1,)):
@@ -24,14 +26,14 @@ def shares(rig, steps=12):
     """The slots of each call, once they have settled."""
     for _ in range(steps):
         step = rig.step()
-    return Counter(job.call for job in step.predicting)
+    return Counter(sequence.call for sequence in step.sampled)
 
 
-@pytest.mark.parametrize("prompt", [(1,), (1,) * 100_000], ids=["decoding", "reading"])
+@pytest.mark.parametrize("prompt", [(1,), (1,) * 100_000], ids=["decoding", "prefill"])
 @pytest.mark.parametrize("owner", ["", "other"])
-@pytest.mark.parametrize("limits", [ROOMY, replace(ROOMY, host=1)], ids=["with a cache", "without"])
-def test_a_newcomer_is_answered_in_the_next_steps_beside_a_call_that_fills_every_slot(limits, owner, prompt):
-    rig = Rig(limits)
+@pytest.mark.parametrize("config", [ROOMY, replace(ROOMY, host_cache_slots=1)], ids=["with a cache", "without"])
+def test_a_newcomer_is_answered_in_the_next_steps_beside_a_call_that_fills_every_slot(config, owner, prompt):
+    rig = Rig(config)
     submit(rig, 0, 2000, prompt=prompt)
     shares(rig, 3)
     submit(rig, 5000, 1, owner)
@@ -80,8 +82,47 @@ def test_more_calls_than_slots_take_turns():
     assert served == dict.fromkeys(range(13), 12)
 
 
+@pytest.mark.parametrize("owners", [1, 40], ids=["calls", "owners"])
+def test_turns_go_round_when_each_has_more_sequences_in_line(owners):
+    rig = Rig(ROOMY)
+    for call in range(40):
+        submit(rig, 10 * call, 2, owner=str(call % owners))
+    served = set(shares(rig))
+    for _ in range(8):
+        rig.now += TIME_SLICE
+        served.update(shares(rig, 3))
+    assert len(served) == 40
+
+
+def test_an_owner_that_has_its_share_does_not_keep_anothers_newcomer_waiting():
+    rig = Rig(ROOMY)
+    submit(rig, 0, 50, "a")
+    submit(rig, 100, 50, "b")
+    assert shares(rig) == {0: 6, 100: 6}
+    submit(rig, 200, 1, "b")
+    assert shares(rig, 2) == {0: 6, 100: 5, 200: 1}
+
+
+def test_with_no_room_to_park_more_the_parked_take_turns_behind_one_that_has_no_claim():
+    rig = Rig(replace(ROOMY, host_cache_slots=1))
+    submit(rig, 0, 12)
+    shares(rig)
+    submit(rig, 100, 1, "b")  # the first to be parked belongs to a call that keeps its other slots
+    shares(rig)
+    for call in range(101, 120):
+        submit(rig, call, 1, "b")
+    for _ in range(10):
+        rig.now += TIME_SLICE
+        shares(rig, 3)
+    started, served = {call for call in range(100, 120) if rig.tokens(call)}, set()
+    for _ in range(10):
+        rig.now += TIME_SLICE
+        served.update(shares(rig, 3))
+    assert started <= served
+
+
 def test_one_owners_countless_calls_leave_room_for_another_owner():
-    rig = Rig(replace(ROOMY, host=1))
+    rig = Rig(replace(ROOMY, host_cache_slots=1))
     for request_id in range(500):
         submit(rig, request_id, 1, "a")
     for _ in range(30):
@@ -105,7 +146,7 @@ def test_a_newcomer_does_not_wait_for_a_state_that_another_call_may_never_get_to
 @pytest.mark.parametrize("seed", range(30))
 def test_any_mix_of_owners_calls_and_cancels_equals_each_request_alone(seed):
     rng = random.Random(seed)
-    rig = Rig(replace(LIMITS, host=rng.choice([1, 4, 30])), lead=seed % 2, files=rng.choice([None, {}]))
+    rig = Rig(replace(CONFIG, host_cache_slots=rng.choice([1, 4, 30])), lead=seed % 2, files=rng.choice([None, {}]))
     requests, cancelled = {}, set()
     for call in range(30):
         prompt = [rng.randrange(2) for _ in range(rng.choice([1, 4, 50]))]

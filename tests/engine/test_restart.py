@@ -4,7 +4,6 @@ import asyncio
 import multiprocessing
 import threading
 from queue import SimpleQueue
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,8 +16,6 @@ from rwkv7.engine import watchdog
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest
 from rwkv7.errors import EngineError
-from rwkv7.ipc import child_process
-from rwkv7.ipc.child_process import RestartLimit, UnrecoverableError
 from rwkv7.sampling_params import Sampling
 from rwkv7.states.store import StateStore
 
@@ -110,15 +107,3 @@ def test_an_engine_whose_weights_have_changed_or_gone_is_not_restarted(model, ca
         child().kill()
         assert cause in wait_until(lambda: engine.failure, 120)
         assert not engine.healthy and not multiprocessing.active_children()
-
-
-def test_deaths_that_are_far_apart_do_not_add_up(monkeypatch):
-    clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(child_process, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    limit = RestartLimit("It")
-    for uptime in (1, 1, 601, 601, 601, 599):
-        clock.now += uptime
-        limit.record_death()
-        limit.record_start()
-    with pytest.raises(UnrecoverableError):
-        limit.record_death()

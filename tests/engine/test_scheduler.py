@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-from pretend_device import LIMITS, Rig, next_token, snapshot
+from pretend_device import CONFIG, Rig, next_token, snapshot
 
 from rwkv7.engine.messages import EngineRequest
-from rwkv7.engine.sequence import Job
-from rwkv7.engine.step import Limits
-from rwkv7.engine.update_pacing import Pace
+from rwkv7.engine.sequence import Sequence
+from rwkv7.engine.step import SchedulerConfig
+from rwkv7.engine.update_pacing import UpdatePacer
 from rwkv7.errors import StateMissing
 from rwkv7.sampling_params import Sampling
 from rwkv7.states import cache as state_cache
@@ -29,9 +29,9 @@ def alone(request):
 def test_any_mix_of_arrivals_cancels_evictions_and_erasures_equals_each_request_alone(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(state_cache, "WRITE_DELAY", rng.choice([0, 1000]))
-    limits = replace(LIMITS, cached=rng.choice([1, 3]), host=rng.choice([1, 2, 5]))
-    limits = replace(limits, sizes=(2, 4, 6, 12, 16) if seed % 3 else ())
-    rig = Rig(limits, lead=seed % 2, files=rng.choice([None, {}, {}]))
+    config = replace(CONFIG, device_cache_slots=rng.choice([1, 3]), host_cache_slots=rng.choice([1, 2, 5]))
+    config = replace(config, graph_sizes=(2, 4, 6, 12, 16) if seed % 3 else ())
+    rig = Rig(config, lead=seed % 2, files=rng.choice([None, {}, {}]))
     stems = [[rng.randrange(8) for _ in range(40)] for _ in range(2)]
     requests, cancelled = {}, set()
     for request_id in range(80):
@@ -76,11 +76,20 @@ def test_streams_advance_in_every_step_while_a_long_prompt_is_read():
     rig.step()
     rig.scheduler.add(1, endless([2] * 100))
     for _ in range(10):
-        assert [len(feed.tokens) for feed in rig.step().feeds] == [1, LIMITS.slice - 1]
+        assert [len(feed.tokens) for feed in rig.step().feeds] == [1, CONFIG.mixed_step_tokens - 1]
 
 
 def test_beside_many_streams_prompts_gather_but_a_lone_one_does_not_wait():
-    rig = Rig(Limits(sequences=200, cached=1, host=1, rows=1024, prompts=200, slice=256))
+    rig = Rig(
+        SchedulerConfig(
+            max_sequences=200,
+            device_cache_slots=1,
+            host_cache_slots=1,
+            max_step_tokens=1024,
+            max_prefills=200,
+            mixed_step_tokens=256,
+        )
+    )
     for stream in range(150):
         rig.scheduler.add(stream, endless([1]))
     for _ in range(5):
@@ -117,14 +126,24 @@ def asking(length):
     ],
 )
 def test_only_a_read_that_saves_a_state_gives_up_tokens_to_fit_a_graph(requests, reads):
-    rig = Rig(Limits(sequences=8, cached=2, host=1, rows=1024, prompts=8, slice=256, sizes=(64, 128, 192, 256)))
+    rig = Rig(
+        SchedulerConfig(
+            max_sequences=8,
+            device_cache_slots=2,
+            host_cache_slots=1,
+            max_step_tokens=1024,
+            max_prefills=8,
+            mixed_step_tokens=256,
+            graph_sizes=(64, 128, 192, 256),
+        )
+    )
     for stream in range(4):
         rig.scheduler.add(stream, endless([1]))
     rig.step()
     for number, request in enumerate(requests, 4):
         rig.scheduler.add(number, request)
     assert [[len(feed.tokens) for feed in rig.step().feeds[4:]] for _ in reads] == reads
-    assert not rig.scheduler.reading
+    assert not rig.scheduler.prefill.sequences
 
 
 def test_merging_holds_back_neither_the_first_token_nor_the_last():
@@ -137,25 +156,27 @@ def test_merging_holds_back_neither_the_first_token_nor_the_last():
 
 @pytest.mark.parametrize("text", ["山", "</a"], ids=["a character", "nearly a stop string"])
 def test_text_that_was_not_ready_when_it_was_due_does_not_wait_for_the_next_time(text):
-    job = Job(0, EngineRequest([1], Sampling(max_tokens=50, stop=("</s>",)), merge=True))
+    sequence = Sequence(0, EngineRequest([1], Sampling(max_tokens=50, stop=("</s>",)), merge=True))
     pieces = [bytes([byte]) for byte in range(256)]
     due = [False, True, False, False, False]
-    updates = [job.receive(byte, pieces, None, not now) for byte, now in zip(f"a{text}b".encode(), due, strict=True)]
+    updates = [
+        sequence.append_token(byte, pieces, None, not now) for byte, now in zip(f"a{text}b".encode(), due, strict=True)
+    ]
     assert [update and update.text for update in updates] == ["a", "", "", text, None]
 
 
 @pytest.mark.parametrize(("streams", "step_ms", "steps"), [(1, 1, 1), (8, 1.5, 1), (256, 2.8, 10), (1024, 13, 2)])
 def test_the_more_streams_the_more_steps_share_an_update_within_30_ms(streams, step_ms, steps):
-    pace = Pace()
-    due = [step for step in range(100) if pace.is_due(streams, 1 + step * step_ms / 1000)]
+    pacer = UpdatePacer()
+    due = [step for step in range(100) if pacer.is_due(streams, 1 + step * step_ms / 1000)]
     assert {later - earlier for earlier, later in pairwise(due)} == {steps}
 
 
 def test_streams_are_told_before_a_long_step_that_would_make_them_late():
-    pace, now, told = Pace(), 1, []
+    pacer, now, told = UpdatePacer(), 1, []
     for tokens, following in pairwise(([256] * 9 + [2048]) * 10):
         now += tokens / 100_000
-        if pace.is_due(256, now, following / tokens):
+        if pacer.is_due(256, now, following / tokens):
             told.append(now)
     assert 0.02 < max(later - earlier for earlier, later in pairwise(told)) <= 0.03
 
@@ -197,8 +218,8 @@ def test_a_request_without_its_history_needs_the_state():
 
 
 def test_with_room_for_one_and_a_slow_disk_no_durable_state_is_lost_and_streams_go_on():
-    limits, files = replace(LIMITS, cached=1, host=1), {}
-    rig = Rig(limits, files=files)
+    config, files = replace(CONFIG, device_cache_slots=1, host_cache_slots=1), {}
+    rig = Rig(config, files=files)
     rig.scheduler.add(9, endless([1]))
     states = [snapshot([token] * 3, f"0{token}", durable=True) for token in range(6)]
     for token, state in enumerate(states):
@@ -207,10 +228,10 @@ def test_with_room_for_one_and_a_slow_disk_no_durable_state_is_lost_and_streams_
         rig.step()
     assert (len(rig.tokens(9)), files) == (50, {})
     rig.finish()
-    rig.scheduler.cache.hurry()
+    rig.scheduler.cache.flush()
     rig.finish()
 
-    restarted = Rig(limits, files=files)
+    restarted = Rig(config, files=files)
     for token, state in enumerate(states):
         restarted.scheduler.add(token, endless([7], offset=3, resume=(state,)))
     restarted.finish()
@@ -223,15 +244,15 @@ def test_a_state_that_is_replaced_in_time_is_never_written():
         rig.scheduler.add(length, EngineRequest([1] * length, READ, save=(snapshot([1] * length, durable=True),)))
         rig.finish()
     assert (rig.files, rig.host) == ({}, {})
-    rig.scheduler.cache.hurry()
+    rig.scheduler.cache.flush()
     rig.finish()
     assert rig.files["00"][1] == [1] * 8
 
 
 def files_after_closing(rig):
-    while rig.scheduler.jobs or not rig.scheduler.cache.all_written:
+    while rig.scheduler.sequences or not rig.scheduler.cache.all_written:
         rig.scheduler.keep_only_saves()
-        rig.scheduler.cache.hurry()
+        rig.scheduler.cache.flush()
         rig.step()
         rig.serve_disk()
     return {group: tokens for group, (_, tokens) in rig.files.items()}
@@ -285,7 +306,7 @@ def test_an_erased_group_is_not_brought_back_by_work_under_way():
 
 
 def test_sessions_that_fit_on_the_device_are_never_copied_to_the_host():
-    rig, histories = Rig(replace(LIMITS, cached=6)), {group: [int(group)] for group in ("01", "02", "03")}
+    rig, histories = Rig(replace(CONFIG, device_cache_slots=6)), {group: [int(group)] for group in ("01", "02", "03")}
     for turn in range(12):
         group, history = list(histories.items())[turn % 3]
         before, checkpoint = snapshot(history, group, durable=True), snapshot([*history, 4], group)
@@ -301,7 +322,7 @@ def test_sessions_that_fit_on_the_device_are_never_copied_to_the_host():
 
 def test_beside_streams_a_crowd_of_short_prompts_gets_larger_steps_than_a_long_one():
     def rows(prompts):
-        rig = Rig(replace(LIMITS, sequences=20, rows=64, prompts=20, slice=16))
+        rig = Rig(replace(CONFIG, max_sequences=20, max_step_tokens=64, max_prefills=20, mixed_step_tokens=16))
         rig.scheduler.add(0, endless([1]))
         rig.step()
         for number, prompt in enumerate(prompts, 1):

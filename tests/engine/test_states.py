@@ -16,7 +16,8 @@ from official import official_model
 from random_model import random_weights, write_random_model
 
 from rwkv7.engine.client import Engine
-from rwkv7.engine.core import EngineCore
+from rwkv7.engine.executor import Executor
+from rwkv7.engine.scheduler import Scheduler
 from rwkv7.engine.worker import ThreadWorker
 from rwkv7.errors import RequestError, StateMissing
 from rwkv7.options.engine import EngineOptions
@@ -82,16 +83,16 @@ def test_closing_a_child_process_finishes_and_writes_what_was_under_way(options)
 
 @pytest.mark.parametrize(("seconds_a_step", "finishes"), [(10, True), (70, False)])
 def test_closing_reads_for_a_minute_and_says_what_it_left(options, monkeypatch, caplog, seconds_a_step, finishes):
-    clock, closing, launch = SimpleNamespace(now=1), threading.Event(), EngineCore._launch
+    clock, closing, launch = SimpleNamespace(now=1), threading.Event(), Executor.launch
 
     def launch_slowly(self, step):
         closing.wait()
         clock.now += seconds_a_step
-        launch(self, step)
+        return launch(self, step)
 
     stop = ThreadWorker.stop
     monkeypatch.setattr(ThreadWorker, "stop", lambda self: (stop(self), closing.set()))
-    monkeypatch.setattr(EngineCore, "_launch", launch_slowly)
+    monkeypatch.setattr(Executor, "launch", launch_slowly)
     monkeypatch.setattr("rwkv7.engine.core.time", SimpleNamespace(monotonic=lambda: clock.now))
     with Engine(options) as engine:
         for index in range(len(STATES)):
@@ -126,10 +127,8 @@ def test_a_damaged_or_foreign_file_is_a_miss_that_harms_no_other(options, tmp_pa
 
 
 def test_forgetting_need_not_wait_for_a_loop_that_is_held_up(options, monkeypatch):
-    returned, in_time, handle = threading.Event(), [], EngineCore._handle
-    monkeypatch.setattr(
-        EngineCore, "_handle", lambda *arguments: in_time.append(returned.wait(30)) or handle(*arguments)
-    )
+    returned, in_time = threading.Event(), []
+    monkeypatch.setattr(Scheduler, "forget", lambda self, group: in_time.append(returned.wait(30)))
     with Engine(options) as engine:
         engine.forget(STATES[0].group, wait=False)
         returned.set()
@@ -169,7 +168,9 @@ def test_a_state_moves_to_another_engine_once_checked(options, tmp_path):
     other = replace(options, state_folder=str(tmp_path / "other"), device="cpu")
     with Engine(other) as engine:
         StateStore(other.state_folder).open_group(STATES[0].group)
-        for wrong in ({"fingerprint": "0"}, {"position": 3}, {"wkv": state.wkv[1:]}, {"wkv": state.wkv * np.nan}):
+        wkv = state.tensors["wkv"]
+        changes = [{"wkv": wkv[1:]}, {"wkv": wkv * np.nan}, {"keys": wkv}]
+        for wrong in ({"fingerprint": "0"}, {"position": 3}, *({"tensors": state.tensors | c} for c in changes)):
             with pytest.raises(RequestError):
                 engine.write_state(STATES[0], state._replace(**wrong))
         engine.write_state(STATES[0], state)

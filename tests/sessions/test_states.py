@@ -166,6 +166,10 @@ def test_an_export_brings_its_state_along(model, llm, tmp_path):
         assert reused(other, "t") == 1
 
 
+def with_wkv(change):
+    return lambda state: state._replace(tensors=state.tensors | {"wkv": change(state.tensors["wkv"])})
+
+
 def edited(exported, state=None, log=None):
     """An export that is well formed as a file, with another state or log."""
     old_state, text = state_file.parse(exported)
@@ -193,8 +197,8 @@ BAD_EXPORTS = {
     "role": lambda data: edited(data, log=lambda log: log["turns"][0]["messages"][0].update(role="robot")),
     "mark is out of range": lambda data: edited(data, log=lambda log: last_mark(log).update(name="not/a/hash")),
     "not that of its last turn": lambda data: edited(data, lambda state: state._replace(position=1)),
-    "not finite": lambda data: edited(data, lambda state: state._replace(wkv=state.wkv * np.nan)),
-    "sizes": lambda data: edited(data, lambda state: state._replace(wkv=state.wkv[:1])),
+    "not finite": lambda data: edited(data, with_wkv(lambda wkv: wkv * np.nan)),
+    "sizes": lambda data: edited(data, with_wkv(lambda wkv: wkv[:1])),
 }
 
 

@@ -3,13 +3,15 @@
 from collections import defaultdict
 
 from rwkv7.engine.scheduler import Scheduler
-from rwkv7.engine.step import Limits, Outcome
+from rwkv7.engine.step import SchedulerConfig, StepOutput
 from rwkv7.kernels.feed import SAMPLED
-from rwkv7.states.cache import Route
+from rwkv7.states.cache import Direction
 from rwkv7.states.snapshot import Snapshot
 
 PIECES = [bytes([97 + token]) for token in range(8)]
-LIMITS = Limits(sequences=4, cached=3, host=2, rows=16, prompts=2, slice=6)
+CONFIG = SchedulerConfig(
+    max_sequences=4, device_cache_slots=3, host_cache_slots=2, max_step_tokens=16, max_prefills=2, mixed_step_tokens=6
+)
 
 
 def next_token(history):
@@ -21,21 +23,21 @@ def snapshot(tokens, group="00", durable=False):
 
 
 class Rig:
-    def __init__(self, limits=LIMITS, lead=1, files=None):
-        self.limits, self.lead, self.files = limits, lead, files
-        self.scheduler = Scheduler(limits, PIECES, has_files=files is not None, clock=lambda: self.now)
+    def __init__(self, config=CONFIG, lead=1, files=None):
+        self.config, self.lead, self.files = config, lead, files
+        self.scheduler = Scheduler(config, PIECES, has_files=files is not None, clock=lambda: self.now)
         self.now = 0.0
         self.states, self.host, self.sampled, self.under_way = {}, {}, {}, []
-        self.writes, self.searches = [], []  # that the disk has yet to get to
+        self.writes, self.loads = [], []  # that the disk has yet to get to
         self.updates = defaultdict(list)
         self.failing = set()
         self.merge = False
 
     def step(self):
-        if step := self.scheduler.plan():
+        if step := self.scheduler.schedule():
             self.under_way.append((step, self.carry_out(step)))
         while len(self.under_way) > (self.lead if step else 0):
-            for update in self.scheduler.complete(*self.under_way.pop(0), self.merge):
+            for update in self.scheduler.update(*self.under_way.pop(0), self.merge):
                 self.updates[update.request_id].append(update)
         return step
 
@@ -44,28 +46,30 @@ class Rig:
             written, slot = self.writes.pop(0)
             self.files[written.group] = (written.key, list(self.host[slot]))
             self.scheduler.cache.finish_write(slot)
-        if self.searches:
-            search = self.searches.pop(0)
-            found = next((s for s in search.snapshots if self.files.get(s.group, [None])[0] == s.key), None)
+        if self.loads:
+            load = self.loads.pop(0)
+            found = next((s for s in load.snapshots if self.files.get(s.group, [None])[0] == s.key), None)
             if found:
-                self.host[search.slot] = list(self.files[found.group][1])
-            self.scheduler.finish_search(search, found)
+                self.host[load.slot] = list(self.files[found.group][1])
+            self.scheduler.admission.finish_load(load, found)
 
     def finish(self):
-        while self.step() or self.writes or self.searches:
+        while self.step() or self.writes or self.loads:
             self.serve_disk()
-        assert not self.scheduler.jobs
-        assert self.scheduler.free_slots == self.limits.sequences
+        assert not self.scheduler.sequences
+        assert len(self.scheduler.admission.free_slots) == self.config.max_sequences
         for tier in (self.scheduler.cache.device, self.scheduler.cache.host):
             assert len({*tier.free, *tier.slots.values()}) == len(tier.free) + len(tier.slots) == tier.size
 
     def carry_out(self, step):
-        assert sum(len(feed.tokens) for feed in step.feeds) <= self.limits.rows
-        assert sum(len(feed.tokens) > 1 for feed in step.feeds) <= self.limits.prompts
+        assert sum(len(feed.tokens) for feed in step.feeds) <= self.config.max_step_tokens
+        assert sum(len(feed.tokens) > 1 for feed in step.feeds) <= self.config.max_prefills
         assert len({feed.slot for feed in step.feeds}) == len(step.feeds)
-        self.move(step.restored)
+        self.copy(step.copies_before)
         self.states |= {slot: [] for slot in step.cleared}
-        self.sampled |= {job.slot: job.generated[-1] for job in step.started if job.generated}
+        self.sampled |= {
+            sequence.slot: sequence.generated[-1] for sequence in step.admitted.values() if sequence.generated
+        }
         tokens = []
         for slot, position, fed, predict in step.feeds:
             assert len(fed) > 0
@@ -74,15 +78,17 @@ class Rig:
             if predict:
                 tokens.append(next_token(self.states[slot]))
                 self.sampled[slot] = tokens[-1]
-        self.move(step.saved)
+        self.copy(step.copies_after)
         self.writes += step.writes
-        self.searches += step.searches
-        return Outcome([-1 if job.id in self.failing else t for job, t in zip(step.predicting, tokens, strict=True)])
+        self.loads += step.loads
+        return StepOutput(
+            [-1 if sequence.id in self.failing else t for sequence, t in zip(step.sampled, tokens, strict=True)]
+        )
 
-    def move(self, moves):
-        for route, source, target in moves:
-            state = list((self.host if route is Route.FROM_HOST else self.states)[source])
-            (self.host if route is Route.TO_HOST else self.states)[target] = state
+    def copy(self, copies):
+        for direction, source, target in copies:
+            state = list((self.host if direction is Direction.FROM_HOST else self.states)[source])
+            (self.host if direction is Direction.TO_HOST else self.states)[target] = state
 
     def tokens(self, request_id):
         return [t for update in self.updates[request_id] for t in (*update.earlier, update.token) if t is not None]

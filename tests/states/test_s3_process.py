@@ -16,7 +16,7 @@ from rwkv7.states.s3_process import S3Process
 from rwkv7.states.store import StateStore
 
 SNAPSHOT = named([1, 2, 3])
-STATE = StoredState("weights", 3, np.ones((2, 2, 8), np.float16), np.arange(2**18, dtype=np.float32))
+STATE = StoredState("weights", 3, {"shifts": np.ones((2, 2, 8), np.float16), "wkv": np.arange(2**18, dtype=np.float32)})
 
 
 def child():
@@ -33,7 +33,7 @@ def test_calls_survive_two_deaths_of_the_process_and_fail_from_the_third(tmp_pat
         for _ in range(2):
             child().kill()
             for state in pool.map(files.read, [SNAPSHOT] * 8):
-                np.testing.assert_array_equal(state.wkv, STATE.wkv)
+                np.testing.assert_array_equal(state.tensors["wkv"], STATE.tensors["wkv"])
         child().kill()
         for call in [pool.submit(files.present, [SNAPSHOT]) for _ in range(8)]:
             with pytest.raises(UnrecoverableError, match="died 3 times"):

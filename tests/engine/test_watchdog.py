@@ -9,8 +9,8 @@ from server import wait_until
 
 from rwkv7.engine import watchdog
 from rwkv7.engine.client import Engine
-from rwkv7.engine.core import EngineCore
 from rwkv7.engine.executor import Executor
+from rwkv7.engine.scheduler import Scheduler
 from rwkv7.engine.watchdog import Verdict, Watchdog
 from rwkv7.errors import EngineError
 
@@ -40,8 +40,8 @@ def test_a_step_counts_as_work_of_the_cpu(engine, monkeypatch):
 
 
 def test_a_stall_is_noticed_without_any_request(engine, monkeypatch):
-    thawed, handle = threading.Event(), EngineCore._handle
-    monkeypatch.setattr(EngineCore, "_handle", lambda self, message: thawed.wait(60) and handle(self, message))
+    thawed, schedule = threading.Event(), Scheduler.schedule
+    monkeypatch.setattr(Scheduler, "schedule", lambda self: thawed.wait(60) and schedule(self))
     engine.stall_seconds = 0.05
     wait_until(lambda: not engine.healthy)
     engine.stall_seconds = None

@@ -15,16 +15,32 @@ from rwkv7.states.snapshot import Snapshot
 from rwkv7.states.store import StateStore
 
 RNG = np.random.default_rng(0)
-STATE = StoredState("f0", 9, RNG.random((2, 2, 8), np.float32), RNG.random((2, 2, 4, 4)).astype(np.float16))
+TENSORS = {"shifts": RNG.random((2, 2, 8), np.float32), "wkv": RNG.random((2, 2, 4, 4)).astype(np.float16)}
+STATE = StoredState("f0", 9, TENSORS)
 SIZE = len(state_file.dump(STATE))
 
 
 def test_the_library_reads_what_we_write():
     tensors = safetensors.numpy.load(state_file.dump(STATE, b"text"))
-    assert np.array_equal(tensors["shifts"], STATE.shifts)
-    assert np.array_equal(tensors["wkv"], STATE.wkv)
+    assert np.array_equal(tensors["shifts"], TENSORS["shifts"])
+    assert np.array_equal(tensors["wkv"], TENSORS["wkv"])
     assert tensors["log"].tobytes() == b"text"
     assert state_file.parse(state_file.dump(None, b"text")) == (None, b"text")
+
+
+def test_a_state_may_have_other_tensors_and_their_order_changes_no_byte():
+    tensors = TENSORS | {"keys": np.ones((2, 3), np.float16)}
+    data = state_file.dump(StoredState("f0", 9, tensors))
+    assert data == state_file.dump(StoredState("f0", 9, dict(reversed(tensors.items()))))
+    assert state_file.parse(data)[0].shapes == {"shifts": (2, 2, 8), "wkv": (2, 2, 4, 4), "keys": (2, 3)}
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_is_finite_agrees_with_numpy(dtype):
+    largest = np.finfo(dtype).max
+    for value in (0.0, -0.0, -1, largest, -largest, np.inf, -np.inf, np.nan, -np.nan):
+        state = StoredState("f0", 9, TENSORS | {"wkv": np.array([1, value, -1], dtype)})
+        assert state.is_finite() == np.isfinite(value)
 
 
 def test_no_damage_changes_a_tensor_unnoticed():
@@ -37,7 +53,7 @@ def test_no_damage_changes_a_tensor_unnoticed():
             except StateFileError:
                 refused += 1
             else:
-                assert (state.shifts.tobytes(), state.wkv.tobytes()) == (STATE.shifts.tobytes(), STATE.wkv.tobytes())
+                assert sorted(map(bytes, state.tensors.values())) == sorted(map(bytes, TENSORS.values()))
                 assert log == b"text"
     assert refused > 1.9 * len(data)
 
@@ -46,7 +62,7 @@ def test_a_newer_format_and_another_kind_of_file_are_named():
     with pytest.raises(StateFileError, match="version 2, which needs a newer rwkv7"):
         state_file.parse(state_file.dump(STATE).replace(b'"version":"1"', b'"version":"2"'))
     with pytest.raises(StateFileError, match="not written by rwkv7"):
-        state_file.parse(safetensors.numpy.save({"wkv": STATE.wkv}))
+        state_file.parse(safetensors.numpy.save({"wkv": TENSORS["wkv"]}))
 
 
 def test_an_interrupted_write_keeps_the_old_state_and_a_finished_one_replaces_it(tmp_path, monkeypatch):
@@ -80,7 +96,7 @@ def test_what_one_process_writes_another_reads_and_replaces(place):
     for snapshot in (old, neighbour):
         ours.open_group(snapshot.group)
         ours.write(snapshot, STATE)
-    assert np.array_equal(theirs.read(old).wkv, STATE.wkv)
+    assert np.array_equal(theirs.read(old).tensors["wkv"], TENSORS["wkv"])
     theirs.write(new, STATE)
     assert ours.present([old, new, neighbour]) == [new, neighbour] and ours.read(old) is None
     theirs.erase("aa")
