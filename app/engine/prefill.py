@@ -88,7 +88,7 @@ class ChunkedPrefill:
         if done:
             del self.sequences[sequence.id]
             if generates:
-                step.sample(sequence)
+                step.sample([sequence])
             else:
                 step.prefill_only.append(sequence)
         return end - start

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import abc
+from functools import partial
 from weakref import WeakValueDictionary
 
 from rwkv7.engine.admission import Admission
@@ -16,6 +17,7 @@ from rwkv7.states.cache import StateCache
 from rwkv7.states.snapshot import StateKey
 
 _LAST_SAMPLED = (SAMPLED,)
+_new_feed = partial(tuple.__new__, Feed)  # skips the Python code of a named tuple's constructor, once for each token
 
 
 class Scheduler:
@@ -62,11 +64,11 @@ class Scheduler:
             self._unschedule(sequence)
         for sequence in step.admitted.values():
             (self._decoding if sequence.scheduled else self.prefill.sequences)[sequence.id] = sequence
-        for sequence in self._decoding.values():
-            if sequence.scheduled < sequence.sampling.max_tokens and not sequence.blocked:
-                step.feeds.append(Feed(sequence.slot, sequence.position, _LAST_SAMPLED))
-                step.sample(sequence)
-                sequence.position += 1
+        decodes = [s for s in self._decoding.values() if s.scheduled < s.sampling.max_tokens and not s.blocked]
+        for sequence in decodes:
+            step.feeds.append(_new_feed((sequence.slot, sequence.position, _LAST_SAMPLED, True)))
+            sequence.position += 1
+        step.sample(decodes)
         for sequence in self.prefill.schedule(step):
             self._decoding[sequence.id] = sequence
         step.writes = self.cache.start_writes(step.copies_after)

@@ -3,6 +3,7 @@
 import random
 from array import array
 from collections import abc
+from functools import partial
 
 from rwkv7.engine.detokenizer import Detokenizer
 from rwkv7.engine.messages import END_OF_TEXT, EngineRequest, FinishReason, Logprobs, Update
@@ -12,6 +13,7 @@ NOT_FINITE = "the model's output is not finite: its weights may be damaged, or n
 NO_SLOT = -1
 
 _seeds = random.Random()  # not the module's own, which a program may seed
+_new_update = partial(tuple.__new__, Update)  # skips the Python code of a named tuple's constructor
 
 
 class Sequence:
@@ -82,7 +84,7 @@ class Sequence:
         earlier, self._unsent_tokens, self._unsent_text = self._unsent_tokens, [], ""
         self._owes_text = not text
         prompt_logprobs = None if count else self.prompt_logprobs
-        return Update(self.id, token, text, reason, self.cached_tokens, None, logprobs, prompt_logprobs, earlier)
+        return _new_update((self.id, token, text, reason, self.cached_tokens, None, logprobs, prompt_logprobs, earlier))
 
 
 def _between(snapshots: tuple[Snapshot, ...], first: int, last: int) -> list[Snapshot]:

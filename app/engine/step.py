@@ -66,18 +66,19 @@ class Step:
     def token_count(self) -> int:
         return sum([len(feed.tokens) for feed in self.feeds])
 
-    def sample(self, sequence: Sequence) -> None:
-        """Ask for a token from the next row of logits."""
-        sampling = sequence.sampling
-        if sequence.scheduled == sampling.min_tokens > 0:
-            self.may_stop.append(sequence)
-        if sampling.logprobs is not None:
-            self.logprob_rows.append(len(self.sampled))
-        if sequence.mask is not None:
-            self.masks[len(self.sampled)] = sequence.mask
-            sequence.blocked = True
-        self.sampled.append(sequence)
-        sequence.scheduled += 1
+    def sample(self, sequences: list[Sequence]) -> None:
+        """Ask for a token for each, from the next rows of logits."""
+        for row, sequence in enumerate(sequences, len(self.sampled)):
+            sampling = sequence.sampling
+            if sampling.min_tokens and sequence.scheduled == sampling.min_tokens:
+                self.may_stop.append(sequence)
+            if sampling.logprobs is not None:
+                self.logprob_rows.append(row)
+            if sequence.mask is not None:
+                self.masks[row] = sequence.mask
+                sequence.blocked = True
+            sequence.scheduled += 1
+        self.sampled += sequences
 
 
 class StepOutput(NamedTuple):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections import defaultdict
+from itertools import chain
 
 import httpx
 import pytest
@@ -41,15 +42,18 @@ def test_a_newcomer_is_answered_while_an_endless_request_fills_every_slot(server
 
 
 def test_a_parked_choice_has_the_text_of_its_solo_run(server, http):
-    body = ENDLESS | {"n": SLOTS, "max_tokens": 150, "seed": 7, "frequency_penalty": 0.3}
-    alone = {choice["index"]: choice["text"] for choice in complete(http, **body)["choices"]}
-    texts = defaultdict(str)
-    with http.stream("POST", PATH, json=body | {"max_tokens": 10**6, "stream": True}) as stream:
-        wait_until(lambda: load(server) == (SLOTS, 0))
-        complete(http, prompt="Hello", n=2, max_tokens=3)  # no slot ever comes free, so this parks two choices
-        for line in filter(None, stream.iter_lines()):
+    body = ENDLESS | {"n": SLOTS, "seed": 7, "frequency_penalty": 0.3, "logprobs": 0, "max_tokens": 5000}
+    tokens, left = defaultdict(list), 20 * SLOTS
+    with http.stream("POST", PATH, json=body | {"stream": True}) as stream:
+        lines = filter(None, stream.raise_for_status().iter_lines())
+        first = next(lines)
+        complete(http, prompt="Hello", n=2, max_tokens=10, ignore_eos=True)  # this parks two choices
+        for line in chain([first], lines):
             for choice in json.loads(line.removeprefix("data: "))["choices"]:
-                texts[choice["index"]] += choice["text"]
-            if all(len(texts[index]) >= len(text) for index, text in alone.items()):
+                tokens[choice["index"]] += choice["logprobs"]["tokens"]
+            counts = [len(tokens[index]) for index in range(SLOTS)]
+            left -= max(counts) - min(counts) >= 8  # which shows that some were parked
+            if not left:
                 break
-    assert {index: texts[index][: len(text)] for index, text in alone.items()} == alone
+    alone = complete(http, **body | {"max_tokens": max(counts)})["choices"]
+    assert tokens == {choice["index"]: choice["logprobs"]["tokens"][: counts[choice["index"]]] for choice in alone}

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 from server import environment
 
 PROGRAM = """
@@ -14,6 +15,7 @@ for length in range(64, 2, -1):
 """
 
 
+@pytest.mark.slow
 def test_it_levels_off_soon():
     """Unbounded, oneDNN's caches take some 3 MiB for each length."""
     inherited = {name: value for name, value in environment().items() if not name.endswith("_CACHE_CAPACITY")}

@@ -1,7 +1,7 @@
 """An engine whose state files are in S3."""
 
 import multiprocessing
-import time
+import threading
 
 import psutil
 import pytest
@@ -41,6 +41,7 @@ def resume(engine, index):
     return Call(engine, [5, 6], fields={"offset": 3, "resume": (STATES[index],)}, seed=index)
 
 
+@pytest.mark.slow
 def test_closing_uploads_every_state_and_a_killed_s3_process_loses_none(model, folder):
     with Engine(exact(model, state_folder=folder.url)) as engine:
         save_all(engine)
@@ -56,10 +57,13 @@ def test_closing_uploads_every_state_and_a_killed_s3_process_loses_none(model, f
 
 
 def test_a_slow_store_gets_fewer_states_instead_of_holding_requests_up(model, folder, monkeypatch):
-    written = []
-    monkeypatch.setattr(S3Process, "write", lambda self, snapshot, state: time.sleep(2) or written.append(snapshot))
+    written, released = [], threading.Event()
+    monkeypatch.setattr(
+        S3Process, "write", lambda self, snapshot, state: released.wait(60) and written.append(snapshot)
+    )
     with Engine(exact(model, state_folder=folder.url, device_cache=0, host_cache=0)) as engine:
         save_all(engine)
+        released.set()
     assert 0 < len(written) < len(STATES)
 
 

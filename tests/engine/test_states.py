@@ -74,6 +74,7 @@ def test_a_state_is_bit_identical_from_the_host_from_a_file_and_after_a_restart(
             assert logprobs(call)[0] == pytest.approx(expected[index][0], abs=0.02)
 
 
+@pytest.mark.slow
 def test_closing_a_child_process_finishes_and_writes_what_was_under_way(options):
     with Engine(options, isolated=True) as engine:
         for index in range(len(STATES)):

@@ -138,6 +138,7 @@ def test_in_a_bucket_an_erase_wins_wherever_it_meets_a_write(s3, outer, inner):
         assert next(calls) > interrupted and not s3.names(url)
 
 
+@pytest.mark.slow
 @pytest.mark.replicas
 def test_a_hung_bucket_is_a_miss_and_refuses_to_erase_until_it_is_back(s3):
     folder, snapshot = StateStore(s3.new_url()), Snapshot(9, "aa", "01")
