@@ -138,6 +138,7 @@ def _float_product(task, args):
 def _float_rows(task, args, row, rows):
     weights, inputs = args.weights[task.part], args.inputs[row]
     upcoming, step = _share_of_next_panel(task, args.weights, row, rows, PANEL)
+    _prefetch_outputs(task, args.out, row, rows)
     totals = zeros(rows, VECTORS)
     for index in range(args.size):
         prefetch(upcoming + index * step)
@@ -166,6 +167,7 @@ def _code_rows(task, args, row, rows):
     groups = RUN // encoding.group
     run_size = groups * encoding.kinds * factor_size + encoding.bits * 4 * PANEL
     upcoming, step = _share_of_next_panel(task, args.weights, row, rows, run_size)
+    _prefetch_outputs(task, args.out, row, rows)
     totals = zeros(rows, VECTORS)
     for _ in range(args.blocks):
         scale_base = load_level(weights, encoding.base_bytes, VECTORS)
@@ -216,6 +218,13 @@ def _share_of_next_panel(task, panels, row, rows, step):
     """
     all_rows = task.end_row - task.first_row
     return panels[task.part + 1] + panels.stride * (row - task.first_row) // all_rows, -(-step * rows // all_rows)
+
+
+@inline
+def _prefetch_outputs(task, out, first, rows):
+    for row in range(first, first + rows):
+        for column in range(0, PANEL, CACHE_LINE // 4):
+            prefetch(out[row] + task.part * PANEL + column)
 
 
 @inline

@@ -1,7 +1,8 @@
 """Launches of kernels, joined into a program that runs without Python between them.
 
 A launch is a grid of tasks: parts (of the outputs, say) × blocks of rows. The launches of a *stage* are independent of
-each other, and a stage starts when all tasks of the one before are done.
+each other, and a stage starts when all tasks of the one before are done. Threads claim tasks in order, many at first
+and then fewer, so a stage should list its launches from the smallest tasks to the largest.
 """
 
 from collections.abc import Callable, Sequence

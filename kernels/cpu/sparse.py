@@ -23,7 +23,7 @@ from rwkv7.kernels.cpu.tiles import arange, bitmask, fma, lowest_bit, to_float
 
 _SPAN = 64  # inputs, a bit for each
 _SPAN_VECTORS, _STRIP_VECTORS = _SPAN // LANES, STRIP // LANES
-_BLOCK_ROWS = 96
+_BLOCK_ROWS = 128
 _FEW_ROWS = 5
 _AHEAD = 16  # active inputs between the one in use and the one being fetched
 _LANE_BITS = LANES.bit_length() - 1

@@ -66,7 +66,7 @@ def _pack_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     return np.concatenate(planes, axis=2).reshape(codes.shape[1], -1)
 
 
-def _plane(vectors: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+def _plane(vectors: NDArray[np.integer[Any]], bits: int) -> NDArray[np.uint8]:
     """Join each lane's eight fields: from (pieces, vectors, lanes, inputs) to (inputs, pieces, bytes)."""
     words = np.zeros_like(vectors[:, 0], f"u{bits}")
     for vector in range(PIECE_VECTORS):

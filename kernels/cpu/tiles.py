@@ -102,7 +102,7 @@ def _lanewise(emit: Emit) -> Callable[..., ir.Value]:
     return codegen
 
 
-def _define_operator(name: str, on_floats: Emit | None, on_ints: Emit | None, *, compares: bool = False) -> None:
+def _define_operator(name: str, on_floats: Any, on_ints: Any, *, compares: bool = False) -> None:
     def emit(builder, left, right):
         return (on_floats if left.type == FLOATS else on_ints)(builder, left, right)
 

@@ -75,23 +75,31 @@ def _wkv(task, args):
     size = args.vectors * LANES
     first = task.first_row
     while first < task.end_row:
-        end = args.last_rows[first] + 1
-        stored = args.state[args.slots[first]][task.part][0]
-        following = (
-            args.state[args.slots[end]][task.part] if end < task.end_row else args.state[args.slots[0]][task.part + 1]
-        )
-        state = task.scratch + 3 * size if args.is_float16 else as_float32(stored)
-        if args.is_float16:
-            for index in range(0, size * size, size):
-                store(state + index, load(stored + index, args.vectors))
-        for row in range(first, end):
-            _step(task, args, row, state, following)
+        last = args.last_rows[first]
+        stored = args.state[args.slots[first]][task.part]
+        following = args.state[args.slots[0]][task.part + 1]
+        if last + 1 < task.end_row:
+            following = args.state[args.slots[last + 1]][task.part]
+        state = task.scratch + 3 * size if args.is_float16 else as_float32(stored[0])
         if args.is_float16:
             for value in range(size):
-                phase = args.ends[end - 1] * _PER_TOKEN + (task.part * size + value) * _PER_ROW
+                store(state + value * size, load(stored[value], args.vectors))
+        for row in range(first, last + 1):
+            _prefetch_inputs(args, row + 1, task.part * size)
+            _step(task, args, row, state, following if row == last else stored)
+        if args.is_float16:
+            for value in range(size):
+                phase = args.ends[last] * _PER_TOKEN + (task.part * size + value) * _PER_ROW
                 dither = (arange(args.vectors) * _PER_COLUMN + phase) >> 19
-                store(stored + value * size, _cut_to_float16(load(state + value * size, args.vectors), dither))
-        first = end
+                store(stored[value], _cut_to_float16(load(state + value * size, args.vectors), dither))
+        first = last + 1
+
+
+@inline
+def _prefetch_inputs(args, row, head):
+    for array in (args.r, args.k, args.v, args.first_v, args.decay, args.rate, args.residual, args.gate, args.out):
+        for column in range(0, args.vectors * LANES, CACHE_LINE // 4):
+            prefetch(array[row] + head + column)
 
 
 @inline

@@ -19,7 +19,7 @@ from rwkv7.kernels.cpu.matmul import (
 )
 from rwkv7.kernels.cpu.norm import Sequences, norm_shift
 from rwkv7.kernels.cpu.panels import Panels
-from rwkv7.kernels.cpu.program import Stage
+from rwkv7.kernels.cpu.program import Launch, Stage
 from rwkv7.kernels.cpu.sparse import ActiveInputs, add_sparse
 from rwkv7.kernels.cpu.strips import Strips
 from rwkv7.kernels.cpu.wkv import WkvInputs, WkvWeights, wkv
@@ -84,21 +84,22 @@ class CompiledLayer:
     def _mix_time(self, act: Activations, shift: Floats, state: NDArray[Any], sequences: Sequences) -> list[Stage]:
         weights, is_first = self.time_mix, self.index == 0
         v = act.first_v if is_first else act.v  # the first layer's v is mixed with itself
-        before, products = [], []
+        downs, ups = [], []
         for index, (name, activation) in enumerate(LOW_RANK_ACTIVATIONS.items()):
-            before.append(
-                multiply_floats(act.mixed[MIXES.index(name)], weights.down[index], act.inner[index], activation)
-            )
-            products.append(multiply_floats(act.inner[index], weights.up[index], act.gates[index]))
+            mixed, inner = act.mixed[MIXES.index(name)], act.inner[index]
+            downs.append(multiply_floats(mixed, weights.down[index], inner, activation))
+            ups.append(multiply_floats(inner, weights.up[index], act.gates[index]))
+        roundings: list[Launch] = []
+        products: list[Launch] = []
         for index, out in enumerate((act.r, act.k, v)):
             rounding, product = multiply(act.mixed[index], weights.rkv[index], out, act.rounded[index])
-            before += rounding
+            roundings += rounding
             products += product
         output = (act.y, weights.output, act.x, act.rounded[0])
         return [
             [norm_shift(act.x, weights.norm, weights.mixes, shift, sequences, act.mixed)],
-            before,
-            products,
+            roundings + downs,
+            ups + products,
             [wkv(WkvInputs(act.r, act.k, v, act.first_v, *act.gates), weights.wkv, state, sequences, act.y)],
             # In trained models, one channel of the first layer's y dwarfs the others.
             *(add_precisely(*output) if is_first else multiply(*output, ADD)),
