@@ -39,12 +39,12 @@ def checked(backend: Backend, shape: ModelShape, vocab: int) -> Backend:
     fallback = backend.fallback()
     if fallback is None:
         return backend
-    limit = _EIGHT_BIT_INPUT_LIMIT if backend.format.input_dtype else _LIMIT
+    log.info("Checking the %s kernels. A first start also has to compile them.", backend.name)
     started = time.monotonic()
     try:
         with backend.current(), torch.inference_mode():
-            error = _largest_error(backend, fallback, replace(shape, layers=min(shape.layers, 2)), vocab)
-        if error < limit:
+            error = largest_error(backend, fallback, replace(shape, layers=min(shape.layers, 2)), vocab)
+        if error < error_limit(backend):
             log.info("The kernels are within %.2g of their references (%.1f s)", error, time.monotonic() - started)
             return backend
         fault = f"differ from their references by {error:.2g}"
@@ -59,9 +59,14 @@ def checked(backend: Backend, shape: ModelShape, vocab: int) -> Backend:
     return fallback
 
 
-def _largest_error(backend: Backend, reference: Backend, shape: ModelShape, vocab: int) -> float:
+def error_limit(backend: Backend) -> float:
+    return _EIGHT_BIT_INPUT_LIMIT if backend.format.input_dtype else _LIMIT
+
+
+def largest_error(backend: Backend, reference: Backend, shape: ModelShape, vocab: int) -> float:
     """Return the largest relative error of any row, or NaN if a result has one."""
     if backend.on_gpu:
+        torch.cuda.synchronize()  # creates the context that cuBLAS needs
         torch.cuda.current_blas_handle()  # its workspace stays, and must not hold on to a temporary's large block
     found = [*_results(backend, shape), _choices(backend, vocab)]
     expected = [*_results(reference, shape), _choices(reference, vocab)]
