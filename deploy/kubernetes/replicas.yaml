@@ -50,8 +50,10 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 2
+          # The server restarts its own engine, which can take minutes, and exits if that does not help. /health fails
+          # meanwhile, so this probe asks only whether the server answers.
           livenessProbe:
-            httpGet: { path: /health, port: http }
+            httpGet: { path: /metrics, port: http }
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 3

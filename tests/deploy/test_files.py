@@ -94,3 +94,6 @@ def test_manifests_fit_each_other_and_the_server(objects):
             http.get(container[probe]["httpGet"]["path"]).raise_for_status()
         for metric in autoscaler["metrics"]:
             assert f"# TYPE {metric['pods']['metric']['name']} gauge" in http.get("/metrics").text
+        engine.healthy = False  # as during its restart, when the pod has to get no traffic and yet live
+        assert http.get(container["readinessProbe"]["httpGet"]["path"]).is_server_error
+        assert http.get(container["livenessProbe"]["httpGet"]["path"]).is_success
