@@ -1,18 +1,15 @@
 """Putting the application together: its routers, what their requests share, and the middleware."""
 
 from fastapi import FastAPI
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from rwkv7 import web
-from rwkv7.errors import EngineError, RequestError
 from rwkv7.options.server import ServerOptions
 from rwkv7.server.auth import Authenticator
 from rwkv7.server.limits.admission import Admission
 from rwkv7.server.limits.bodies import BodyReader
 from rwkv7.server.metrics import Metrics
-from rwkv7.server.middleware import Middleware, handle_error
+from rwkv7.server.middleware import Middleware
 from rwkv7.server.models import ModelNames
 from rwkv7.server.request_log import RequestLog
 from rwkv7.server.routes import docs, generation, models, monitoring, sessions, stored_responses, tokenizer
@@ -28,11 +25,9 @@ _DEFAULTS = ServerOptions()
 def create_app(
     service: Service, served_name: str, settings: ServerOptions = _DEFAULTS, log: RequestLog | None = None
 ) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     for router in (*_KEYED_ROUTERS, *_OPEN_ROUTERS):
         app.routes.extend(router.routes)  # `include_router` would add a level of matching to each request
-    for kind in (RequestError, EngineError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, handle_error)
 
     open_routes = [route for router in _OPEN_ROUTERS for route in router.routes if isinstance(route, Route)]
     auth = Authenticator(settings.keys, settings.hosts, [route.path_regex for route in open_routes])
@@ -46,6 +41,6 @@ def create_app(
         admission=Admission(settings.limits, settings.keep_alive),
         metrics=metrics,
     )
-    # `add_middleware` would put it inside the layer that answers with 500.
-    app.middleware_stack = Middleware(app.build_middleware_stack(), auth, settings.origins, metrics, log)
+    # In place of FastAPI's own five layers, which every request would pay for.
+    app.middleware_stack = Middleware(app.router, auth, settings.origins, metrics, log)
     return app

@@ -6,16 +6,14 @@ import re
 import secrets
 from collections.abc import Awaitable
 
-from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rwkv7.errors import RequestError
 from rwkv7.server.auth import Authenticator
-from rwkv7.server.errors import ERROR_HEADERS, code_of, describe
+from rwkv7.server.errors import CLIENT_LEFT, ERROR_HEADERS, code_of, describe
 from rwkv7.server.metrics import Metrics
 from rwkv7.server.protocols.anthropic.writer import in_anthropic_shape
 from rwkv7.server.protocols.writer import compact
@@ -29,19 +27,19 @@ _EXPOSED_HEADERS = ("content-disposition", "request-id", "retry-after", "x-reque
 
 
 class Middleware:
-    """Wraps the whole application. It is plain ASGI, which is lean and hides no disconnect."""
+    """The one layer around the router. It is plain ASGI, which is lean and hides no disconnect."""
 
     def __init__(
-        self, app: ASGIApp, auth: Authenticator, origins: tuple[str, ...], metrics: Metrics, log: RequestLog | None
+        self, router: ASGIApp, auth: Authenticator, origins: tuple[str, ...], metrics: Metrics, log: RequestLog | None
     ) -> None:
-        self._app = app
+        self._router = AsyncExitStackMiddleware(router)  # which FastAPI's dependencies need
         self._auth = auth
         self._metrics = metrics
         self._log = log
         self._starts = asyncio.Semaphore(2)  # each is held for two passes of the loop
         self._id_format = secrets.token_hex(6).encode() + b"-%d"
         self._numbers = itertools.count(1)
-        self._inner: ASGIApp = self._authenticate
+        self._inner: ASGIApp = self._serve
         if origins:
             self._inner = CORSMiddleware(
                 self._inner, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS
@@ -74,33 +72,27 @@ class Middleware:
             if self._log and not (record.status == 200 and scope["path"] in _PROBES):
                 self._log.add(record)
 
-    def _authenticate(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record = RequestRecord.of(scope)
         try:
-            RequestRecord.of(scope).owner = self._auth.owner(scope["path"], dict(scope["headers"]))
-        except RequestError as error:
-            return _error_response(scope, error)(scope, receive, send)
-        return self._app(scope, receive, send)
-
-
-async def handle_error(request: Request, error: Exception) -> Response:
-    """Answer what a route or FastAPI has raised."""
-    path = request.scope["path"]
-    if isinstance(error, RequestValidationError):
-        problem = error.errors()[0]
-        name = problem["loc"][1]
-        return _error_response(request.scope, RequestError(f"{name}: {problem['msg'].lower()}", name))
-    if isinstance(error, HTTPException):
-        error = HTTPException(error.status_code, f"{error.detail}: {request.method} {path:.200}")
-    response = _error_response(request.scope, error)
-    if response.status_code == 405:  # FastAPI would name the methods of the path's first route alone
-        routes = [route for route in request.app.routes if route.path_regex.match(path)]
-        response.headers["allow"] = ", ".join(method for route in routes for method in route.methods)
-    return response
+            record.owner = self._auth.owner(scope["path"], dict(scope["headers"]))
+            await self._router(scope, receive, send)
+        except Exception as error:
+            record.error = code_of(error)
+            if record.status == CLIENT_LEFT:  # no response has begun
+                await _error_response(scope, error)(scope, receive, send)
+            if record.error == "internal":
+                raise  # for uvicorn to log
 
 
 def _error_response(scope: Scope, error: Exception) -> Response:
-    code = RequestRecord.of(scope).error = code_of(error)
     status, body = describe(error)
-    if scope["path"].startswith(_ANTHROPIC_PATHS):
+    path, headers = scope["path"], ERROR_HEADERS.get(code_of(error))
+    if isinstance(error, HTTPException):
+        body["error"]["message"] += f": {scope['method']} {path:.200}"
+    if status == 405:  # FastAPI would name the methods of the path's first route alone
+        routes = [route for route in scope["app"].routes if route.path_regex.match(path)]
+        headers = {"allow": ", ".join(method for route in routes for method in route.methods)}
+    if path.startswith(_ANTHROPIC_PATHS):
         body = in_anthropic_shape(status, body)
-    return Response(compact(body), status, ERROR_HEADERS.get(code), "application/json")
+    return Response(compact(body), status, headers, "application/json")

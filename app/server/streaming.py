@@ -44,13 +44,14 @@ async def running(
 async def _watch_for_disconnect(receive: Receive, generation: Generation) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    generation.interrupt(ClientLeft("the client has closed the connection"))
+    if not generation.done:  # the end of the response is reported as a disconnect too
+        generation.interrupt(ClientLeft("the client has closed the connection"))
 
 
 class GenerationResponse(Response):
     """Runs a generation and sends its replies.
 
-    An error before the first byte goes to the application's handler. A later one becomes the stream's last event.
+    An error before the first byte is answered by the middleware. A later one becomes the stream's last event.
     """
 
     def __init__(self, generation: Generation, writer: ResponseWriter, admission: Admission, *, stream: bool) -> None:
@@ -66,7 +67,7 @@ class GenerationResponse(Response):
         async with running(self._generation, self._admission, record, receive, self._writer.echo_size) as entry:
             if self._stream:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                # A task of its own, or each event would resume a dozen layers of the application.
+                # A task of its own, or each event would resume every layer of the application.
                 await asyncio.create_task(self._send_events(entry, record))
             else:
                 async for _ in self._generation:

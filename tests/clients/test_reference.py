@@ -78,6 +78,7 @@ def test_the_document_is_valid_and_describes_every_field(document):
         )
 
 
+@pytest.mark.slow
 def test_the_page_loads_nothing_and_its_commands_give_answers_like_its_samples(http, server, document, tmp_path):
     page, answers = http.get("/docs").text, {}
     assert not re.search(r"<script|<link|src=|url\(|@import", page)
@@ -106,9 +107,10 @@ def test_behind_a_proxy_the_addresses_are_those_that_the_client_uses(http, prefi
     page, url = http.get("/docs", headers=headers).text, f"https://ai.example{shown}"
     assert http.get("/openapi.json", headers=headers).json()["servers"] == [{"url": url}]
     assert next(commands(page))[1].startswith(f"curl {url}/v1/chat/completions ")
-    assert not re.search(r"href=.(/|http)", page)
+    assert not re.search(r"href=.(/|http)|<script", page)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", SMALLEST)
 def test_an_odd_value_in_any_field_is_served_or_refused_by_name(http, document, path):
     schema = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]

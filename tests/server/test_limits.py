@@ -188,6 +188,7 @@ def test_a_client_that_stops_reading_is_dropped_and_one_that_only_waits_is_not(h
     assert http.get("/v1/sessions/s").status_code == 404
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"client_timeout": 1}])
 def test_a_slow_client_is_served_for_as_long_as_it_moves(http, engine):
     engine.script = None

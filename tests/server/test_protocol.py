@@ -10,6 +10,7 @@ from scripted_engine import ScriptedEngine
 from server import open_request, serve_scripted
 
 from rwkv7.errors import EngineError
+from rwkv7.sampling_params import SamplingParams
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "Hi"}]
@@ -330,3 +331,11 @@ def test_a_plain_request_waits_for_no_thread(http, engine, monkeypatch, route, s
     monkeypatch.setattr("asyncio.to_thread", None)
     response = http.post(route, json=VALID[route] | {"stream": stream, "store": False})
     assert response.status_code == 200 and "Hello" in response.text
+
+
+def test_the_servers_own_sampling_defaults_fill_what_a_request_leaves_open():
+    engine = ScriptedEngine("Hello")
+    with serve_scripted(engine, sampling=SamplingParams(temperature=0.25, top_k=7)) as http:
+        for route, body in VALID.items():
+            http.post(route, json=body | {"top_k": 3}).raise_for_status()
+    assert [(each.sampling.temperature, each.sampling.top_k) for each in engine.generating] == [(0.25, 3)] * 4

@@ -28,7 +28,7 @@ def server(model):
     env |= {"RWKV7_SHUTDOWN_GRACE": "0"}
     state = model.with_name("state.pth")
     torch.save({f"blocks.{n}.att.time_state": torch.randn(2, 64, 64) for n in range(2)}, state)
-    with serve(model, "--device", "cpu", "--state", f"poet={state}", "--state", f"m={state}", env=env) as server:
+    with serve(model, "--device", "cpu", "--state", f"poet={state}", "--state", f"rwkv={state}", env=env) as server:
         yield server
     assert "Traceback" not in server.log_text and "leaked" not in server.log_text
 
@@ -50,10 +50,10 @@ def test_models_and_health(server, client):
 def test_tuned_states_are_served_and_one_may_have_the_name_of_the_model(server):
     plain, as_model, as_state = (
         post(server, {"prompt": "Hi", "temperature": 0} | fields).json()["choices"][0]["text"]
-        for fields in ({"model": "m"}, {"model": "poet"}, {"state": "m"})
+        for fields in ({"model": "rwkv"}, {"model": "poet"}, {"state": "rwkv"})
     )
     assert plain != as_model == as_state
-    assert "'m' names the model too" in server.log_text
+    assert "'rwkv' names the model too" in server.log_text
 
 
 def test_concurrent_chats_equal_the_python_api(model, client):

@@ -15,6 +15,7 @@ from rwkv7.chat.template import TEMPLATES
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.service.service import Service
 from rwkv7.sessions import idempotency as retries
+from rwkv7.sessions.records import LOCAL, Key
 
 FINE = {"role": "assistant", "content": "Fine."}
 FIRST, RETRY = {"x-stainless-retry-count": "0"}, {"x-stainless-retry-count": "1"}
@@ -207,6 +208,21 @@ def test_a_key_makes_a_turn_happen_once(http, engine):
     for _ in range(2):
         http.post("/sessions/s/append", json={"messages": [user("Three")]}, headers={"Idempotency-Key": "l"})
     assert said(http) == ["One", "Two", "Three"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "digest"),
+    [
+        ({"alpha_presence": 1, "alpha_decay": 0.5, "stop": "\n"}, "7e0aa97a2219bb33a9fb45462bf43796"),
+        ({"temperature": 1, "logit_bias": {"10": 1, "9": -2}, "user": "x"}, "b379be85f613066bd98a0a5329e8fe9e"),
+        ({"stop": [], "tools": [], "response_format": {"type": "text"}}, "c1dbf149a8d66488ad96db9167d9590a"),
+        ({"max_tokens": 5, "max_completion_tokens": 9, "stop_tokens": ["a", 3]}, "87f7038afc8ed120da5e5ee00f472a10"),
+    ],
+)
+def test_a_request_is_stored_under_the_digest_of_format_1(running, http, fields, digest):
+    """Otherwise a stored idempotency key would not match its retry."""
+    say(http, "Hi", **fields).raise_for_status()
+    assert running[0].sessions.load(Key(LOCAL, "s")).receipt.request == digest
 
 
 def test_copies_of_a_request_that_race_commit_once(http):

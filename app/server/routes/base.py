@@ -6,11 +6,12 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 
 from rwkv7 import offload
 from rwkv7.errors import RequestError
-from rwkv7.options.server import ServerOptions
+from rwkv7.options.server import Limits, ServerOptions
 from rwkv7.server.auth import Authenticator
 from rwkv7.server.limits.admission import Admission
 from rwkv7.server.limits.bodies import BodyReader, check_length
@@ -20,6 +21,7 @@ from rwkv7.server.protocols.body import Json, RequestBody
 from rwkv7.server.protocols.generation_body import GenerationBody
 from rwkv7.server.protocols.writer import compact
 from rwkv7.server.request_record import RequestRecord
+from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
 from rwkv7.sessions.idempotency import Attempt
 from rwkv7.states.names import digest
@@ -45,8 +47,8 @@ class ApiRequest(Request):
     def __init__(self, request: Request) -> None:
         super().__init__(request.scope, request.receive)
         self.shared: AppState = request.app.state.shared
-        self.service = self.shared.service
-        self.limits = self.shared.settings.limits
+        self.service: Service = self.shared.service
+        self.limits: Limits = self.shared.settings.limits
         self.record = RequestRecord.of(request.scope)
 
     @property
@@ -68,11 +70,23 @@ class ApiRequest(Request):
     async def parse(self, body_type: type[BodyType]) -> BodyType:
         return await offload.run(body_type.parse, await self.read(), self.limits)
 
-    def session_id(self, body: GenerationBody) -> str | None:
+    def base_request(self, body: GenerationBody) -> GenerationRequest:
+        """Say who asks, in which session and within which limits. `body.prepare` adds what is asked."""
         session_id = self.headers.get("x-session-id", body.session_id)
         if body.session_id not in (None, session_id):
             raise RequestError("session_id and the X-Session-Id header differ", "session_id")
-        return session_id
+        return GenerationRequest(
+            params=self.shared.settings.sampling,
+            stream=bool(body.stream),
+            owner=self.owner,
+            session_id=session_id,
+            session_turn=body.session_turn,
+            attempt=None if session_id is None else self.attempt(body),
+            state=self.shared.models.state_for(body.model, body.state, body.stand_in_models),
+            add_special_tokens=body.add_special_tokens is not False,
+            max_prompt_tokens=self.limits.max_prompt_tokens,
+            max_request_tokens=self.limits.max_request_tokens,
+        )
 
     def attempt(self, body: RequestBody) -> Attempt:
         """Describe this sending of a session's turn, so that its retry is known. Its digests are a stored format."""
@@ -92,7 +106,12 @@ class ApiRoute(APIRoute):
         handler = self.endpoint if is_plain else super().get_route_handler()
 
         async def handle(request: Request) -> Response:
-            return await handler(ApiRequest(request))
+            try:
+                return await handler(ApiRequest(request))
+            except RequestValidationError as error:
+                problem = error.errors()[0]
+                name = problem["loc"][1]
+                raise RequestError(f"{name}: {problem['msg'].lower()}", name) from None
 
         return handle
 

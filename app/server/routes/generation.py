@@ -10,7 +10,6 @@ from rwkv7.server.protocols.responses.body import ResponsesBody
 from rwkv7.server.routes.base import ApiRequest, ApiRoute, documented, user_says
 from rwkv7.server.routes.stored_responses import SAMPLE_RESPONSE
 from rwkv7.server.streaming import GenerationResponse
-from rwkv7.service.request import GenerationRequest
 
 router = APIRouter(prefix="/v1", tags=["Generation"], route_class=ApiRoute)
 
@@ -118,22 +117,10 @@ async def create_message(request: ApiRequest) -> Response:
 
 def _prepare(request: ApiRequest, body_type: type[GenerationBody], data: bytes) -> Response:
     """Parse, check and tokenise a request. Sending the response runs it."""
-    shared, limits = request.shared, request.limits
-    body = body_type.parse(data, limits)
-    session_id = request.session_id(body)
-    base = GenerationRequest(
-        params=shared.settings.sampling,
-        owner=request.owner,
-        session_id=session_id,
-        session_turn=body.session_turn,
-        attempt=None if session_id is None else request.attempt(body),
-        stream=bool(body.stream),
-        state=shared.models.state_for(body.model, body.state, body.stand_in_models),
-        add_special_tokens=body.add_special_tokens is not False,
-        max_prompt_tokens=limits.max_prompt_tokens,
-        max_request_tokens=limits.max_request_tokens,
-    )
-    if session_id is None:
+    shared = request.shared
+    body = body_type.parse(data, request.limits)
+    base = request.base_request(body)
+    if base.session_id is None:
         # This spares the tokenising. A turn is refused later, once it is known as an attempt.
         shared.admission.check_room(base.owner)
     generation, writer = body.prepare(request.service, base, body.model or shared.models.name)

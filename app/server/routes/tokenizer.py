@@ -1,6 +1,7 @@
 """The tokenizer's routes, as lm-eval expects them, and those that show or count what the model reads for a chat."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Response
@@ -75,22 +76,16 @@ async def describe_tokenizer(request: ApiRequest) -> Response:
 async def count_tokens(request: ApiRequest) -> Response:
     """Count the tokens that the model would read for a request in Anthropic's format."""
     body = await request.parse(MessagesBody)
-    session_id = request.session_id(body)
-    return await answer_on_thread(
-        lambda: {"input_tokens": _dry_run(request, body, session_id).replies[0].prompt_tokens}
-    )
+
+    def count() -> object:
+        return {"input_tokens": _dry_run(request, body, request.base_request(body)).replies[0].prompt_tokens}
+
+    return await answer_on_thread(count)
 
 
-def _dry_run(request: ApiRequest, body: ConversationBody, session_id: str | None = None) -> Generation:
+def _dry_run(request: ApiRequest, body: ConversationBody, base: GenerationRequest) -> Generation:
     """Prepare a request's generation without starting it. Its prompt may be too long to run: it is worth counting."""
-    base = GenerationRequest(
-        owner=request.owner,
-        session_id=session_id,
-        session_turn=body.session_turn,
-        state=request.shared.models.state_for(body.model, body.state, body.stand_in_models),
-        add_special_tokens=body.add_special_tokens is not False,
-        max_request_tokens=request.limits.max_request_tokens,
-    )
+    base = replace(base, attempt=None, max_prompt_tokens=None)
     generation, _ = body.prepare(request.service, base, request.shared.models.name)
     return generation
 
@@ -116,7 +111,8 @@ def _tokenize(request: ApiRequest, data: bytes) -> object:
 def _encode_chat(request: ApiRequest, body: ChatBody) -> Sequence[int]:
     if body.session_id is not None:
         raise RequestError("session_id is not supported here: send the whole conversation", "session_id")
-    return _dry_run(request, body).engine_requests[0].prompt
+    base = replace(request.base_request(body), session_id=None)  # a client may send X-Session-Id with every request
+    return _dry_run(request, body, base).engine_requests[0].prompt
 
 
 def _encode(request: ApiRequest, text: str) -> list[int]:
