@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -21,9 +21,9 @@ class Waiter(Protocol):
     def wake(self) -> None:
         """End the present or the next `wait`. Any thread may call this."""
 
-    async def wait(self) -> None: ...
+    def wait(self) -> Awaitable[None]: ...
 
-    async def run(self, work: Callable[[], None]) -> None:
+    def run(self, work: Callable[[], None]) -> Awaitable[None]:
         """Do work that may be slow."""
 
 
@@ -56,57 +56,65 @@ def complete(coroutine: Coroutine[None, None, T]) -> T:
 
 
 class LoopWaiter:
-    """Waits in the event loop that is running when it is made."""
+    """Waits in the event loop that is running when it is made, on a bare future: this runs for every streamed event."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._woken = asyncio.Event()
+        self._future: asyncio.Future[None] | None = None  # of the present wait
+        self._is_queued = False
+        self._is_woken = False  # since the last wait ended
         if self._loop not in _wakeups:
             _wakeups[self._loop] = _Wakeups()
         self._wakeups = _wakeups[self._loop]
 
     def wake(self) -> None:
-        self._wakeups.add(self._woken, self._loop)
+        if self._is_queued:
+            return
+        self._is_queued = True
+        wakeups = self._wakeups
+        wakeups.due.append(self)
+        if not wakeups.scheduled:
+            wakeups.scheduled = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody waits any more
+                self._loop.call_soon_threadsafe(wakeups.resume_due)
 
-    async def wait(self) -> None:
-        await self._woken.wait()
-        self._woken.clear()
+    def wait(self) -> Awaitable[None]:
+        future = self._future = self._loop.create_future()
+        if self._is_woken:
+            self._is_woken = False
+            future.set_result(None)
+        return future
 
-    async def run(self, work: Callable[[], None]) -> None:
-        await offload.run(work)
+    def resume(self) -> None:
+        """End the present or the next `wait`, from the loop's own thread."""
+        self._is_queued = False
+        if self._future and not self._future.done():
+            self._future.set_result(None)
+        else:
+            self._is_woken = True
+
+    def run(self, work: Callable[[], None]) -> Awaitable[None]:
+        return offload.run(work)
 
 
 class _Wakeups:
-    """Sets the events of one loop from any thread, in the order asked.
+    """The waiters of one loop that have been woken, in that order.
 
     An engine step updates hundreds of streams. `call_soon_threadsafe` for each would cost more than their events do.
     """
 
     def __init__(self) -> None:
-        self._due: deque[asyncio.Event] = deque()
-        self._queued: set[asyncio.Event] = set()
-        self._scheduled = False
+        self.due: deque[LoopWaiter] = deque()
+        self.scheduled = False
 
-    def add(self, event: asyncio.Event, loop: asyncio.AbstractEventLoop) -> None:
-        if event in self._queued:
-            return
-        self._queued.add(event)
-        self._due.append(event)
-        if not self._scheduled:
-            self._scheduled = True
-            with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody waits any more
-                loop.call_soon_threadsafe(self._set_due)
-
-    def _set_due(self) -> None:
-        # Lowered first: an event added from here on is either seen below or schedules another call.
-        self._scheduled = False
-        for _ in range(min(len(self._due), _WAKEUPS_PER_PASS)):
-            event = self._due.popleft()
-            self._queued.discard(event)
-            event.set()
-        if self._due and not self._scheduled:
-            self._scheduled = True
-            asyncio.get_running_loop().call_soon(self._set_due)
+    def resume_due(self) -> None:
+        # Lowered first: a waiter added from here on is either seen below or schedules another call.
+        self.scheduled = False
+        for _ in range(min(len(self.due), _WAKEUPS_PER_PASS)):
+            self.due.popleft().resume()
+        if self.due and not self.scheduled:
+            self.scheduled = True
+            asyncio.get_running_loop().call_soon(self.resume_due)
 
 
 _wakeups: WeakKeyDictionary[asyncio.AbstractEventLoop, _Wakeups] = WeakKeyDictionary()
