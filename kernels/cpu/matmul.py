@@ -12,43 +12,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rwkv7.kernels.cpu.arguments import Constant
-from rwkv7.kernels.cpu.buffers import Floats, aligned_zeros, check_room
+from rwkv7.kernels.cpu.buffers import Floats, check_room
 from rwkv7.kernels.cpu.compiler import inline
-from rwkv7.kernels.cpu.dot import LARGEST_INPUT, dot, takes_signed_codes
+from rwkv7.kernels.cpu.dot import dot
 from rwkv7.kernels.cpu.encoding import RUN, load_level
-from rwkv7.kernels.cpu.functions import ROUNDER, ROUNDER_BITS, sigmoid
+from rwkv7.kernels.cpu.functions import sigmoid
 from rwkv7.kernels.cpu.panels import PANEL, VECTORS, Panels
-from rwkv7.kernels.cpu.pointers import as_float32, as_int8, as_int32, load, load_column, prefetch, store
+from rwkv7.kernels.cpu.pointers import as_float32, as_int32, load, load_column, prefetch, store
 from rwkv7.kernels.cpu.program import Launch, Stage
-from rwkv7.kernels.cpu.target import CACHE_LINE, LANES, TARGET
-from rwkv7.kernels.cpu.tiles import (
-    fma,
-    from_bits,
-    maximum,
-    row_max,
-    row_numbers,
-    row_sum,
-    scalar,
-    to_bits,
-    to_float,
-    where,
-    zeros,
-)
+from rwkv7.kernels.cpu.rounding import CODES, SCALE, START, SUM, round_inputs
+from rwkv7.kernels.cpu.target import CACHE_LINE, TARGET
+from rwkv7.kernels.cpu.tiles import fma, row_numbers, to_float, where, zeros
 
 STORE, ADD, TANH, SIGMOID, RELU_SQUARED = range(5)  # what becomes of a product
 
 _BLOCK_ROWS = 96  # whose inputs stay in the L2 cache while the panels pass
 _FLOAT_ROWS = 16 // VECTORS if TARGET.registers == 32 else 6  # as many as have registers for their totals
 _CODE_ROWS = 4
-
-# A rounded group is these 32-bit words, then its codes. START is what its integer sums begin at.
-_SCALE, _SUM, _START, _CODES = range(4)
-_SMALLEST_SCALE = 1e-30  # for a group of zeros
-
-
-def rounding_buffer(rows: int, inputs: int) -> NDArray[np.int32]:
-    """Return room for rounded inputs, in groups of any size."""
-    return aligned_zeros((rows, -(-inputs // 16) * (_CODES + 4)), np.int32)
 
 
 def multiply(
@@ -57,7 +37,7 @@ def multiply(
     """Return two stages: the rounding, which is empty for float16 weights, and the product."""
     if matrix.encoding.is_float16:
         return [], [multiply_floats(inputs, matrix, out, action)]
-    return [_rounding(inputs, matrix, rounded, leaves_error=False)], [_multiply_codes(rounded, matrix, out, action)]
+    return [round_inputs(inputs, matrix, rounded)], [_multiply_codes(rounded, matrix, out, action)]
 
 
 def add_precisely(inputs: Floats, matrix: Panels, out: Floats, rounded: NDArray[np.int32]) -> list[Stage]:
@@ -67,7 +47,10 @@ def add_precisely(inputs: Floats, matrix: Panels, out: Floats, rounded: NDArray[
     """
     if matrix.encoding.is_float16:
         return [[multiply_floats(inputs, matrix, out, ADD)]]
-    return [[_rounding(inputs, matrix, rounded, leaves_error=True)], [_multiply_codes(rounded, matrix, out, ADD)]] * 2
+    return [
+        [round_inputs(inputs, matrix, rounded, leaves_error=True)],
+        [_multiply_codes(rounded, matrix, out, ADD)],
+    ] * 2
 
 
 def multiply_floats(inputs: Floats, matrix: Panels, out: Floats, action: int = STORE) -> Launch:
@@ -88,37 +71,6 @@ def _multiply_codes(rounded: NDArray[np.int32], matrix: Panels, out: Floats, act
         inputs=rounded, weights=matrix.data, out=out, action=action,
         blocks=matrix.blocks, runs=matrix.shape[1] // RUN // matrix.blocks, encoding=Constant(matrix.encoding),
     )  # fmt: skip
-
-
-def _rounding(inputs: Floats, matrix: Panels, rounded: NDArray[np.int32], *, leaves_error: bool) -> Launch:
-    encoding, size = matrix.encoding, matrix.shape[1]
-    check_room(inputs, size)
-    check_room(rounded, size // encoding.group * (_CODES + encoding.group // 4))
-    code_offset = 128 * takes_signed_codes(encoding.bits) - encoding.zero  # from a stored code to the one meant
-    return Launch(
-        _round, 1, 4,
-        inputs=inputs, rounded=rounded, code_offset=code_offset, leaves_error=leaves_error,
-        groups=size // encoding.group, vectors=Constant(encoding.group // LANES),
-    )  # fmt: skip
-
-
-def _round(task, args):
-    size = args.vectors * LANES
-    for row in range(task.first_row, task.end_row):
-        for group in range(args.groups):
-            source = args.inputs[row] + group * size
-            record = args.rounded[row] + group * (_CODES + size // 4)
-            x = load(source, args.vectors)
-            largest = from_bits(row_max(to_bits(x) & 0x7FFFFFFF))  # compared as integers, NaN is the largest of all
-            scale = maximum(largest * (1 / LARGEST_INPUT), _SMALLEST_SCALE)
-            codes = to_bits(fma(x, 1.0 / scale, ROUNDER)) - ROUNDER_BITS
-            total = row_sum(codes)
-            as_float32(record)[_SCALE] = scalar(scale)
-            as_float32(record)[_SUM] = scalar(to_float(total) * scale)
-            record[_START] = scalar(total) * args.code_offset
-            store(as_int8(record + _CODES), codes)
-            if args.leaves_error:
-                store(source, x - to_float(codes) * scale)
 
 
 def _float_product(task, args):
@@ -164,8 +116,8 @@ def _code_product(task, args):
 def _code_rows(task, args, row, rows):
     encoding, weights, inputs, stride = args.encoding, args.weights[task.part], args.inputs[row], args.inputs.stride
     base_size, factor_size = encoding.base_bytes * PANEL, encoding.factor_bytes * PANEL
-    groups = RUN // encoding.group
-    run_size = groups * encoding.kinds * factor_size + encoding.bits * 4 * PANEL
+    bits, groups = encoding.bits, RUN // encoding.group
+    run_size = groups * encoding.kinds * factor_size + bits * 4 * PANEL
     upcoming, step = _share_of_next_panel(task, args.weights, row, rows, run_size)
     _prefetch_outputs(task, args.out, row, rows)
     totals = zeros(rows, VECTORS)
@@ -180,19 +132,17 @@ def _code_rows(task, args, row, rows):
                 upcoming += step
             words = as_int32(weights + groups * encoding.kinds * factor_size)
             for group in range(groups):
-                sums = load_column(inputs + _START, rows, stride)
-                sums = dot(sums, _unpack(words, group, encoding.bits), inputs + _CODES, stride, encoding.bits)
-                if groups == 1:
-                    sums = dot(
-                        sums, _unpack(words, group + 1, encoding.bits), inputs + _CODES + 4, stride, encoding.bits
-                    )
+                sums = load_column(inputs + START, rows, stride)
+                sums = dot(sums, _unpack(words, group, bits), inputs + CODES, stride, bits)
+                if groups == 1:  # it covers both halves of the run
+                    sums = dot(sums, _unpack(words, group + 1, bits), inputs + CODES + 4, stride, bits)
                 factors = weights + group * encoding.kinds * factor_size
                 scale = scale_base * load_level(factors, encoding.factor_bytes, VECTORS)
-                totals = fma(to_float(sums) * load_column(as_float32(inputs + _SCALE), rows, stride), scale, totals)
+                totals = fma(to_float(sums) * load_column(as_float32(inputs + SCALE), rows, stride), scale, totals)
                 if encoding.has_minimums:
                     minimum = minimum_base * load_level(factors + factor_size, encoding.factor_bytes, VECTORS)
-                    totals = fma(load_column(as_float32(inputs + _SUM), rows, stride), minimum, totals)
-                inputs += _CODES + encoding.group // 4
+                    totals = fma(load_column(as_float32(inputs + SUM), rows, stride), minimum, totals)
+                inputs += CODES + encoding.group // 4
             weights += run_size
     store(task.scratch + (row - task.first_row) * PANEL, totals)
 

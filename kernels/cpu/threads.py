@@ -6,14 +6,14 @@ import time
 
 import numpy as np
 
-from rwkv7.kernels.cpu.buffers import aligned_zeros
+from rwkv7.kernels.cpu.buffers import Floats, aligned_zeros
 from rwkv7.kernels.cpu.compiler import entry_point
 from rwkv7.kernels.cpu.tasks import BOARD_WORDS, RUN_TASKS, SCRATCH_FLOATS, START_PROGRAM
 
 _NAP_SECONDS = 20e-6
 
 
-class _Pool:
+class ThreadPool:
     """Runs one program at a time, on the calling thread and its helpers."""
 
     def __init__(self) -> None:
@@ -49,13 +49,13 @@ class _Pool:
             time.sleep(_NAP_SECONDS)
 
 
-def _scratch() -> np.ndarray:
+def _scratch() -> Floats:
     return aligned_zeros((SCRATCH_FLOATS,), np.float32)
 
 
-_pools: dict[int, _Pool] = {}  # by process, because a forked child has none of its parent's threads
+_pools: dict[int, ThreadPool] = {}  # by process, because a forked child has none of its parent's threads
 
 
-def thread_pool() -> _Pool:
+def thread_pool() -> ThreadPool:
     process = os.getpid()
-    return _pools.get(process) or _pools.setdefault(process, _Pool())
+    return _pools.get(process) or _pools.setdefault(process, ThreadPool())

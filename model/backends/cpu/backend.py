@@ -14,10 +14,11 @@ from rwkv7.kernels.batch import Batch, Capacity
 from rwkv7.kernels.copy_slots import copy_slots_reference
 from rwkv7.kernels.cpu import sample as sampler
 from rwkv7.kernels.cpu.buffers import Arena, activations
-from rwkv7.kernels.cpu.matmul import multiply, rounding_buffer
+from rwkv7.kernels.cpu.matmul import multiply
 from rwkv7.kernels.cpu.norm import WIDTH_MULTIPLE, Sequences, layer_norm
 from rwkv7.kernels.cpu.panels import Panels
 from rwkv7.kernels.cpu.program import Program, Stage
+from rwkv7.kernels.cpu.rounding import rounding_buffer
 from rwkv7.kernels.cpu.target import TARGET
 from rwkv7.kernels.cpu.wkv import HEAD_SIZES
 from rwkv7.kernels.sample import SamplerState
@@ -33,6 +34,7 @@ from rwkv7.model.state import StatePool
 from rwkv7.weights.shape import ModelShape
 
 _PRODUCTS_PER_THREAD = 2**22  # of a weight and an input. Fewer take less time than waking a thread does.
+_PRODUCTS_PER_LOGIT = 100  # that take about as long as sampling does
 
 
 class _BoundProgram:
@@ -102,7 +104,7 @@ class CpuBackend(Backend):
 
     def sample(self, logits: Tensor, vocab: int, slots: Tensor, state: SamplerState, out: Tensor) -> None:
         program = self._sampling.on(_sampling_stages, logits, vocab, slots, out, *state)
-        program.run(len(logits), min(len(logits), self.threads_for(100 * len(logits) * vocab)))
+        program.run(len(logits), min(len(logits), self.threads_for(len(logits) * vocab * _PRODUCTS_PER_LOGIT)))
 
 
 def _sampling_stages(logits: Any, vocab: int, slots: Any, out: Any, *state: Any) -> list[Stage]:

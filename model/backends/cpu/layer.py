@@ -6,20 +6,11 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from rwkv7.kernels.cpu.buffers import Floats, activations
-from rwkv7.kernels.cpu.matmul import (
-    ADD,
-    RELU_SQUARED,
-    SIGMOID,
-    STORE,
-    TANH,
-    add_precisely,
-    multiply,
-    multiply_floats,
-    rounding_buffer,
-)
+from rwkv7.kernels.cpu.matmul import ADD, RELU_SQUARED, SIGMOID, STORE, TANH, add_precisely, multiply, multiply_floats
 from rwkv7.kernels.cpu.norm import Sequences, norm_shift
 from rwkv7.kernels.cpu.panels import Panels
 from rwkv7.kernels.cpu.program import Launch, Stage
+from rwkv7.kernels.cpu.rounding import rounding_buffer
 from rwkv7.kernels.cpu.sparse import ActiveInputs, add_sparse
 from rwkv7.kernels.cpu.strips import Strips
 from rwkv7.kernels.cpu.wkv import WkvInputs, WkvWeights, wkv

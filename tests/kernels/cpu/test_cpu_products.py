@@ -7,6 +7,7 @@ from rwkv7.kernels.cpu.buffers import Arena, activations
 from rwkv7.kernels.cpu.embed import embed
 from rwkv7.kernels.cpu.panels import pack_panels
 from rwkv7.kernels.cpu.program import Program
+from rwkv7.kernels.cpu.rounding import rounding_buffer
 from rwkv7.kernels.cpu.sparse import ActiveInputs, add_sparse
 from rwkv7.kernels.cpu.strips import pack_strips
 
@@ -41,9 +42,9 @@ def product(kind, x, matrix, start=None, action=matmul.STORE, threads=2):
     if kind == "sparse":
         stages = add_sparse(inputs, pack_strips(matrix, Arena()), out, ActiveInputs.allocate(rows, size))
     elif kind == "precise":
-        stages = matmul.add_precisely(inputs, pack_panels(matrix, Arena()), out, matmul.rounding_buffer(rows, size))
+        stages = matmul.add_precisely(inputs, pack_panels(matrix, Arena()), out, rounding_buffer(rows, size))
     else:
-        stages = matmul.multiply(inputs, pack_panels(matrix, Arena()), out, matmul.rounding_buffer(rows, size), action)
+        stages = matmul.multiply(inputs, pack_panels(matrix, Arena()), out, rounding_buffer(rows, size), action)
     Program(stages).run(rows, threads)
     assert np.isnan(out[-1]).all()
     return out[:-1, :outputs]
@@ -148,4 +149,4 @@ def test_a_second_pass_keeps_the_neighbours_of_an_enormous_input(rng):
 def test_an_array_without_room_is_refused(rng):
     matrix = pack_panels(random_matrix("float16", 33, 8, rng)[0], Arena())
     with pytest.raises(ValueError, match="columns"):
-        matmul.multiply(activations(1, 8), matrix, np.zeros((1, 33), np.float32), matmul.rounding_buffer(1, 8))
+        matmul.multiply(activations(1, 8), matrix, np.zeros((1, 33), np.float32), rounding_buffer(1, 8))
