@@ -12,7 +12,7 @@ from rwkv7.engine.executor import Executor
 from rwkv7.engine.logprobs import ROWS
 from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.sequence import NOT_FINITE
-from rwkv7.errors import EngineError
+from rwkv7.errors import EngineError, RequestError
 from rwkv7.kernels.feed import Feed
 from rwkv7.options.engine import EngineOptions
 from rwkv7.weights.errors import LoadError
@@ -23,17 +23,25 @@ _PASS = 1024  # tokens
 
 
 class Evaluation:
-    """Reads a text as one document. Both models go through it side by side, so no prediction has to be kept."""
+    """Reads a text as one document. Both models go through it side by side, so no prediction has to be kept.
+
+    With a tuned state among the options, they start from it. As in serving and tuning, no token 0 follows that state,
+    so the text's first token is read but not predicted.
+    """
 
     def __init__(self, options: EngineOptions, text: str, max_tokens: int | None) -> None:
         options = replace(options, max_batch=1, device_cache=0, host_cache=0)
         self._models = [Executor(options)]
-        if "" in self._models[0].info.states:
+        self._state = options.states[0][0] if options.states else None
+        if self._state is None and "" in self._models[0].info.states:
             log.warning("The tuned state that is merged into the checkpoint is left out: this measures the weights.")
         if options.quantize and (exact := _unquantized(options, self._models[0].backend.on_gpu)):
             self._models.append(exact)
         tokenizer = self._models[0].info.tokenizer
-        self._tokens = tokenizer.encode(text)[:max_tokens]
+        tokens = tokenizer.encode(text)[:max_tokens]
+        self._first, *self._tokens = tokens if self._state else [END_OF_TEXT, *tokens]
+        if not self._tokens:
+            raise RequestError("With a tuned state, the text needs at least two tokens.")
         self._bytes = sum(len(tokenizer.pieces[token]) for token in self._tokens)
         self._done = 0
 
@@ -43,7 +51,8 @@ class Evaluation:
     def run(self) -> dict[str, float]:
         count, losses = len(self._tokens), [0.0] * len(self._models)
         divergence, agreements = 0.0, 0
-        for tables in zip(*(_predictions(model, self._tokens) for model in self._models), strict=True):
+        inputs = [self._first, *self._tokens[:-1]]
+        for tables in zip(*(_predictions(model, inputs, self._state) for model in self._models), strict=True):
             table, *others = (table.to(tables[0].device) for table in tables)
             targets = torch.tensor(self._tokens[self._done : self._done + len(table)], device=table.device)[:, None]
             for index, each in enumerate([table, *others]):
@@ -74,12 +83,15 @@ def _unquantized(options: EngineOptions, on_gpu: bool) -> Executor | None:
     return None
 
 
-def _predictions(model: Executor, tokens: Sequence[int]) -> Iterator[torch.Tensor]:
-    """The log-probabilities before each token, ROWS tokens at a time."""
-    runner, inputs = model.runner, [END_OF_TEXT, *tokens[:-1]]
+def _predictions(model: Executor, inputs: Sequence[int], state: str | None) -> Iterator[torch.Tensor]:
+    """Yield the log-probabilities after each input, ROWS tokens at a time."""
+    runner = model.runner
     size = min(_PASS, runner.capacity.rows)  # a multiple of ROWS
     with model.active():
-        runner.pool.clear([0])
+        if state:
+            runner.pool.copy({0: model.config.named[state]})
+        else:
+            runner.pool.clear([0])
     for start in range(0, len(inputs), size):
         piece = inputs[start : start + size]
         with model.active():

@@ -9,9 +9,11 @@ import typer
 import rwkv7
 from rwkv7.cli.bench import bench
 from rwkv7.cli.chat import chat
+from rwkv7.cli.doctor import doctor
 from rwkv7.cli.evaluate import evaluate
 from rwkv7.cli.flags import with_flags
 from rwkv7.cli.generate import generate
+from rwkv7.cli.models import models
 from rwkv7.cli.serve import serve
 from rwkv7.cli.sessions import sessions
 from rwkv7.cli.terminal import notice, set_up_terminal
@@ -34,6 +36,8 @@ app.command("serve")(with_flags(serve))
 app.command("bench")(with_flags(bench))
 app.command("tune")(with_flags(tune))
 app.command("eval")(with_flags(evaluate))
+app.command("doctor")(with_flags(doctor))
+app.add_typer(models, name="models")
 app.add_typer(sessions, name="sessions")
 
 

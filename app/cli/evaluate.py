@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rwkv7.cli.datafiles.text import read_text
-from rwkv7.cli.flags import MODEL, EncodingFlag, JsonFlag
+from rwkv7.cli.flags import MODEL, EncodingFlag, JsonFlag, StateFlag, with_states
 from rwkv7.cli.progress import reading_bar
 from rwkv7.cli.transcript import count
 from rwkv7.errors import RequestError
@@ -21,8 +21,9 @@ def evaluate(
     ] = None,
     as_json: JsonFlag = False,
     encoding: EncodingFlag = None,
+    state: StateFlag = None,
     *,
-    engine: Annotated[EngineOptions, *MODEL],
+    engine: Annotated[EngineOptions, *MODEL, "allow_state_mismatch"],
 ) -> None:
     """Measure a text's perplexity. With --quantize, compare that mode with the unquantized model."""
     text = read_text(file, encoding)
@@ -30,7 +31,7 @@ def evaluate(
         raise RequestError(f"{file} is empty.")
     from rwkv7.bench.quality import Evaluation
 
-    evaluation = Evaluation(engine, text, max_tokens)
+    evaluation = Evaluation(with_states(engine, [state] if state else []), text, max_tokens)
     with reading_bar(evaluation.progress):
         figures = evaluation.run()
     print(json.dumps(figures, indent=2) if as_json else _table(figures))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from official import official_model
 from random_model import write_random_model
 
 from rwkv7 import LLM, SamplingParams
@@ -62,6 +63,18 @@ def test_lines_name_their_state_or_start_from_the_one_without_a_name(command, ll
     for name, expected in (("odd=", [plain, tuned, tuned]), ("", [tuned] * 3)):
         out = command("generate", "--input", "in.jsonl", "--state", f"{name}{folder / 'odd.pth'}")
         assert [json.loads(line)["text"] for line in out.splitlines()] == expected
+
+
+def test_eval_gives_the_official_package_s_perplexity_from_the_state(run, folder, tmp_path):
+    tokens, zeros = list(b"one two three"), torch.zeros(64)
+    (tmp_path / "text").write_bytes(bytes(tokens))
+    state = [zeros, torch.load(folder / "odd.pth")["blocks.0.att.time_state"], zeros]
+    logits, _ = official_model(folder / "model.pth").forward(tokens[:-1], state, full_output=True)
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[1:]))
+    command = ["eval", tmp_path / "text", "--model", folder / "model.pth", "--device", "cpu", "--dtype", "float32"]
+    _, out, _ = run(*command, "--state", folder / "odd.pth", "--json")
+    assert json.loads(out.rpartition("\n\n")[2])["perplexity"] == pytest.approx(float(loss.exp()), rel=1e-5)
+    assert "at least two tokens" in run(*command, "--state", folder / "odd.pth", "--max-tokens", 1)[2]
 
 
 def test_the_states_of_a_server_do_not_change_a_prompt(command, llm, folder, monkeypatch):
