@@ -41,6 +41,7 @@ class SessionOptions:
         text("URL"), "Keep the state files in a shared folder, or in s3://BUCKET/PREFIX. By default in the data folder."
     )
     max_sessions: int | None = option(COUNT, "The most sessions of one owner.", "10000000", none_in_code=True)
+    max_states: int | None = option(COUNT, "The most tuned states that one owner may upload.", "16", none_in_code=True)
     prefix_cache: bool = option(SWITCH, "Resume requests without a session from states that others left.", True)
     ttl: float | None = option(
         DURATION, "Erase any session that has not changed for this long, such as 30d.", flag="session-ttl"
