@@ -89,7 +89,7 @@ def _predictions(model: Executor, inputs: Sequence[int], state: str | None) -> I
     size = min(_PASS, runner.capacity.rows)  # a multiple of ROWS
     with model.active():
         if state:
-            runner.pool.copy({0: model.config.named[state]})
+            runner.pool.copy({0: model.config.tuned_slots[state]})
         else:
             runner.pool.clear([0])
     for start in range(0, len(inputs), size):
