@@ -115,7 +115,7 @@ def _parse_message(message: object, where: str) -> Message:
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}, not {role!r:.40}", f"{where}.role")
-    for name in ("function_call", "audio"):
+    for name in ("function_call", "audio", "images"):
         if message.get(name):
             raise RequestError(f"{where}.{name} is not supported", f"{where}.{name}")
     if role == "assistant":

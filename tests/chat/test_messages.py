@@ -58,6 +58,7 @@ def test_a_message_survives_its_json_form():
         ([{"role": "assistant", "tool_calls": [{"function": {}}]}], "messages[0].tool_calls[0].function.name"),
         ([{"role": "assistant", "tool_calls": "f"}], "messages[0].tool_calls"),
         ([{"role": "user", "content": "", "tool_calls": [{}]}], "messages[0].tool_calls"),
+        ([{"role": "user", "content": "Hi", "images": ["aGk="]}], "messages[0].images"),
         ([{"role": "tool", "content": "1", "tool_call_id": 1}], "messages[0].tool_call_id"),
     ],
 )

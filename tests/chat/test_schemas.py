@@ -336,6 +336,24 @@ def test_strict_schemas_may_have_keywords_that_constrain_nothing(schema):
     Draft202012Validator(whole).validate(json.loads(random_text(grammar, rng, longest=4000)))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_optional_value_as_zod_writes_it_keeps_its_type(strict):
+    grammar = calling(holding({"anyOf": [{"anyOf": [{"not": {}}, TEXT]}, {"type": "null"}]}), strict)
+    assert takes(grammar, {"x": "a"}) and takes(grammar, {"x": None}) and not takes(grammar, {"x": 1})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({name: holding(INTEGER)} for name in ("schema", "json_schema", "value")),
+        {"json_schema": {"name": "a", "schema": holding(INTEGER)}},
+    ],
+)
+def test_a_schema_inside_json_object_is_enforced(fields):
+    grammar = raw_sampling(SamplingParams(), {"type": "json_object", **fields}, None).grammar
+    assert allows(grammar, '{"x":1}') and not allows(grammar, '{"x":"a"}')
+
+
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [

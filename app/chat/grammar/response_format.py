@@ -18,6 +18,7 @@ MAX_SCHEMA_LENGTH = 2**20  # characters, as are the next two
 _MAX_GRAMMAR_LENGTH = 2**18
 _MAX_REGEX_LENGTH = 2**16
 _MAX_CHOICES = 2**14
+_ANY_OBJECT = {"type": "object"}
 
 
 class ResponseFormat(NamedTuple):
@@ -30,10 +31,10 @@ def parse_format(response_format: object) -> ResponseFormat | None:
     match response_format:
         case None | {"type": "text"}:
             return None
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+        case {"type": "json_schema" | "json_object", "json_schema": {"schema": schema}}:
             return _json_format(schema)
-        case {"type": "json_object", **rest}:
-            return _json_format(rest.get("schema") or {"type": "object"})
+        case {"type": "json_object", **rest}:  # with a schema as llama.cpp, Cohere or TGI name it
+            return _json_format(rest.get("schema") or rest.get("json_schema") or rest.get("value") or _ANY_OBJECT)
         case {"type": "choice", "choice": choices}:
             return ResponseFormat(_checked(_choice_grammar, compact_json(choices, "response_format"), "choice"))
         case {"type": "regex", "regex": str(regex)}:

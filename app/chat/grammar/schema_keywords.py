@@ -36,11 +36,12 @@ _STANDARD_FORMATS = (
 _HOLDS_SCHEMAS = {*ITEMS, "additionalProperties", "allOf", "anyOf", "oneOf"}
 _HOLDS_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 _NO_BOUND = 1e308  # generators write the largest float for a number without bounds
+_NEVER: Schema = {"not": {}}  # zod's spelling of `false`, which it has in the union of an optional value
 
 
 def constraints(schema: object) -> Schema:
     """The keywords of `schema` that rule out some value. What is not a schema has none."""
-    if schema is False:
+    if schema is False or schema == _NEVER:
         return {"anyOf": []}
     if not isinstance(schema, Mapping):
         return {}
@@ -53,7 +54,7 @@ def constraints(schema: object) -> Schema:
 def without_idle_keywords(schema: Any) -> Any:
     """A copy without the keywords that constrain nothing, at any depth. llguidance refuses many of those."""
     if isinstance(schema, list):
-        return [without_idle_keywords(item) for item in schema]
+        return [False if item == _NEVER else without_idle_keywords(item) for item in schema]
     if not isinstance(schema, Mapping):
         return schema
     copy = {}
