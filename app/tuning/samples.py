@@ -5,7 +5,6 @@ those before the next, and each reply is a sample of its own. No sample starts w
 after a tuned state.
 """
 
-import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -18,29 +17,28 @@ from rwkv7.model.training.objective import Sample
 from rwkv7.tuning.examples import Example
 from rwkv7.weights.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
-
 
 def to_samples(
     examples: Sequence[Example], template: Template, tokenizer: Tokenizer, longest: int
 ) -> list[list[Sample]]:
-    """Return the samples, grouped by example. A sample reads at most `longest` tokens."""
-    groups, cut = [], []
+    """Return the samples, grouped by example. Past `longest` tokens, a text is split and a conversation refused."""
+    groups, too_long = [], []
     for example in examples:
         if example.text:
             tokens = [*tokenizer.encode(example.text), END_OF_TEXT]
             groups.append([Sample(tokens[at : at + longest + 1], 1) for at in range(0, len(tokens) - 1, longest)])
             continue
-        whole = list(_replies(example, template, tokenizer))
-        groups.append([Sample(tokens[: longest + 1], given) for tokens, given in whole if given <= longest])
-        if any(len(sample.tokens) > longest + 1 for sample in whole):
-            cut.append(example.place)
-    if not any(groups):
-        raise RequestError(f"No reply begins within {longest:,} tokens. Raise --batch-tokens.")
-    if cut:
-        advice = "Raise --batch-tokens to learn from all of them"
-        log.warning("Conversations cut off at %d tokens: %d, first %s. %s.", longest, len(cut), cut[0], advice)
-    return [group for group in groups if group]
+        groups.append(list(_replies(example, template, tokenizer)))
+        length = max(len(sample.tokens) for sample in groups[-1]) - 1
+        if length > longest:
+            too_long.append((length, example.place))
+    if too_long:
+        length, place = max(too_long)
+        raise RequestError(
+            f"{place}: has {length:,} tokens, but a step reads at most {longest:,}. Give --batch-tokens {length}, "
+            f"or shorten the conversations that are too long: {len(too_long):,} in all."
+        )
+    return groups
 
 
 def _replies(example: Example, template: Template, tokenizer: Tokenizer) -> Iterator[Sample]:

@@ -97,14 +97,12 @@ def test_a_long_text_is_split_so_that_every_token_but_the_first_is_predicted_onc
     assert [(bytes(tokens), given) for tokens, given in samples] == [(b"abcd", 1), (b"defg", 1), (b"gh\0", 1)]
 
 
-def test_a_long_conversation_is_cut_off_with_a_warning(caplog):
-    first, *later = samples_of({"messages": MESSAGES})
-    assert later
-    assert not caplog.records
-    assert samples_of({"messages": MESSAGES}, longest=first.given) == [(first.tokens[: first.given + 1], first.given)]
-    assert "line 1" in caplog.text
-    with pytest.raises(RequestError, match="--batch-tokens"):
-        samples_of({"messages": MESSAGES}, longest=first.given - 1)
+def test_a_conversation_is_learnt_whole_or_refused():
+    whole = samples_of({"messages": MESSAGES})
+    needed = max(len(sample.tokens) for sample in whole) - 1
+    assert samples_of({"messages": MESSAGES}, longest=needed) == whole
+    with pytest.raises(RequestError, match=f"line 1: .*--batch-tokens {needed},"):
+        samples_of({"messages": MESSAGES}, longest=needed - 1)
 
 
 @pytest.mark.parametrize(("examples", "asked", "expected"), [(9, None, 0), (25, None, 2), (1200, None, 100), (3, 2, 2)])
