@@ -1,6 +1,7 @@
 """The running call that every front end gets back."""
 
 import itertools
+import logging
 from array import array
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -14,10 +15,12 @@ from rwkv7 import offload
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest, Update
-from rwkv7.errors import EngineError, StateMissing
+from rwkv7.errors import EngineError, RequestError, StateMissing
 from rwkv7.service.request import GenerationRequest
 from rwkv7.service.turn import PendingTurn
 from rwkv7.service.waiters import LoopWaiter, ThreadWaiter, Waiter, complete
+
+logger = logging.getLogger(__name__)
 
 _call_numbers = itertools.count()
 _NOT_STARTED = ThreadWaiter()  # nobody waits on it
@@ -30,7 +33,8 @@ class Generation:
     over it, or call `wait`. Each round gives the replies that have changed. Leaving early cancels what still runs.
 
     It alone knows of follow-up requests, of states that have left the cache, and of commits. With a `turn`, its one
-    reply is committed before the round that shows its end, so no turn is acknowledged and then missing.
+    reply is committed before the round that shows its end, so no turn is acknowledged and then missing. With
+    `keep_partial`, a reply that has begun is committed on leaving early.
     """
 
     def __init__(
@@ -49,7 +53,9 @@ class Generation:
         self._engine = engine
         self._turn = turn
         self._owner, self._call = request.owner, next(_call_numbers)
-        self._wakes_for_each_token = request.stream or any(reply.stops_itself for reply in replies)
+        self._keeps_partial = request.keep_partial
+        follows_tokens = request.stream or request.keep_partial
+        self._wakes_for_each_token = follows_tokens or any(reply.stops_itself for reply in replies)
         self._waiter: Waiter = _NOT_STARTED
         self._running: dict[int, tuple[Reply, EngineRequest]] = {}  # by the engine's id
         self._updates: deque[Update] = deque()
@@ -62,7 +68,7 @@ class Generation:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self.close()
+        await self._leave()
 
     def __aiter__(self) -> Self:
         return self
@@ -87,7 +93,7 @@ class Generation:
             while not self.done:
                 yield complete(self.__anext__())
         finally:
-            self.close()
+            complete(self._leave())
             if self._commit:  # after Ctrl-C, the caller can then see whether the turn was kept
                 futures.wait([self._commit])
 
@@ -115,8 +121,12 @@ class Generation:
         first = self.replies[0]
         if first.token_ids or first.finish_reason:
             return first.prompt_tokens, first.prompt_tokens
-        running = [request_id for request_id, (reply, _) in self._running.copy().items() if reply is first]
-        return max(map(self._engine.progress, running), default=0), first.prompt_tokens
+        positions = [
+            max(self._engine.progress(request_id), request.offset)
+            for request_id, (reply, request) in self._running.copy().items()
+            if reply is first
+        ]
+        return max(positions, default=0), first.prompt_tokens
 
     def wake(self) -> None:
         """Bring on the next round, even if nothing has changed."""
@@ -134,8 +144,26 @@ class Generation:
         while self._running:
             self._engine.cancel(self._running.popitem()[0])
         self._updates.clear()
-        if self._turn and not self._commit:  # a commit does that when it is over
+        if self._turn and not (self._commit or self._has_partial_reply()):  # a commit does that when it is over
             self._turn.release()
+
+    def _has_partial_reply(self) -> bool:
+        if self._commit or not self._keeps_partial:
+            return False
+        reply = self.replies[0]
+        return bool(reply.text or reply.reasoning or reply.tool_calls)
+
+    async def _leave(self) -> None:
+        self.close()
+        if not (self._turn and self._has_partial_reply()):
+            return
+        try:
+            await self._commit_turn(self._turn)
+        except (RequestError, EngineError) as error:  # whoever asked has left, or is being told of an earlier error
+            logger.info("An interrupted reply was not kept: %s", error)
+        finally:
+            self._keeps_partial = False
+            self.close()
 
     async def _start(self, waiter: Waiter) -> None:
         self._waiter = waiter

@@ -102,9 +102,12 @@ class ChatPrompt(Prompt):
         self._system, self._messages = split_system(request.messages or ())
         self._tools = None if request.tools is None else parse_tools(request.tools)
         self._plan = plan = None
+        self._earlier_thought = ""  # of the message that the reply continues
         if not request.append:
             tools = parse_tools(session_tools) if self._tools is None else self._tools
-            self._messages, prefix = split_prefix(self._messages)
+            given = self._messages
+            self._messages, prefix = split_prefix(given)
+            self._earlier_thought = given[-1].reasoning if prefix.strip() else ""
             self._plan = plan = plan_reply(encoder.template, request, tools, request.params, prefix)
         self._hides_tools = bool(plan and not plan.tool_names)  # a model that sees tools calls them
         self.sampling = plan.first if plan else READ_ONLY
@@ -142,6 +145,8 @@ class ChatPrompt(Prompt):
 
     def record(self, reply: Reply) -> tuple[Turn, list[int]]:
         answer = [reply.message(self._plan.prefix)] if self._plan else []
+        if self._earlier_thought:
+            answer = [answer[0]._replace(reasoning=self._earlier_thought)]
         turn = Turn([message.to_json() for message in (*self._messages, *answer)])
         return turn, [*self.token_ids[: self.checkpoint], *self._recorded_end, *self._encoder.message_ids(answer)]
 

@@ -29,6 +29,8 @@ class GenerationRequest(ReplyOptions):
         stream: The caller shows tokens as they come. Otherwise an event loop is woken only when a reply ends.
         owner: Whose sessions, cached prefixes and share of the slots it uses.
         session_turn: Continue from this many of the session's first turns, and replace the later ones.
+        keep_alternatives: Keep the turns that `session_turn` replaces, as an alternative that can be selected again.
+        keep_partial: If the reply is interrupted after it has begun, commit the turn with what there is of it.
         response: Its place among the stored responses, for the Responses API.
         attempt: For a client that may send the request again.
         state: The name of a tuned state to start from, or "" for none. None keeps a session's.
@@ -50,6 +52,8 @@ class GenerationRequest(ReplyOptions):
     owner: str = LOCAL
     session_id: str | None = None
     session_turn: int | None = None
+    keep_alternatives: bool = False
+    keep_partial: bool = False
     response: NewResponse | None = None
     attempt: Attempt | None = None
     state: str | None = None
@@ -57,6 +61,11 @@ class GenerationRequest(ReplyOptions):
 
     max_prompt_tokens: int | None = None
     max_request_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.session_id is None and (self.keep_alternatives or self.keep_partial):
+            name = "keep_alternatives" if self.keep_alternatives else "keep_partial"
+            raise RequestError(f"{name} needs a session_id", name)
 
 
 def append_request(messages: object, text: object, **fields: Any) -> GenerationRequest:

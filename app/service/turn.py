@@ -5,6 +5,7 @@ only if that bookmark is outdated, or if its state has left the cache.
 """
 
 import contextlib
+import copy
 from array import array
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 from rwkv7 import offload
+from rwkv7.chat.messages import split_system
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest
@@ -19,10 +21,11 @@ from rwkv7.errors import EngineError, RequestError
 from rwkv7.sampling_params import READ_ONLY, Sampling
 from rwkv7.service.prompt import Prompt
 from rwkv7.service.request import GenerationRequest
+from rwkv7.sessions.alternatives import Branch, all_branches, check_size
 from rwkv7.sessions.history import HistoryEncoder, TokenizedHistory
 from rwkv7.sessions.idempotency import Idempotency
 from rwkv7.sessions.manager import SessionManager
-from rwkv7.sessions.records import Bookmark, Session, Turn, title_of, turns_kept
+from rwkv7.sessions.records import Bookmark, CutOff, Session, Turn, title_of, turns_kept
 from rwkv7.sessions.responses import NewResponse, history_of, store_response
 from rwkv7.sessions.states import turn_ends
 from rwkv7.sessions.stores.base import Commit
@@ -55,6 +58,7 @@ class PendingTurn:
         if prompt.begins_with_tool_result and self._follows_tool_result():
             # The template joins results in a row, and the state has read the end of the earlier ones' turn.
             raise RequestError("the results of a reply's tool calls must come together, in one turn", "messages")
+        self._alternatives, self._place = self._kept_alternatives()
         self._history: TokenizedHistory | None = None
         self._base = self._stored_bookmark() or self._load_history().marks[-1]
 
@@ -75,10 +79,10 @@ class PendingTurn:
         new = request.prompt[len(self._base.unread) :]
         token_ids, marks = self._history or self._load_history()
         self._base = marks[-1]  # the log is the truth, should an imported bookmark have been false
-        checkpoint = self._checkpoint()
-        resume = (*turn_ends(self._session, marks), checkpoint)
+        checkpoints = self._checkpoints()
+        resume = (*turn_ends(self._session, marks), *checkpoints)
         prompt = array("I", token_ids) + array("I", new)
-        return replace(request, prompt=prompt, offset=0, resume=resume, save=(checkpoint,))
+        return replace(request, prompt=prompt, offset=0, resume=resume, save=checkpoints)
 
     def claim(self) -> None:
         """Keep other turns out of the session, or raise `SessionConflict`."""
@@ -88,8 +92,14 @@ class PendingTurn:
         self._sessions.release(self._session.key, self)
 
     def commit(self, reply: Reply) -> Future[None] | None:
-        """Queue the finished turn for the log. The session is released before the future is done."""
+        """Queue the turn for the log. The session is released before the future is done."""
+        cut_off = _cut_off(reply) if self._request.keep_partial else None
+        if not reply.finish_reason:  # a repeated request is told that the reply ran out
+            reply = copy.copy(reply)
+            reply.finish_reason = "length"
         turn, token_ids = self._record(reply)
+        if cut_off or self._alternatives:
+            turn = replace(turn, cut_off=cut_off, alternatives=self._alternatives, place=self._place)
         attempt = self._request.attempt
         receipt = attempt.receipt(reply) if attempt else None
         has_key = bool(receipt and receipt.key)  # then the turn keeps the receipt, and otherwise the session does
@@ -129,21 +139,52 @@ class PendingTurn:
         assert session.mark
         unread = [*self._base.unread, *token_ids][: session.mark.position - self._base.position]
         request = self._from_base(unread, READ_ONLY)
-        request = replace(request, save=(session.snapshot(session.mark),), owner=self._request.owner)
+        save = [session.snapshot(session.mark)]
+        if self._request.keep_alternatives:
+            save.append(session.branch_point(session.mark))
+        request = replace(request, save=tuple(save), owner=self._request.owner)
         with contextlib.suppress(EngineError):  # the turn is safe in the log
             self._engine.submit(request, lambda update: None)
         if not request.offset:  # it needs no earlier state, so it would succeed after an erase
             self._sessions.erase_orphaned_states(session)
 
     def _from_base(self, token_ids: Sequence[int], sampling: Sampling) -> EngineRequest:
-        checkpoint = self._checkpoint()
-        resume = (self._session.snapshot(self._base), checkpoint)
-        return EngineRequest(token_ids, sampling, self._base.position, resume, (checkpoint,), self._setup.state or None)
+        checkpoints = self._checkpoints()
+        resume = (self._session.snapshot(self._base), *checkpoints)
+        if self._request.keep_alternatives:
+            resume += (self._session.branch_point(self._base),)
+        return EngineRequest(token_ids, sampling, self._base.position, resume, checkpoints, self._setup.state or None)
 
-    def _checkpoint(self) -> Snapshot:
-        """Name the state after the new messages, before the reply."""
-        token_ids = self._prompt.token_ids[: self._prompt.checkpoint]
-        return self._session.snapshot(self._encoder.advance(self._base, self._visible_setup, token_ids), durable=False)
+    def _checkpoints(self) -> tuple[Snapshot, ...]:
+        """Name the state after the new messages, before the reply.
+
+        Where alternatives are kept, a regenerated reply will resume from that, and an edit of the last message from
+        the state before that message.
+        """
+        end = self._prompt.checkpoint
+        if not self._request.keep_alternatives:
+            return (self._session.snapshot(self._mark_after(end), durable=False),)
+        last_message = [start for start in self._prompt.boundaries[-2:-1] if 0 < start < end]
+        return tuple(self._session.branch_point(self._mark_after(tokens)) for tokens in (*last_message, end))
+
+    def _mark_after(self, new_tokens: int) -> Bookmark:
+        return self._encoder.advance(self._base, self._visible_setup, self._prompt.token_ids[:new_tokens])
+
+    def _kept_alternatives(self) -> tuple[Sequence[Branch], int]:
+        """Return the alternatives that the new turn will hold, and its place among them."""
+        if not self._request.keep_alternatives or self._kept == self._session.turns:
+            return (), 0
+        replaced = self._sessions.turns(self._session, self._kept, self._session.turns)
+        if len(replaced) == 1 and self._continues(replaced[0]):
+            return replaced[0].alternatives, replaced[0].place
+        branches = all_branches(replaced)
+        check_size(branches, "keep_alternatives")
+        return branches, len(branches)
+
+    def _continues(self, turn: Turn) -> bool:
+        """Whether the request repeats a turn, reply included. The new turn then has all of it, and only adds text."""
+        _, messages = split_system(self._request.messages or ())
+        return bool(messages) and [message.to_json() for message in messages] == list(turn.messages)
 
     def _stored_bookmark(self) -> Bookmark | None:
         """Return where the kept turns end, unless another template, setup or vocabulary made that bookmark."""
@@ -163,6 +204,12 @@ class PendingTurn:
 
     def _kept_turns(self, start: int) -> Sequence[Turn]:
         return self._sessions.turns(self._session, start, self._kept)
+
+
+def _cut_off(reply: Reply) -> CutOff | None:
+    if reply.finish_reason is None:
+        return "interrupted"
+    return "length" if reply.finish_reason == "length" else None
 
 
 class PendingResponse(PendingTurn):

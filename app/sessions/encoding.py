@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rwkv7.sessions.alternatives import is_well_formed
 from rwkv7.sessions.errors import DamagedRecord
 from rwkv7.sessions.records import Bookmark, DamagedSession, DamagedTurn, Json, Key, Log, Receipt, Session, Setup, Turn
 
@@ -16,10 +17,10 @@ from rwkv7.sessions.records import Bookmark, DamagedSession, DamagedTurn, Json, 
 _DAMAGED, _DAMAGED_WITHOUT_NOTE = '"damaged"', "null"
 _DECODING_ERRORS = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 _JSON_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("title", "text", "system", "state", "reading", "name", "request"), str),
-    **dict.fromkeys(("turns", "position"), int),
+    **dict.fromkeys(("title", "text", "system", "state", "reading", "name", "request", "cut_off"), str),
+    **dict.fromkeys(("turns", "position", "place"), int),
     **dict.fromkeys(("created", "updated"), int | float),
-    **dict.fromkeys(("messages", "token_ids", "tools", "unread"), list),
+    **dict.fromkeys(("messages", "token_ids", "tools", "unread", "alternatives"), list),
     **dict.fromkeys(("note", "reply"), dict),
 }
 
@@ -60,12 +61,9 @@ def decode_session(row: Row) -> Session:
 def decode_turn(record: str | None) -> Turn:
     """The turn, or a `DamagedTurn` if its record is missing or cannot be decoded."""
     try:
-        turn = Turn(**_parse(record))
-        if all(isinstance(message["role"], str) and "content" in message for message in turn.messages):
-            return turn
+        return _turn(_parse(record))
     except _DECODING_ERRORS:
-        pass
-    return DamagedTurn(note=None if record == _DAMAGED_WITHOUT_NOTE else {})
+        return DamagedTurn(note=None if record == _DAMAGED_WITHOUT_NOTE else {})
 
 
 def decode_log(row: Row, turns: Mapping[int, str | None], start: int, stop: int) -> Log:
@@ -94,7 +92,21 @@ def _fields(record: Any) -> Json:
 def _parse(record: str | None) -> Json:
     if not (record and record.isascii()):
         raise ValueError("a record is ASCII")
-    fields = _checked(json.loads(record))
+    return _with_parts(json.loads(record))
+
+
+def _turn(fields: Json) -> Turn:
+    if "alternatives" in fields:
+        fields["alternatives"] = [[_turn(_with_parts(each)) for each in branch] for branch in fields["alternatives"]]
+    turn = Turn(**fields)
+    has_messages = all(isinstance(message["role"], str) and "content" in message for message in turn.messages)
+    if not (has_messages and is_well_formed(turn)):
+        raise ValueError("not a turn")
+    return turn
+
+
+def _with_parts(fields: Json) -> Json:
+    _checked(fields)
     parts = {"mark": Bookmark, "receipt": Receipt}
     return fields | {name: kind(**_checked(fields[name])) for name, kind in parts.items() if name in fields}
 

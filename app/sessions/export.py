@@ -12,8 +12,9 @@ from pydantic import TypeAdapter, ValidationError
 from rwkv7.chat.messages import parse_messages
 from rwkv7.chat.tools import parse_tools
 from rwkv7.errors import RequestError
+from rwkv7.sessions.alternatives import check_size, is_well_formed, map_alternatives
 from rwkv7.sessions.encoding import encode
-from rwkv7.sessions.records import Bookmark, Log, Setup, Turn
+from rwkv7.sessions.records import Bookmark, Log, Setup, Turn, check_name
 from rwkv7.states import file as state_file
 from rwkv7.states.file import StateFileError, StoredState
 
@@ -31,11 +32,13 @@ class Exported:
     created: float
     setup: Setup
     turns: Sequence[Turn] = ()
+    name: str = ""
 
 
 def dump(log: Log, state: StoredState | None) -> bytes:
     turns = [dataclasses.replace(turn, receipt=None, note=None) for turn in log.turns]
-    return state_file.dump(state, encode(Exported(FORMAT, log.session.created, log.session.setup, turns)).encode())
+    exported = Exported(FORMAT, log.session.created, log.session.setup, turns, log.session.name)
+    return state_file.dump(state, encode(exported).encode())
 
 
 def parse(data: bytes) -> tuple[Exported, StoredState | None]:
@@ -74,7 +77,8 @@ def _parse_log(text: bytes) -> Exported:
         parse_tools(list(exported.setup.tools))
         if exported.setup.kind == "raw" and (exported.setup.system or exported.setup.tools):
             raise RequestError("a raw session has system text or tools")
-        return dataclasses.replace(exported, turns=[_checked(turn, exported.setup) for turn in exported.turns])
+        turns = [_checked_with_alternatives(turn, exported.setup) for turn in exported.turns]
+        return dataclasses.replace(exported, turns=turns, name=check_name(exported.name))
     except ValidationError as error:
         problem = error.errors(include_url=False, include_input=False)[0]
         _refuse(f"has an invalid log: {'.'.join(map(str, problem['loc'])):.100}: {problem['msg']}")
@@ -82,7 +86,15 @@ def _parse_log(text: bytes) -> Exported:
         _refuse(f"has an invalid log: {error}")
 
 
+def _checked_with_alternatives(turn: Turn, setup: Setup) -> Turn:
+    check_size(turn.alternatives)
+    # Only the selected turns get their marks worked out again, and a mark from a file is not to be trusted.
+    return map_alternatives(_checked(turn, setup), lambda other: _checked(other, setup).with_outdated_mark())
+
+
 def _checked(turn: Turn, setup: Setup) -> Turn:
+    if not is_well_formed(turn):
+        raise RequestError("a turn's alternatives are out of range")
     if (turn.text or turn.token_ids) if setup.kind == "chat" else turn.messages:
         raise RequestError(f"a turn does not belong in a {setup.kind} session")
     if turn.mark and not _is_plausible(turn.mark):

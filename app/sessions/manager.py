@@ -10,6 +10,7 @@ from typing import Self
 from rwkv7.errors import RequestError
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions import export
+from rwkv7.sessions.alternatives import select_branch
 from rwkv7.sessions.errors import (
     DamagedRecord,
     SessionConflict,
@@ -18,7 +19,7 @@ from rwkv7.sessions.errors import (
     TooManySessions,
     UnknownSession,
 )
-from rwkv7.sessions.records import Key, Log, Session, Turn, check_turn, title_of
+from rwkv7.sessions.records import Key, Log, Session, Setup, Turn, check_name, check_turn, title_of
 from rwkv7.sessions.states import FiledStates
 from rwkv7.sessions.stores import open_store
 from rwkv7.sessions.stores.base import Commit, CommitResult, Store
@@ -115,31 +116,58 @@ class SessionManager:
             raise SessionConflict(session.key.id)
         return log.turns
 
+    def create(self, key: Key, title: str = "", system: str = "", state: str = "") -> Session:
+        """Make a chat session that has no turns yet."""
+        log = _new_log(Session(key, Setup("chat", system=system, state=state), name=check_name(title)), ())
+        self.check_room(key.owner)
+        self._create(log)
+        return log.session
+
+    def update(self, key: Key, title: str | None, system: str | None, state: str | None) -> Session:
+        """Change a session's title, system text or starting state. None keeps one, and "" removes it."""
+        with self._claimed(key) as session:
+            if system and session.setup.kind == "raw":
+                raise RequestError("a raw session has no system text", "system")
+            given = {name: value for name, value in (("system", system), ("state", state)) if value is not None}
+            name = session.name if title is None else check_name(title)
+            session = session.next(name=name, setup=dataclasses.replace(session.setup, **given))
+            self.commit(session)
+        return session
+
     def fork(self, key: Key, new: Key, turn: object = None) -> Session:
         """A new session with the first `turn` turns of another, or all."""
         source, turns = self.read(key)
         kept = turns if turn is None else turns[: check_turn(source.turns, turn)]
         self.check_room(new.owner)
-        log = _new_log(Session(new, source.setup), [dataclasses.replace(each, receipt=None) for each in kept])
+        copies = [dataclasses.replace(each, receipt=None) for each in kept]
+        log = _new_log(Session(new, source.setup, name=source.name), copies)
         self._create(log)
         self._states.copy(source, log.session)
         return log.session
 
     def rewind(self, key: Key, turn: object) -> Session:
         """Keep only the first `turn` turns."""
-        claimant = object()
-        self.claim(key, claimant)
-        try:
-            session = self.load(key)
+        with self._claimed(key) as session:
             kept = check_turn(session.turns, turn)
             if kept == session.turns:
                 return session
             mark = self.turns(session, kept - 1, kept)[0].mark if kept else None
             session = session.next(turns=kept, mark=mark, title=session.title if kept else "")
             self.commit(session, shortens=True)
-        finally:
-            self.release(key, claimant)
         self._states.copy(session, session)  # so that it is the one in the session's file again
+        return session
+
+    def select(self, key: Key, turn: object, alternative: object) -> Session:
+        """After the first `turn` turns, go on with another of the alternatives. The present one is kept among them."""
+        with self._claimed(key) as session:
+            if not session.turns:
+                raise RequestError("the session has no turns", "turn")
+            kept = check_turn(session.turns - 1, turn)
+            branch = select_branch(self.turns(session, kept, session.turns), alternative)
+            title = session.title if kept else title_of(branch[0])
+            session = session.next(turns=kept + len(branch), mark=branch[-1].mark, title=title)
+            self.commit(session, branch, shortens=True)
+        self._states.copy(session, session)
         return session
 
     def export(self, key: Key) -> bytes:
@@ -153,7 +181,7 @@ class SessionManager:
         if self.store.load(key):
             raise SessionExists(key.id)
         self.check_room(key.owner)
-        log = _new_log(Session(key, exported.setup, created=exported.created), exported.turns)
+        log = _new_log(Session(key, exported.setup, created=exported.created, name=exported.name), exported.turns)
         self._states.open(log.session.group)
         try:
             log = self._states.adopt(log, state)
@@ -208,6 +236,19 @@ class SessionManager:
         """Refuse a second turn before it generates anything. One in another process is refused by its commit."""
         if self._claims.setdefault(key, claimant) is not claimant:
             raise SessionConflict(key.id)
+
+    def is_busy(self, key: Key) -> bool:
+        """Whether a request to this process is writing the session."""
+        return key in self._claims
+
+    @contextlib.contextmanager
+    def _claimed(self, key: Key) -> Iterator[Session]:
+        claimant = object()
+        self.claim(key, claimant)
+        try:
+            yield self.load(key)
+        finally:
+            self.release(key, claimant)
 
     def release(self, key: Key, claimant: object) -> None:
         """Give up a claim, if `claimant` holds it."""

@@ -12,15 +12,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from rwkv7.errors import RequestError
+from rwkv7.states.names import digest
 from rwkv7.states.snapshot import Snapshot
 
 Json = dict[str, Any]
 Kind = Literal["chat", "raw"]
+CutOff = Literal["length", "interrupted"]
 
 LOCAL = "local"  # the owner where there are no API keys
 
 _ID = re.compile(r"(?!\.)[A-Za-z0-9._:-]{1,128}")
 _TITLE_LENGTH = 80
+MAX_NAME = 200  # characters
 
 
 class Key(NamedTuple):
@@ -74,6 +77,13 @@ class Turn:
     mark: Bookmark | None = None
     receipt: Receipt | None = None  # if the request had an idempotency key
     note: Json | None = None  # whatever else a front end has to remember
+    cut_off: CutOff | None = None  # why its reply is incomplete, if the request had `keep_partial`
+    alternatives: Sequence[Sequence["Turn"]] = ()  # the other branches from here on: see `alternatives`
+    place: int = 0  # how many of those are older than this one
+
+    def with_outdated_mark(self) -> "Turn":
+        """Return the turn with a mark that makes the next turn work out the state's name from the text."""
+        return replace(self, mark=self.mark and replace(self.mark, reading=""))
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,7 @@ class Session:
     title: str = ""  # from the first turn
     mark: Bookmark | None = None  # that of the last turn
     receipt: Receipt | None = None  # of the last commit, if that was a request without an idempotency key
+    name: str = ""  # the title that its owner gave it
 
     def next(self, **changes: Any) -> "Session":
         """The version that follows this one."""
@@ -98,6 +109,10 @@ class Session:
 
     def snapshot(self, mark: Bookmark, *, durable: bool = True) -> Snapshot:
         return Snapshot(mark.position, self.group, mark.name, durable)
+
+    def branch_point(self, mark: Bookmark) -> Snapshot:
+        """Name a state that an alternative may start from. Unlike a `snapshot`, later turns do not displace it."""
+        return Snapshot(mark.position, branch_group(self.group), mark.name)
 
     def describe(self) -> Json:
         return {
@@ -108,7 +123,8 @@ class Session:
             "tokens": self.mark.tokens if self.mark else 0,
             "created": int(self.created),
             "updated": int(self.updated),
-            "title": self.title,
+            "title": self.name or self.title,
+            "version": self.version,
         }
 
 
@@ -146,13 +162,30 @@ class Log(NamedTuple):
         content: Json = {"messages": messages, "tools": list(setup.tools)}
         if setup.kind == "raw":
             content = {"text": "".join(turn.text for turn in self.turns)}
-        return self.session.describe() | {"state": setup.state or None, "turn_starts": starts} | content
+        details = [
+            {"alternative": turn.place, "alternatives": len(turn.alternatives) + 1, "cut_off": turn.cut_off}
+            for turn in self.turns
+        ]
+        about_turns = {"turn_starts": starts, "turn_details": details}
+        return self.session.describe() | {"state": setup.state or None} | about_turns | content
+
+
+def branch_group(group: str) -> str:
+    """Return the group of the branch points of the session that has `group`."""
+    return digest(["branches", group])
 
 
 def make_key(owner: str, session_id: object, param: str = "session_id") -> Key:
     if not isinstance(session_id, str) or not _ID.fullmatch(session_id):
         raise RequestError(f"{param} must be 1 to 128 letters, digits and ._:- and must not start with a dot", param)
     return Key(owner, session_id)
+
+
+def check_name(title: str) -> str:
+    """Return a title that a user gave, on one line."""
+    if len(title) > MAX_NAME:
+        raise RequestError(f"title must have at most {MAX_NAME} characters", "title")
+    return " ".join(title.split())
 
 
 def check_turn(session_turns: int, turn: object, param: str = "turn") -> int:

@@ -14,7 +14,7 @@ from rwkv7.errors import EngineError
 from rwkv7.sampling_params import READ_ONLY
 from rwkv7.sessions.errors import StoreError, UnknownState
 from rwkv7.sessions.history import HistoryEncoder
-from rwkv7.sessions.records import Bookmark, Log, Session
+from rwkv7.sessions.records import Bookmark, Log, Session, branch_group
 from rwkv7.states.file import StoredState
 from rwkv7.states.snapshot import Snapshot
 from rwkv7.states.store import StateStore
@@ -27,7 +27,8 @@ _COPY_SECONDS = 1  # to wait for a copy, which needs a free slot; after that it 
 
 def turn_ends(session: Session, marks: Sequence[Bookmark]) -> tuple[Snapshot, ...]:
     """Where a reading of the whole history might resume."""
-    return tuple(session.snapshot(mark) for mark in marks[-_LOOKBACK:] if mark.position)
+    latest = [mark for mark in marks[-_LOOKBACK:] if mark.position]
+    return (*map(session.snapshot, latest), *map(session.branch_point, latest))
 
 
 class FiledStates:
@@ -70,8 +71,7 @@ class FiledStates:
         if self._folder and session.mark and state:  # an engine checks its weights and sizes when it reads the file
             with self._optional():
                 self._folder.write(session.snapshot(session.mark), state)
-        # Void marks make the next turn work out the state's name from the text, so a false state is never found.
-        return _with_marks(log, [turn.mark and dataclasses.replace(turn.mark, reading="") for turn in log.turns])
+        return _with_marks(log, [turn.with_outdated_mark().mark for turn in log.turns])  # so no false state is found
 
     @contextlib.contextmanager
     def _optional(self) -> Iterator[None]:
@@ -94,12 +94,13 @@ class LiveStates(FiledStates):
     def erase(self, group: str, *, wait: bool = True) -> None:
         super().erase(group)
         with contextlib.suppress(EngineError), _explained():  # an engine that has stopped holds nothing
+            self._engine.forget(branch_group(group), wait=False)
             self._engine.forget(group, wait=wait)
 
     def copy(self, source: Session, target: Session) -> None:
         if (mark := target.mark) and mark.position:
-            request = EngineRequest((), READ_ONLY, mark.position, (source.snapshot(mark),), (target.snapshot(mark),))
-            self._run(request, _COPY_SECONDS)
+            resume = (source.snapshot(mark), source.branch_point(mark))
+            self._run(EngineRequest((), READ_ONLY, mark.position, resume, (target.snapshot(mark),)), _COPY_SECONDS)
 
     def take(self, log: Log) -> tuple[Log, StoredState | None]:
         try:

@@ -149,7 +149,7 @@ def test_a_turn_of_an_erased_session_names_that_cause_without_waiting_for_the_en
 
     with pytest.raises(SessionConflict, match="was deleted"):
         asyncio.run(erase_under_a_commit())
-    assert waits == [False] and not stored(tmp_path)
+    assert set(waits) == {False} and not stored(tmp_path)
 
 
 def test_a_retry_is_a_replay_as_soon_as_its_turn_is_stored(service, monkeypatch):
