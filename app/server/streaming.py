@@ -21,6 +21,7 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 )
+_PROGRESS_SECONDS = 0.5
 _SCORE_COST = 128  # writing a token's log-probabilities takes as long as tokenising this many characters
 
 
@@ -80,8 +81,8 @@ class GenerationResponse(Response):
             events = writer.opening(generation.replies)
             # Tokens that arrive while the loop is busy, or the client is slow, share the next event.
             while not generation.done:
-                if not events and entry.silent_ticks >= TICKS_PER_KEEP_ALIVE:
-                    events = writer.keep_alive()
+                if not events:
+                    events = self._fill_silence(entry, record)
                 if events:
                     entry.silent_ticks = 0
                     await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
@@ -98,6 +99,13 @@ class GenerationResponse(Response):
             record.error = code_of(error)
             events = writer.failure(error)
         await send({"type": "http.response.body", "body": events.encode()})
+
+    def _fill_silence(self, entry: QueueEntry, record: RequestRecord) -> str:
+        """Return the prompt's progress or a keep-alive, if either is due."""
+        if self._writer.reports_progress and record.first_token_seconds is None:
+            asyncio.get_running_loop().call_later(_PROGRESS_SECONDS, self._generation.wake)
+            return self._writer.progress(*self._generation.progress())
+        return self._writer.keep_alive() if entry.silent_ticks >= TICKS_PER_KEEP_ALIVE else ""
 
     def _whole(self) -> str:
         self._charge(self._generation.replies)

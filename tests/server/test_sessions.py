@@ -82,6 +82,9 @@ def test_a_chat_session_reads_as_its_transcript(http, engine):
         "tools": [],
         "messages": [system, user(" A\n\ndocument "), FINE, user("Why?"), FINE],
         "turn_starts": [1, 3],
+        "turn_details": [{"alternative": 0, "alternatives": 1, "cut_off": None}] * 2,
+        "version": 2,
+        "busy": False,
     }
 
 

@@ -71,14 +71,14 @@ def serve(model, *options, env=None, timeout=300, memory_cap=None):
 
 
 @contextlib.contextmanager
-def serve_in_thread(service, name="m", log=None, **settings):
+def serve_in_thread(service, name="m", log=None, port=0, **settings):
     """The server in this process, so that a test can reach into the service. Gives its URL."""
     from rwkv7.options.server import ServerOptions
     from rwkv7.server import run
     from rwkv7.server.address import bind, listen
 
     server = run.Server(service, name, ServerOptions(**{"shutdown_grace": 1} | settings), log)
-    listener = bind("127.0.0.1", 0)
+    listener = bind("127.0.0.1", port)
     url = listen(listener, 128)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()

@@ -33,7 +33,7 @@ TurnsKept = Annotated[
     Integer | None, Field(description="Continue from this many of the session's first turns, and replace the rest.")
 ]
 
-_NOT_IDENTIFYING = {"stream", "stream_options", "session_id"}  # a retry may differ in these
+_NOT_IDENTIFYING = {"stream", "stream_options", "return_progress", "session_id"}  # a retry may differ in these
 
 
 class GenerationBody(RequestBody):
@@ -48,6 +48,10 @@ class GenerationBody(RequestBody):
     session_id: str | None = None
     """Continue or create this session, and send only what is new. The header `X-Session-Id` does the same."""
     session_turn: TurnsKept = None
+    keep_alternatives: bool | None = None
+    """Keep the turns that `session_turn` replaces as an alternative, and cache the states that one may start from."""
+    keep_partial: bool | None = None
+    """If the reply ends early, as when the client disconnects, add the turn to the session as far as it got."""
     stream: bool | None = None
     """Send server-sent events."""
     add_special_tokens: SpecialTokens = None
@@ -121,6 +125,8 @@ class GenerationBody(RequestBody):
         `base` says who asks, in which session and within which limits. Its sampling fields are the defaults.
         """
         params = self.params(base.params)
+        if self.keep_alternatives or self.keep_partial:
+            base = replace(base, keep_alternatives=bool(self.keep_alternatives), keep_partial=bool(self.keep_partial))
         try:
             return self._prepare(service, base, model, params)
         except RequestError as error:

@@ -25,6 +25,7 @@ class ResponseWriter(ABC):
     """Writes the response to one request."""
 
     has_scores = False  # it has log-probabilities or prompts to write, which can take too long for the event loop
+    reports_progress = False  # the client wants to hear how far its prompt has been read
     n = 1  # replies for each prompt
     echo_size = 0  # characters of the prompts that it repeats, in all its choices
 
@@ -38,6 +39,10 @@ class ResponseWriter(ABC):
     @abstractmethod
     def keep_alive(self) -> str:
         """Write an event that adds nothing to the reply, for a stream that has been silent."""
+
+    def progress(self, processed: int, total: int) -> str:
+        """Write an event that says how many tokens of the prompt have been read, if the protocol has one."""
+        return ""
 
     @abstractmethod
     def chunk(self, reply: Reply) -> str:

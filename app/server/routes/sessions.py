@@ -16,6 +16,7 @@ from rwkv7.service.generation import Generation
 from rwkv7.service.request import append_request
 from rwkv7.sessions.manager import LARGEST_PAGE, PAGE
 from rwkv7.sessions.records import Key, make_key
+from rwkv7.sessions.search import search
 
 router = APIRouter(prefix="/v1/sessions", tags=["Sessions"], route_class=ApiRoute)
 
@@ -36,6 +37,26 @@ class AppendBody(RequestBody):
     session_turn: TurnsKept = None
     state: StartingState = None
     add_special_tokens: SpecialTokens = None
+
+
+class UpdateBody(RequestBody):
+    title: str | None = None
+    """Up to 200 characters. Without one, the title is the start of the first message."""
+    system: str | None = None
+    """The system text."""
+    state: StartingState = None
+
+
+class CreateBody(UpdateBody):
+    id: str
+    """The new session's id."""
+
+
+class SelectBody(RequestBody):
+    turn: int
+    """The turn's number, from 0."""
+    alternative: int
+    """Which of its alternatives to go on with. The oldest is 0."""
 
 
 class ForkBody(RequestBody):
@@ -74,16 +95,33 @@ async def list_sessions(
     limit: PageLimit = PAGE,
     after: PageStart = "",
     order: Annotated[str, Query(description="`id` or `recent`.")] = "id",
+    q: Annotated[str, Query(description="Words that a session's title or transcript must all hold.")] = "",
 ) -> Response:
-    """List sessions."""
-    start = make_key(request.owner, after, "after") if after else None
+    """List or search sessions.
+
+    A search adds an `excerpt` to each. It looks for about a second, so its page may be empty while `has_more` is true.
+    """
+    sessions, owner = request.service.sessions, request.owner
+    start = make_key(owner, after, "after") if after else None
 
     def page() -> object:
-        sessions, more = request.service.sessions.page(request.owner, start, limit, order)
-        data = [session.describe() for session in sessions]
-        return {"object": "list", "data": data, "has_more": more, "last_id": data[-1]["id"] if data else None}
+        if q.strip():
+            data, last, more = search(sessions, owner, q, start, limit, order)
+        else:
+            listed, more = sessions.page(owner, start, limit, order)
+            data, last = [session.describe() for session in listed], listed[-1].key if listed else None
+        return {"object": "list", "owner": owner, "data": data, "has_more": more, "last_id": last.id if last else None}
 
     return await answer_on_thread(page)
+
+
+@router.post("", openapi_extra=documented(_SESSION, CreateBody, {"Create": {"id": "grace", "system": "Be brief."}}))
+async def create_session(request: ApiRequest) -> Response:
+    """Create a chat session that has no turns yet."""
+    body = await request.parse(CreateBody)
+    key, state = make_key(request.owner, body.id, "id"), _loaded_state(request, body)
+    create = request.service.sessions.create
+    return await answer_on_thread(lambda: create(key, body.title or "", body.system or "", state or "").describe())
 
 
 @router.post(
@@ -115,6 +153,19 @@ async def rewind_session(request: ApiRequest, key: SessionKey) -> Response:
     return await answer_on_thread(lambda: request.service.sessions.rewind(key, body.turn).describe())
 
 
+@router.post(
+    "/{id}/select",
+    openapi_extra=documented(_SESSION, SelectBody, {"Return to the first reply": {"turn": 0, "alternative": 0}}),
+)
+async def select_alternative(request: ApiRequest, key: SessionKey) -> Response:
+    """Go on with another alternative of a turn, and with the turns that followed it.
+
+    Turns with `keep_alternatives` make them. The present turns are kept among them.
+    """
+    body = await request.parse(SelectBody)
+    return await answer_on_thread(lambda: request.service.sessions.select(key, body.turn, body.alternative).describe())
+
+
 @router.get("/{id}/export", response_class=Response, responses={200: _FILE})
 async def export_session(request: ApiRequest, key: SessionKey) -> Response:
     """Export a session as a safetensors file."""
@@ -124,9 +175,32 @@ async def export_session(request: ApiRequest, key: SessionKey) -> Response:
 
 
 @router.get("/{id}", openapi_extra=documented(_SESSION | {"messages": user_says("I am Ada."), "turn_starts": [0]}))
-async def get_session(request: ApiRequest, key: SessionKey) -> Response:
-    """Fetch a session, with its `messages` or its `text`."""
-    return await answer_on_thread(lambda: request.service.sessions.read(key).describe())
+async def get_session(
+    request: ApiRequest,
+    key: SessionKey,
+    from_turn: Annotated[int, Query(ge=0, lt=2**31, description="Leave out this many of the first turns.")] = 0,
+) -> Response:
+    """Fetch a session, with its `messages` or its `text`.
+
+    `turn_details` has each turn's `alternative`, its number of `alternatives`, and why it was `cut_off`. `busy` says
+    that a request is writing the session.
+    """
+    sessions = request.service.sessions
+    busy = sessions.is_busy(key)  # first, so that a session that is not busy shows the turn that has just ended
+    return await answer_on_thread(lambda: sessions.read(key, from_turn).describe() | {"busy": busy})
+
+
+@router.patch("/{id}", openapi_extra=documented(_SESSION, UpdateBody, {"Rename": {"title": "About Ada"}}))
+async def update_session(request: ApiRequest, key: SessionKey) -> Response:
+    """Change a session's title, system text or starting state.
+
+    An empty string removes one. After a change of the last two, the next turn reads the history again.
+    """
+    body = await request.parse(UpdateBody)
+    state = _loaded_state(request, body)
+    return await answer_on_thread(
+        lambda: request.service.sessions.update(key, body.title, body.system, state).describe()
+    )
 
 
 @router.delete("/{id}", openapi_extra=documented({"id": "ada", "object": "session", "deleted": True}))
@@ -144,6 +218,13 @@ async def import_session(request: ApiRequest, key: SessionKey) -> Response:
     """Import an exported session, under an id that is free."""
     data = await request.read(request.limits.max_import)
     return await answer_on_thread(lambda: request.service.sessions.restore(key, data).describe())
+
+
+def _loaded_state(request: ApiRequest, body: UpdateBody) -> str | None:
+    """Return the body's `state`, or refuse one that is not loaded."""
+    state = named_state(body.state)
+    request.service.encoder.starting_name(state or "")
+    return state
 
 
 def _prepare_append(request: ApiRequest, key: Key, data: bytes) -> Generation:

@@ -42,6 +42,8 @@ class OpenAIBody(GenerationBody):
     """`include_usage` ends the stream with a chunk that has `usage` and no choices."""
     return_token_ids: bool | None = None
     """Add `token_ids` to each choice."""
+    return_progress: bool | None = None
+    """Until the first token, stream chunks with no choices and `prompt_progress`: `processed` of `total` tokens."""
 
     def _check_values(self, limits: Limits) -> None:
         super()._check_values(limits)
@@ -51,7 +53,8 @@ class OpenAIBody(GenerationBody):
     def _output_options(self, model: str) -> OutputOptions:
         include_usage = bool(self.stream_options and self.stream_options.include_usage)
         is_load_test = bool(self.sampling.get("ignore_eos"))
-        return OutputOptions(model, self.n or 1, bool(self.return_token_ids), include_usage, is_load_test)
+        token_ids, progress = bool(self.return_token_ids), bool(self.return_progress)
+        return OutputOptions(model, self.n or 1, token_ids, include_usage, is_load_test, progress)
 
 
 class ChatBody(OpenAIBody, ConversationBody):

@@ -26,6 +26,7 @@ class OutputOptions(NamedTuple):
     token_ids: bool
     include_usage: bool
     is_load_test: bool  # it has `ignore_eos`
+    progress: bool = False
 
 
 def usage(replies: Sequence[Reply], n: int = 1) -> dict[str, object]:
@@ -49,7 +50,7 @@ class OpenAIWriter(ResponseWriter):
     chunk_object: ClassVar[str]
 
     def __init__(self, options: OutputOptions) -> None:
-        model, self.n, self._token_ids, self._include_usage, self._is_load_test = options
+        model, self.n, self._token_ids, self._include_usage, self._is_load_test, self.reports_progress = options
         self._head = {"id": self.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": model}
         fixed = self._head | {"object": self.chunk_object} | ({"usage": None} if self._include_usage else {})
         self._chunk_start = f'data: {compact(fixed)[:-1]},"choices":[{{"index":'
@@ -72,6 +73,14 @@ class OpenAIWriter(ResponseWriter):
         if self._is_load_test:
             return ": keep-alive\n\n"
         return f'{self._chunk_start}0,{self._delta(quote(""), False)},"logprobs":null,"finish_reason":null}}]}}\n\n'
+
+    def progress(self, processed: int, total: int) -> str:
+        fields = {
+            "object": self.chunk_object,
+            "choices": [],
+            "prompt_progress": {"processed": processed, "total": total},
+        }
+        return f"data: {compact(self._head | fields)}\n\n"
 
     def chunk(self, reply: Reply) -> str:
         text = reply.take_text()
