@@ -9,6 +9,11 @@ export class ApiError extends Error {
 }
 
 const sessionPath = (id) => `v1/sessions/${encodeURIComponent(id)}`;
+const listPath = (query) => `v1/sessions?${new URLSearchParams({ order: "recent", ...query })}`;
+
+export async function ownerOf(key) {
+  return (await (await request(key, "GET", listPath({ limit: 1 }))).json()).owner;
+}
 
 export class Api {
   #key;
@@ -17,17 +22,30 @@ export class Api {
     this.#key = key;
   }
 
-  async modelName() {
-    return (await this.#json("GET", "v1/models")).data[0].id;
+  async models() {
+    return (await this.#json("GET", "v1/models")).data;
   }
 
-  sessions(after) {
-    return this.#json("GET", `v1/sessions?${new URLSearchParams({ order: "recent", ...(after && { after }) })}`);
+  sessions(query = {}) {
+    return this.#json("GET", listPath(query));
   }
 
-  /** Null if there is none. */
-  session(id) {
-    return this.#json("GET", sessionPath(id)).catch(nullIfMissing);
+  /** Like `sessions`, but never asks for a key. */
+  async pollSessions() {
+    return (await request(this.#key.value, "GET", listPath({}))).json();
+  }
+
+  /** A session with its turns from `fromTurn` on, or null if there is none. */
+  session(id, fromTurn = 0) {
+    return this.#json("GET", `${sessionPath(id)}?from_turn=${fromTurn}`).catch(nullIfMissing);
+  }
+
+  create(id, fields) {
+    return this.#json("POST", "v1/sessions", { id, ...fields });
+  }
+
+  update(id, fields) {
+    return this.#json("PATCH", sessionPath(id), fields);
   }
 
   erase(id) {
@@ -38,13 +56,21 @@ export class Api {
     return this.#json("POST", `${sessionPath(id)}/fork`, { id: newId, turn });
   }
 
-  append(id, body) {
-    return this.#json("POST", `${sessionPath(id)}/append`, body);
+  select(id, turn, alternative) {
+    return this.#json("POST", `${sessionPath(id)}/select`, { turn, alternative });
+  }
+
+  async export(id) {
+    return (await this.#send("GET", `${sessionPath(id)}/export`)).blob();
+  }
+
+  import(id, file) {
+    return this.#json("PUT", sessionPath(id), file);
   }
 
   /** The chunks of a streamed reply. It ends without an error only if the server sent all of it. */
   async *chat(body, signal) {
-    const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
+    const streamed = { ...body, stream: true, stream_options: { include_usage: true }, return_progress: true };
     const response = await this.#send("POST", "v1/chat/completions", streamed, signal);
     for await (const line of lines(response.body)) {
       if (!line.startsWith("data:")) continue;
@@ -61,33 +87,42 @@ export class Api {
     return (await this.#send(method, path, body)).json();
   }
 
+  /** Asks for a key for as long as the server wants one. */
   async #send(method, path, body, signal) {
     for (;;) {
       const key = this.#key.value;
-      const headers = {
-        ...(key && { Authorization: `Bearer ${key}` }),
-        ...(body && { "Content-Type": "application/json" }),
-      };
-      const request = { method, headers, body: JSON.stringify(body), signal, cache: "no-store" };
-      const response = await fetch(path, request).catch(() => {
-        throw new ApiError("The server cannot be reached.");
-      });
-      if (response.ok) return response;
-      if (response.status !== 401) throw await failure(response);
-      const reason = key ? "The server did not accept this key." : "This server needs a key.";
-      if (key === this.#key.value && !(await this.#key.ask(reason))) throw new ApiError(reason, 401);
+      try {
+        return await request(key, method, path, body, signal);
+      } catch (error) {
+        if (error.status !== 401) throw error;
+        if (key === this.#key.value && !(await this.#key.ask(error.message))) throw error;
+      }
     }
   }
+}
+
+/** `body` is a file, or a value to send as JSON. */
+async function request(key, method, path, body, signal) {
+  const isFile = body instanceof Blob;
+  const headers = {
+    ...(key && { Authorization: `Bearer ${key}` }),
+    ...(body && { "Content-Type": isFile ? "application/octet-stream" : "application/json" }),
+  };
+  const options = { method, headers, body: isFile ? body : JSON.stringify(body), signal, cache: "no-store" };
+  const response = await fetch(path, options).catch(() => {
+    throw new ApiError("The server cannot be reached.");
+  });
+  if (response.ok) return response;
+  if (response.status === 401) {
+    throw new ApiError(key ? "The server did not accept this key." : "This server needs a key.", 401);
+  }
+  const answer = await response.json().catch(() => null); // a proxy's error is not JSON
+  throw new ApiError(answer?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
 }
 
 function nullIfMissing(error) {
   if (error.status === 404) return null;
   throw error;
-}
-
-async function failure(response) {
-  const body = await response.json().catch(() => null); // a proxy's error is not JSON
-  return new ApiError(body?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
 }
 
 /** The whole lines of a stream, until it ends or breaks. */

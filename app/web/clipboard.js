@@ -2,9 +2,10 @@
 
 import { element, icon, iconButton } from "./dom.js";
 
-export function copyButton(label, text) {
+/** `getText` gives the text as it is at the click. */
+export function copyButton(label, getText) {
   const button = iconButton("copy", label, async () => {
-    if (!(await copy(text))) return;
+    if (!(await copy(getText()))) return;
     button.replaceChildren(icon("check"));
     setTimeout(() => button.replaceChildren(icon("copy")), 1200);
   });
@@ -23,7 +24,7 @@ async function copy(text) {
 function copyBySelection(text) {
   const focused = document.activeElement;
   const box = element("textarea", { class: "unseen", readonly: "" }, text);
-  document.body.append(box);
+  (document.querySelector("dialog[open]") ?? document.body).append(box); // nothing outside a dialog can be selected
   box.select();
   const copied = document.execCommand("copy");
   box.remove();

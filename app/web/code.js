@@ -24,8 +24,9 @@ function syntax(comment, string) {
 }
 
 export function codeBlock(code, language) {
+  const copy = copyButton("Copy the code", () => code);
   return element("div", { class: "code" }, [
-    element("div", { class: "code-bar hint" }, [element("span", {}, language), copyButton("Copy the code", code)]),
+    element("div", { class: "code-bar hint" }, [element("span", {}, language), copy]),
     element("pre", {}, element("code", {}, highlight(code, SYNTAXES.get(language.toLowerCase())))),
   ]);
 }

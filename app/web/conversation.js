@@ -1,31 +1,34 @@
-// One session as the page knows it. The server's log is the truth, and is read again around every turn.
+// One session as the page knows it. The server's log is the truth, and is checked around every turn.
 
 import { ApiError } from "./api.js";
-import { Reply } from "./reply.js";
+import { documentMessage } from "./documents.js";
+import { Turn } from "./turn.js";
 
-const BRANCH = "branch-";
-const SAVE_ATTEMPTS = 20;
-
-export const isBranch = (id) => id.startsWith(BRANCH);
+const NO_TURNS = 2 ** 31 - 1; // as `from_turn`
+const TITLE_LENGTH = 80;
+// How often to look for an interrupted turn: while the server says that it is busy, and where another replica answers.
+const LOOKS = { busy: 20, idle: 5 };
 
 /** Not `crypto.randomUUID`, which browsers keep from plain HTTP. */
-export function newId(prefix = "chat-") {
+export function newId() {
   const bytes = crypto.getRandomValues(new Uint8Array(8));
-  return prefix + Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+  return `chat-${Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("")}`;
 }
 
 export class Conversation {
-  session = null; // as the server last described it; null until the first turn is saved
-  draft = "";
+  session = null; // as the server last described it; null until it is created
   loading = false;
+  deleted = false; // it had a session, which is gone
   #api;
   #listener;
-  #saved = []; // each has role, content, turn, and `sent`: the message in the API's form
-  #pending = null; // the turn under way
-  #latest = null; // the promise of the last turn begun
+  #saved = [];
+  #pending = null; // the turn under way, the number of turns that it keeps if it replaces one, and its abort
+  #newTitle = null; // while it waits to be saved
+  #queue = Promise.resolve();
 
-  constructor(api, id, listener) {
+  constructor(api, id, draft, listener) {
     this.id = id;
+    this.draft = draft;
     this.#api = api;
     this.#listener = listener;
   }
@@ -34,156 +37,230 @@ export class Conversation {
     return this.#pending !== null;
   }
 
-  get messages() {
-    if (!this.#pending) return this.#saved;
-    const { replaces, shown } = this.#pending;
-    return [...this.#saved.filter((message) => message.turn !== replaces), ...shown];
+  /** Whether it has nothing that an address or a row in the list could lead to. */
+  get isBlank() {
+    return !(this.session || this.busy || this.draft.hasContent || this.draft.sent);
   }
 
-  /** The last reply, if its turn holds a question that can be asked again. */
-  get regenerable() {
-    const last = this.#saved.at(-1);
-    return last?.role === "assistant" && this.before(last).length ? last : null;
+  get turns() {
+    return this.#pending ? [...this.#saved.slice(0, this.#pending.replaces), this.#pending.turn] : this.#saved;
   }
 
-  /** What came before a message in its own turn, in the API's form. */
-  before(message) {
-    const earlier = this.#saved.slice(0, this.#saved.indexOf(message));
-    return earlier.filter(({ turn }) => turn === message.turn).map(({ sent }) => sent);
+  get system() {
+    return this.session?.messages?.slice(0, this.session.turn_starts[0])[0]?.content ?? "";
   }
 
+  get title() {
+    const untitled = this.session?.turns ? this.id : summary(this.draft.sent ?? this.draft);
+    return this.#newTitle || this.session?.title || untitled || "New chat";
+  }
+
+  /** Take in what other tabs and devices have done to the session. */
   async refresh() {
-    this.loading = true;
-    try {
-      this.#adopt(await this.#api.session(this.id), this.#saved);
-    } finally {
-      this.loading = false;
-      this.#listener(this);
+    if (this.busy) {
+      if (this.session && !(await this.#api.session(this.id, NO_TURNS))) this.#markDeleted();
+      return;
     }
+    this.loading = !this.session;
+    await this.#inOrder(async () => {
+      await this.#catchUp().finally(() => (this.loading = false));
+      if (!this.busy && !this.session?.busy) this.#settleSent();
+    });
   }
 
-  /** Copy the first `turn` turns to a new session. */
-  async fork(turn) {
-    const branch = new Conversation(this.#api, newId(BRANCH), this.#listener);
-    await this.#api.fork(this.id, branch.id, turn);
-    branch.#adopt(await this.#api.session(branch.id), this.#saved);
-    return branch;
+  /** Change the `title`, `system` or `state`, once the reply under way has ended. `setup` is that of a new session. */
+  update(changes, setup) {
+    this.#newTitle = changes.title;
+    this.#listener(this);
+    return this.#inOrder(async () => {
+      try {
+        await (this.session ? this.#api.update(this.id, changes) : this.#api.create(this.id, { ...setup, ...changes }));
+        await this.#catchUp();
+      } finally {
+        this.#newTitle = null;
+      }
+    });
   }
 
-  /** Resolves to the reply, or to null if it was stopped before it began. `system` is for a new session only. */
-  send(messages, fields, system) {
-    return this.#turn(messages, fields, { system });
+  select(index, alternative) {
+    return this.#inOrder(async () => {
+      await this.#catchUpUnchanged();
+      await this.#api.select(this.id, index, alternative);
+      await this.#catchUp();
+    });
   }
 
-  /** The old reply stays in the log until a whole new one takes its place. Resolves to null if it was stopped. */
-  regenerate(fields) {
-    return this.#turn(this.before(this.regenerable), fields, { replaces: this.regenerable.turn });
+  /** Send the draft. This and the next three resolve to the turn. `setup` is that of a new session. */
+  send(fields, setup) {
+    const { text, documents } = this.draft;
+    const messages = documents.map(documentMessage);
+    if (text.trim()) messages.push({ role: "user", content: text.trim() });
+    const title = documents.length ? summary(this.draft) : undefined; // the server's own would be the document's start
+    this.draft.set({ text: "", documents: [], sent: this.#sent({ text, documents }, messages, this.#saved.length) });
+    return this.#ask(messages, fields, { setup, title });
+  }
+
+  /** Answer `text` in place of the message at `position` in a turn. */
+  edit(index, position, text, fields) {
+    const messages = [...this.#saved[index].messages.slice(0, position), { role: "user", content: text }];
+    this.draft.set({ sent: this.#sent({ text, documents: [] }, messages, index) });
+    return this.#ask(messages, fields, { replaces: index });
+  }
+
+  regenerate(index, fields) {
+    return this.#ask(this.#saved[index].question, fields, { replaces: index });
+  }
+
+  continue(fields) {
+    return this.#ask(this.#saved.at(-1).messages, fields, { replaces: this.#saved.length - 1 });
   }
 
   stop() {
     this.#pending?.abort.abort();
   }
 
-  /** Stop, and wait until what was written has been saved. */
-  async finish() {
+  async erase() {
     this.stop();
-    await this.#latest?.catch(() => {}); // whoever began the turn hears of its failure
+    await this.#inOrder(() => this.#api.erase(this.id));
+    this.draft.clear();
   }
 
-  #turn(messages, fields, options) {
-    this.#latest = this.#run(messages, fields, options);
-    return this.#latest;
+  /** Run an action once the earlier ones have ended, so that the page does not compete with itself for the session. */
+  #inOrder(action) {
+    const result = this.#queue.then(action).finally(() => this.#listener(this));
+    this.#queue = result.catch(() => {}); // whoever began it hears of its failure
+    return result;
   }
 
-  async #run(messages, fields, { replaces = null, system = "" }) {
-    const reply = new Reply();
+  #ask(messages, fields, { replaces, setup, title }) {
+    const turn = Turn.asking(messages);
     const abort = new AbortController();
-    this.#pending = { replaces, abort, shown: [...messages.map(shown), reply] };
+    this.#pending = { turn, replaces, abort };
     this.#listener(this);
-    try {
-      const kept = await this.#turnsToKeep(replaces);
-      if (system && !this.session) messages = [{ role: "system", content: system }, ...messages];
-      const body = { ...fields, messages, session_id: this.id, session_turn: replaces ? kept : undefined };
+    return this.#inOrder(async () => {
       try {
-        await reply.read(this.#api.chat(body, abort.signal), () => this.#listener(this));
-      } catch (error) {
-        reply.stopped = abort.signal.aborted;
-        if (replaces && reply.stopped) return null;
-        if (replaces || error.status) throw error;
-        if (reply.stopped && !(await this.#saveStopped(messages, reply, kept))) return null;
-        if (!reply.stopped && !holdsTurn(await this.#api.session(this.id).catch(() => null), messages, kept)) throw error;
+        await (replaces === undefined ? this.#catchUpOrCreate(setup, title) : this.#catchUpUnchanged());
+        const kept = replaces ?? this.#saved.length;
+        const where = { session_id: this.id, session_turn: kept, keep_alternatives: true, keep_partial: true };
+        await this.#stream(turn, kept, { ...fields, messages, ...where }, abort.signal);
+        return turn;
+      } finally {
+        turn.writing = false;
+        this.#pending = null;
+        this.#settleSent();
       }
-      await this.#settle(reply, kept + 1);
-      return reply;
-    } finally {
-      reply.writing = false;
-      this.#pending = null;
-      this.#listener(this);
-    }
-  }
-
-  /** Another tab or program may have written to the session since it was shown. */
-  async #turnsToKeep(replaces) {
-    const known = this.session;
-    const session = await this.#api.session(this.id);
-    if (known && !session) throw new ApiError("This conversation has been deleted from the server. Start a new chat.");
-    this.#adopt(session, this.#saved);
-    if (replaces && (session.turns !== known.turns || session.tokens !== known.tokens)) {
-      throw new ApiError("This conversation has gone on elsewhere, so nothing was replaced.");
-    }
-    return replaces ? replaces - 1 : (session?.turns ?? 0);
-  }
-
-  /** The server drops a turn whose reader leaves, unless it had just finished it. Resolves to whether one is saved. */
-  async #saveStopped(asked, reply, kept) {
-    const messages = [...asked, { role: "assistant", content: reply.content }];
-    for (let attempt = 1; ; attempt++) {
-      const session = await this.#api.session(this.id);
-      if (holdsTurn(session, asked, kept)) return true;
-      if (!reply.content) return false;
-      try {
-        // Should the turn commit at this very moment, `session_turn` puts ours in its place rather than after it.
-        await this.#api.append(this.id, { messages, session_turn: session?.turns ?? 0 });
-        return true;
-      } catch (error) {
-        // The session is busy until the server has seen the connection close.
-        if (error.status !== 409 || attempt === SAVE_ATTEMPTS) throw error;
-        await new Promise((resolve) => setTimeout(resolve, 25 * attempt));
-      }
-    }
-  }
-
-  /** The turn is saved, so failing to read it back must not pass for a failed turn, which the user would send again. */
-  async #settle(reply, turn) {
-    const session = await this.#api.session(this.id).catch(() => null);
-    if (session) return this.#adopt(session, this.messages);
-    reply.sent = { role: reply.role, content: reply.content };
-    for (const message of this.#pending.shown) message.turn = turn;
-    this.#saved = this.messages;
-    this.session = { id: this.id, kind: "chat", ...this.session, turns: turn, updated: Date.now() / 1000 };
-  }
-
-  /** A message that is `known` already keeps its figures, which the log does not hold. */
-  #adopt(session, known) {
-    this.session = session;
-    let turn = 0;
-    // A system message has no place in `known` until the server has listed it.
-    if (session?.messages?.[0]?.role === "system" && known[0]?.role !== "system") known = [null, ...known];
-    this.#saved = (session?.messages ?? []).map((sent, index) => {
-      while (session.turn_starts[turn] <= index) turn++;
-      const message = { ...shown(sent), turn };
-      const same = known[index]?.role === message.role && known[index].content.trim() === message.content.trim();
-      return same ? Object.assign(known[index], message) : message;
     });
   }
+
+  async #stream(turn, kept, body, signal) {
+    let failure = null;
+    try {
+      for await (const chunk of this.#api.chat(body, signal)) {
+        turn.add(chunk);
+        this.#listener(this);
+      }
+    } catch (error) {
+      failure = error;
+    }
+    if (failure?.status) throw failure; // it was refused, and nothing has changed
+    try {
+      const saved = await this.#readBack(turn, kept);
+      const isOurs = saved && saved.question.at(-1)?.content === turn.question.at(-1)?.content;
+      if (isOurs && saved.cutOff !== "interrupted") return; // at most its end was lost on the way
+    } catch {
+      if (failure) throw signal.aborted ? new ApiError("The server cannot be reached.") : failure;
+      // The turn is saved. To report a failure would make the user send it again.
+      this.#saved = [...this.#saved.slice(0, kept), turn];
+      this.draft.set({ sent: null });
+    }
+    if (failure && !signal.aborted) throw failure;
+  }
+
+  /** Resolves to the turn as the server has saved it, or to null. It saves an interrupted one once it sees us leave. */
+  async #readBack(turn, kept) {
+    const before = this.session.version;
+    for (let look = 1; ; look++) {
+      const session = await this.#api.session(this.id, kept);
+      if (!session) return this.#markDeleted();
+      if (session.version !== before) {
+        if (session.version === before + 1) this.#adopt(session, kept);
+        else await this.#catchUp();
+        return this.#saved[kept] && Object.assign(this.#saved[kept], { meter: turn.meter });
+      }
+      const isExpected = session.busy ? look < LOOKS.busy : turn.hasBegun && look < LOOKS.idle;
+      if (!isExpected) return null;
+      await new Promise((resolve) => setTimeout(resolve, 25 * look));
+    }
+  }
+
+  /** The turns are only fetched if the session has changed. */
+  async #catchUp() {
+    const known = this.session;
+    const latest = known && (await this.#api.session(this.id, NO_TURNS));
+    if (latest && latest.version === known.version && latest.created === known.created) {
+      known.busy = latest.busy;
+      return;
+    }
+    const session = await this.#api.session(this.id);
+    if (session) this.#adopt(session, 0);
+    else if (known) this.deleted = true;
+  }
+
+  /** Before a change to turns that the user is looking at. */
+  async #catchUpUnchanged() {
+    const shown = this.#saved;
+    await this.#catchUp();
+    if (this.deleted) throw new ApiError("This conversation has been deleted.");
+    if (shown.length !== this.#saved.length || shown.some((turn, index) => !turn.saysTheSameAs(this.#saved[index]))) {
+      throw new ApiError("This conversation has gone on elsewhere, so nothing was changed.");
+    }
+  }
+
+  async #catchUpOrCreate(setup, title) {
+    await this.#catchUp();
+    if (this.deleted) throw new ApiError("This conversation has been deleted.");
+    if (!this.session) await this.#api.create(this.id, { ...setup, title });
+    else if (title && !this.session.title) await this.#api.update(this.id, { title });
+    else return;
+    await this.#catchUp();
+  }
+
+  /** `session` has its turns from `fromTurn` on. One that is known already keeps its figures, which the log lacks. */
+  #adopt(session, fromTurn) {
+    const fresh = Turn.allIn(session);
+    for (const [index, turn] of fresh.entries()) {
+      const known = this.#saved[fromTurn + index];
+      if (turn.saysTheSameAs(known)) turn.meter = known.meter;
+    }
+    this.#saved = [...this.#saved.slice(0, fromTurn), ...fresh];
+    this.session = session;
+  }
+
+  /** The turn under way was part of what has been deleted, so its message does not return to the box. */
+  #markDeleted() {
+    this.deleted = true;
+    this.draft.set({ sent: null });
+    this.stop();
+    return null;
+  }
+
+  /** What it takes to tell later, after a reload if need be, whether the server saved a turn. */
+  #sent(written, messages, index) {
+    return { ...written, index, lastMessage: messages.at(-1).content, version: this.session?.version ?? 0 };
+  }
+
+  /** Forget what was sent if the server has it, and otherwise return it to the message box. */
+  #settleSent() {
+    const { sent } = this.draft;
+    if (!sent) return;
+    const holdsIt = ({ question }) => question.at(-1)?.content === sent.lastMessage;
+    const isSaved = this.session?.version > sent.version && this.#saved.slice(sent.index).some(holdsIt);
+    if (isSaved) this.draft.set({ sent: null });
+    else this.draft.prepend(sent, { sent: null });
+  }
 }
 
-function shown(sent) {
-  const thought = sent.reasoning_content && { thought: sent.reasoning_content };
-  return { role: sent.role, content: sent.content ?? "", sent, ...thought };
-}
-
-/** Whether a turn whose end never arrived was saved all the same. */
-function holdsTurn(session, asked, kept) {
-  return session?.turns === kept + 1 && session.messages?.at(-2)?.content === asked.at(-1).content;
+function summary({ text, documents }) {
+  const parts = [documents[0]?.name, text.slice(0, 4 * TITLE_LENGTH).trim()].filter(Boolean);
+  return [...parts.join(": ").replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("");
 }

@@ -49,6 +49,8 @@ export function patchChildren(parent, nodes) {
   setChildren(parent, nodes.map((node, index) => (node.isEqualNode(old[index] ?? null) ? old[index] : node)));
 }
 
-export function count(number, noun) {
-  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+export const number = (value) => value.toLocaleString("en");
+
+export function count(value, noun) {
+  return `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 }

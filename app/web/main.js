@@ -1,106 +1,150 @@
-// What the user's actions do. The address after # names the open session.
+// What the user's actions do. The address after # names the open conversation.
 
 import { Api, ApiError } from "./api.js";
 import { Composer } from "./composer.js";
-import { Conversation, newId } from "./conversation.js";
+import { newId } from "./conversation.js";
+import { editDetails } from "./details.js";
 import { ask } from "./dialog.js";
+import { readDocument } from "./documents.js";
 import { byId } from "./dom.js";
 import { Drawer } from "./drawer.js";
+import { onDropped, onPicked } from "./files.js";
 import { Key } from "./key.js";
-import { SessionList, titleOf } from "./sessions.js";
+import { ConversationList } from "./list.js";
+import { attempt, attemptEach, report } from "./problem.js";
+import { Search } from "./search.js";
 import { Settings } from "./settings.js";
 import { isComposing } from "./textbox.js";
 import { Transcript } from "./transcript.js";
+import { Workspace } from "./workspace.js";
+
+const POLL = 5000; // milliseconds between looks for what other tabs and devices have done
 
 class Page {
-  #key = new Key(() => this.#connect());
+  #key = new Key({ entered: (owner) => this.#keyEntered(owner), changedElsewhere: () => this.#restart() });
   #api = new Api(this.#key);
   #settings = new Settings();
   #drawer = new Drawer();
-  #list = new SessionList(this.#api, (session) => this.#try(() => this.#erase(session)));
+  #workspace = new Workspace(this.#api, (conversation) => this.#changed(conversation));
+  #search = new Search(this.#api, () => this.#changed());
+  #list = new ConversationList(this.#workspace, this.#search, {
+    rename: (id) => this.#editDetails(this.#workspace.conversation(id)),
+    erase: (id, title) => attempt(() => this.#erase(id, title)),
+  });
   #composer = new Composer({
-    send: (text) => this.#send(this.#current, text),
-    editLast: () => this.#editLast(),
+    send: () => this.#answer((chat, fields) => chat.send(fields, this.#setup)),
+    attach: (files) => this.#attach(files),
+    changed: (conversation) => this.#changed(conversation),
+    editLast: () => this.#current.busy || this.#transcript.editLast(this.#current),
   });
   #transcript = new Transcript({
-    edit: (message, text) => this.#edit(message, text),
+    edit: (index, position, text) => this.#answer((chat, fields) => chat.edit(index, position, text, fields)),
+    // With the same seed the reply would be the same.
+    regenerate: (index) => this.#answer((chat, fields) => chat.regenerate(index, { ...fields, seed: undefined })),
+    continue: () => this.#answer((chat, fields) => chat.continue(fields)),
+    select: (index, alternative) => this.#select(index, alternative),
+    branch: (index) => attempt(() => this.#branch(index)),
     leaveEditor: () => this.#composer.focus(),
-    branch: (message) => this.#branch(message.turn),
-    regenerate: () => this.#regenerate(this.#current),
   });
-  #opened = new Map(); // a conversation keeps its draft, and goes on streaming, while another is shown
   #current;
-  #lastBlank;
   #frame = null;
-  #forking = false;
+  #branching = false;
+  #restarting = false;
 
   start() {
     addEventListener("hashchange", () => this.#openAddress());
     addEventListener("keydown", (event) => this.#escape(event));
-    addEventListener("beforeunload", (event) => {
-      if ([...this.#opened.values()].some(({ busy }) => busy)) event.preventDefault();
-    });
-    byId("new-chat").addEventListener("click", () => this.#go(this.#blank()));
+    addEventListener("beforeunload", (event) => this.#hasWorkUnderWay() && event.preventDefault());
+    addEventListener("focus", () => this.#poll());
+    document.addEventListener("visibilitychange", () => this.#poll());
+    setInterval(() => this.#poll(), POLL);
+    byId("new-chat").addEventListener("click", () => this.#go(this.#workspace.conversation()));
     byId("sessions").addEventListener("click", (event) => event.target.closest("a") && this.#drawer.close());
-    byId("more").addEventListener("click", () => this.#try(() => this.#list.loadMore()));
-    byId("dismiss").addEventListener("click", () => this.#report(""));
+    byId("more").addEventListener("click", () => attempt(() => this.#workspace.loadMore()));
+    byId("dismiss").addEventListener("click", () => report(""));
+    byId("open-details").addEventListener("click", () => this.#editDetails(this.#current));
     byId("open-key").addEventListener("click", () => this.#changeKey());
-    this.#openAddress();
-    this.#connect();
+    onPicked("attach", "attach-files", (files) => this.#attach(files));
+    onPicked("import", "import-files", (files) => attemptEach(files, (file) => this.#import(file)));
+    onDropped((files) => this.#attach(files));
+    this.#openAddress(this.#connect());
+  }
+
+  /** What a new chat starts with. */
+  get #setup() {
+    return { system: this.#settings.system };
   }
 
   #connect() {
-    this.#try(async () => {
-      await this.#list.load();
-      this.#changed(this.#current); // it may have had a turn since the list was sent
-      byId("model").textContent = await this.#api.modelName();
-      byId("model").hidden = false;
+    return attempt(async () => {
+      await this.#workspace.sync(this.#current, { inBackground: false });
+      this.#api.models().then(([{ id }]) => (byId("model").textContent = id), () => {});
+      return true;
     });
   }
 
-  async #changeKey() {
-    const reason = "Needed if the server was started with keys. Each key has its own conversations.";
-    if (!(await this.#key.ask(reason))) return;
-    for (const [id, { busy }] of this.#opened) {
-      if (!busy) this.#opened.delete(id); // they were read with the old key
+  #poll() {
+    if (document.hidden || this.#restarting) return;
+    this.#workspace.sync(this.#current, { inBackground: true }).catch(() => {}); // the user's next action reports it
+  }
+
+  #changeKey() {
+    const warning = "Another owner's key, or none, erases your drafts from this browser.";
+    this.#key.ask(`Needed if the server was started with keys. ${warning}`);
+  }
+
+  async #keyEntered(owner) {
+    const { drafts, owner: before } = this.#workspace;
+    const isOtherOwner = before !== null && before !== owner;
+    if (isOtherOwner) {
+      drafts.stopWriting();
+      this.#settings.save({ system: "" });
     }
-    this.#openAddress();
+    await drafts.keepOnly(owner);
+    if (isOtherOwner) await this.#restart();
+    report("");
+    setTimeout(() => this.#connect()); // once the key is in use
   }
 
-  #conversation(id) {
-    return this.#opened.get(id) ?? new Conversation(this.#api, id, (changed) => this.#changed(changed));
+  /** Load the page afresh, which leaves nothing of the old owner's. It never resolves. */
+  #restart() {
+    this.#restarting = true;
+    this.#workspace.drafts.stopWriting();
+    document.body.hidden = true;
+    history.replaceState(null, "", location.pathname);
+    location.reload();
+    return new Promise(() => {});
   }
 
-  /** One that was never saved is used again, so that its draft is not lost. */
-  #blank() {
-    if (!this.#lastBlank || this.#lastBlank.session || this.#lastBlank.busy) this.#lastBlank = this.#conversation(newId());
-    return this.#lastBlank;
+  #hasWorkUnderWay() {
+    if (this.#restarting) return false;
+    return document.querySelector(".editor") !== null || [...this.#workspace.opened.values()].some(({ busy }) => busy);
   }
 
-  #openAddress() {
+  /** `connected` resolves to true once the drafts have been loaded. */
+  #openAddress(connected = true) {
     const id = location.hash.slice(1);
-    const conversation = id ? this.#conversation(id) : this.#blank();
-    if (id && !conversation.busy) this.#try(() => this.#load(conversation));
+    const conversation = this.#workspace.conversation(id || undefined);
+    conversation.loading = Boolean(id) && !conversation.session;
     this.#open(conversation);
-  }
-
-  async #load(conversation) {
-    await conversation.refresh();
-    if (conversation.session || conversation.busy) return;
-    this.#list.remove(conversation.id);
-    throw new ApiError(`There is no conversation “${conversation.id}”. A message will start it.`);
+    if (!id) return;
+    attempt(async () => {
+      if (await connected) await conversation.refresh();
+      else conversation.loading = false;
+      this.#changed(conversation);
+      if (!(await connected) || !conversation.isBlank) return;
+      throw new ApiError(`There is no conversation “${id}”. A message will start it.`);
+    });
   }
 
   #go(conversation) {
-    history.pushState(null, "", conversation.session ? `#${conversation.id}` : location.pathname);
+    history.pushState(null, "", conversation.isBlank ? location.pathname : `#${conversation.id}`);
     this.#open(conversation);
   }
 
   #open(conversation) {
-    this.#opened.set(conversation.id, conversation);
     this.#current = conversation;
-    this.#list.select(conversation.id);
-    this.#report("");
+    report("");
     this.#drawer.close();
     this.#transcript.follow();
     this.#changed(conversation);
@@ -110,10 +154,12 @@ class Page {
 
   /** Tokens can come much faster than frames. */
   #changed(conversation) {
-    if (conversation.session) this.#list.put(conversation.session);
-    if (conversation !== this.#current) return;
-    this.#composer.show(conversation);
-    if (conversation.session && !location.hash) history.replaceState(null, "", `#${conversation.id}`);
+    if (this.#restarting) return;
+    if (conversation?.deleted && !conversation.busy) return this.#replaceDeleted(conversation);
+    if (conversation === this.#current) {
+      this.#composer.show(conversation);
+      if (!conversation.isBlank && !location.hash) history.replaceState(null, "", `#${conversation.id}`);
+    }
     this.#frame ??= requestAnimationFrame(() => this.#draw());
   }
 
@@ -121,84 +167,99 @@ class Page {
     cancelAnimationFrame(this.#frame);
     this.#frame = null;
     this.#transcript.show(this.#current);
-    byId("title").textContent = titleOf(this.#current.session);
+    this.#list.show(this.#current.id);
+    byId("title").textContent = this.#current.session || this.#current.busy ? this.#current.title : "New chat";
   }
 
-  /** `earlier` are messages of the same turn. If no turn is saved, the text goes back into the message box. */
-  async #send(conversation, text, earlier = []) {
-    const messages = [...earlier, { role: "user", content: text }];
-    if (await this.#answer(() => conversation.send(messages, this.#settings.fields, this.#settings.system))) return;
-    conversation.draft = [text, conversation.draft].filter(Boolean).join("\n");
-    this.#changed(conversation);
+  /** What the user has written and not sent moves to a new chat. */
+  #replaceDeleted(conversation) {
+    const successor = this.#workspace.conversation();
+    successor.draft.prepend(conversation.draft);
+    conversation.draft.clear();
+    this.#workspace.forget(conversation.id);
+    if (conversation !== this.#current) return;
+    this.#go(successor);
+    report("This conversation has been deleted.");
   }
 
-  #regenerate(conversation) {
-    if (conversation.busy) return;
-    this.#composer.focus();
-    // With the same seed the reply would be the same.
-    this.#answer(() => conversation.regenerate({ ...this.#settings.fields, seed: undefined }));
-  }
-
-  async #answer(turn) {
-    this.#report("");
+  /** Begin a turn in the open conversation, and return whether that was possible. */
+  #answer(begin) {
+    if (this.#current.busy) return false;
+    report("");
     this.#transcript.follow();
-    const reply = await this.#try(turn);
-    byId("announcer").textContent = reply?.content ?? ""; // a screen reader gets the reply once, whole
-    return reply;
+    this.#composer.focus();
+    attempt(async () => {
+      const turn = await begin(this.#current, this.#settings.fields);
+      byId("announcer").textContent = turn.reply.content; // a screen reader gets the reply once, whole
+    });
+    return true;
   }
 
-  #editLast() {
-    if (!this.#current.busy) this.#transcript.edit(this.#current.messages.findLast(({ role }) => role === "user"));
-  }
-
-  async #edit(message, text) {
-    const earlier = this.#current.before(message);
-    const branch = await this.#branch(message.turn - 1);
-    if (branch) this.#send(branch, text, earlier);
-    return branch;
+  #select(index, alternative) {
+    report("");
+    this.#transcript.follow(index === this.#current.turns.length - 1);
+    attempt(() => this.#current.select(index, alternative));
   }
 
   /** A double click makes one branch. */
-  async #branch(turn) {
-    if (this.#forking) return null;
-    this.#forking = true;
-    const branch = await this.#try(() => this.#current.fork(turn));
-    this.#forking = false;
-    if (branch) this.#go(branch);
-    return branch;
+  async #branch(index) {
+    if (this.#branching) return;
+    this.#branching = true;
+    const { id, title } = this.#current;
+    const branch = this.#workspace.conversation();
+    try {
+      await this.#api.fork(id, branch.id, index + 1);
+      await branch.refresh();
+      this.#go(branch);
+      await branch.update({ title: `${[...title].slice(0, 150).join("")} (branch)` });
+    } finally {
+      this.#branching = false;
+    }
   }
 
-  async #erase(session) {
-    byId("confirm-text").textContent = `“${titleOf(session)}” will be erased from the server. Its branches stay.`;
+  #attach(files) {
+    const conversation = this.#current;
+    attemptEach(files, async (file) => {
+      if (file.name.endsWith(".safetensors")) return this.#import(file);
+      const document = await readDocument(file);
+      conversation.draft.set({ documents: [...conversation.draft.documents, document] });
+      this.#changed(conversation);
+      this.#composer.focus();
+    });
+  }
+
+  async #import(file) {
+    const id = newId();
+    this.#drawer.close();
+    await this.#api.import(id, file).catch((error) => {
+      throw new ApiError(`“${file.name}” was not imported. ${error.message}`);
+    });
+    const conversation = this.#workspace.conversation(id);
+    await conversation.refresh();
+    this.#go(conversation);
+  }
+
+  async #editDetails(conversation) {
+    await attempt(async () => {
+      await editDetails(this.#api, conversation, this.#setup);
+      await this.#search.run();
+    });
+  }
+
+  async #erase(id, title) {
+    byId("confirm-text").textContent = `“${title}” will be erased, with its alternatives and its draft.`;
     if (!(await ask(byId("confirm")))) return;
-    await this.#opened.get(session.id)?.finish(); // or its turn would bring the session back
-    await this.#api.erase(session.id);
-    this.#opened.delete(session.id);
-    this.#list.remove(session.id);
-    if (session.id === this.#current.id) this.#go(this.#blank());
+    await this.#workspace.conversation(id).erase();
+    this.#workspace.forget(id);
+    if (id === this.#current.id) this.#go(this.#workspace.conversation());
     else byId("new-chat").focus();
+    await this.#search.run();
   }
 
   #escape(event) {
     if (event.key !== "Escape" || isComposing(event) || document.querySelector("dialog[open]")) return;
     if (this.#drawer.isOpen) this.#drawer.close();
     else this.#current.stop();
-  }
-
-  /** Resolves to the action's result, or to null after showing why it failed. */
-  async #try(action) {
-    try {
-      return await action();
-    } catch (error) {
-      if (!(error instanceof ApiError)) reportError(error);
-      this.#report(error.message);
-      return null;
-    }
-  }
-
-  #report(problem) {
-    byId("problem").hidden = !problem;
-    byId("problem-text").textContent = problem;
   }
 }
 

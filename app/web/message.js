@@ -1,23 +1,34 @@
-// How each kind of message looks. A view has a `node`, and `update` brings it up to date.
+// How each kind of message looks. A view has a `node`, and `show` says whether it can go on showing a message.
 
+import { chip } from "./chip.js";
 import { copyButton } from "./clipboard.js";
 import { codeBlock } from "./code.js";
+import { documentIn, isLong } from "./documents.js";
 import { element, iconButton, patchChildren, setChildren } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
 import { behaveAsMessageBox, fitHeight, isComposing } from "./textbox.js";
 
-const FIGURES = "Tokens written, their speed, and how many of the prompt's tokens were not read again";
+const EXCERPT = 300; // characters from each end of a long message
 
+/** `actions` has `edit`, which gets the new text, and `leaveEditor`. */
 export function viewOf(message, actions) {
+  if (message.role === "assistant") return new ReplyView();
+  const document = documentIn(message);
+  if (document) return fixedView(message, element("div", { class: "message attached" }, chip(document)));
   if (message.role === "user") return new UserView(message, actions);
-  if (message.role === "assistant") return new ReplyView(message, actions);
   const label = message.role === "tool" ? "Tool result" : "System message";
-  const node = element("details", { class: "message fold" }, [element("summary", {}, label), plain(message.content)]);
-  return { node, update() {} };
+  const children = [element("summary", {}, label), plain(message.content)];
+  return fixedView(message, element("details", { class: "message fold" }, children));
 }
 
 export function plain(text) {
   return element("div", { class: "plain", dir: "auto" }, text);
+}
+
+const isSame = (one, other) => one.role === other.role && one.content === other.content;
+
+function fixedView(message, node) {
+  return { node, show: (other) => isSame(message, other) };
 }
 
 class UserView {
@@ -28,29 +39,31 @@ class UserView {
   constructor(message, actions) {
     this.#message = message;
     this.#actions = actions;
-    this.#show();
+    this.#showText();
   }
 
-  update() {}
+  show(message) {
+    return isSame(this.#message, message);
+  }
 
   edit() {
     const box = element("textarea", { rows: 1, dir: "auto", "aria-label": "Edited message" });
-    const cancel = () => {
-      this.#show();
+    const close = () => {
+      this.#showText();
       this.#actions.leaveEditor();
     };
-    const submit = async (event) => {
+    const submit = (event) => {
       event.preventDefault();
-      if (box.value.trim() && (await this.#actions.edit(this.#message, box.value.trim()))) this.#show();
+      if (box.value.trim() && this.#actions.edit(box.value.trim())) close();
     };
     const keydown = (event) => {
       if (event.key !== "Escape" || isComposing(event)) return;
       event.stopPropagation();
-      cancel();
+      close();
     };
     const buttons = element("div", { class: "buttons" }, [
-      element("span", { class: "hint apart" }, "This starts a branch. The original stays in the list."),
-      element("button", { type: "button", class: "button", click: cancel }, "Cancel"),
+      element("span", { class: "hint apart" }, "The original stays, as an alternative."),
+      element("button", { type: "button", class: "button", click: close }, "Cancel"),
       element("button", { class: "button primary" }, "Send the edit"),
     ]);
     this.node.replaceChildren(element("form", { class: "editor", submit, keydown }, [box, buttons]));
@@ -60,11 +73,20 @@ class UserView {
     box.focus();
   }
 
-  #show() {
+  #showText() {
     const { content } = this.#message;
-    const tools = [copyButton("Copy", content), iconButton("edit", "Edit", () => this.edit(), "changes")];
-    this.node.replaceChildren(plain(content), element("div", { class: "tools" }, tools));
+    const tools = [copyButton("Copy", () => content), iconButton("edit", "Edit", () => this.edit(), "changes")];
+    const text = isLong(content) ? folded(content) : plain(content);
+    this.node.replaceChildren(text, element("div", { class: "tools" }, tools));
   }
+}
+
+/** A question usually stands at one end of a long text. */
+function folded(text) {
+  const squeezed = (part) => part.replace(/\s+/g, " ").toWellFormed();
+  const length = Math.min(EXCERPT, text.length / 2);
+  const ends = [`${squeezed(text.slice(0, length))}…`, `…${squeezed(text.slice(-length))}`];
+  return plain([ends[0], chip({ name: "Whole message", text }), ends[1]]);
 }
 
 class ReplyView {
@@ -73,37 +95,14 @@ class ReplyView {
   #thought = plain("");
   #fold = element("details", { class: "fold" }, [this.#summary, this.#thought]);
   #body = element("div", { class: "markdown" });
-  #tools = element("div", { class: "tools" });
-  #message;
-  #actions;
-  #drawn;
 
-  constructor(message, actions) {
-    this.#message = message;
-    this.#actions = actions;
-  }
-
-  update({ regenerable }) {
-    const { content, thought = "", writing = false, sent } = this.#message;
-    const state = [content.length, thought.length, writing, regenerable].join();
-    if (state === this.#drawn) return;
-    this.#drawn = state;
-
-    this.#summary.textContent = writing && !content ? "Thinking…" : "Thoughts";
+  show({ role, content, reasoning_content: thought = "", tool_calls: calls = [] }, isWriting) {
+    if (role !== "assistant") return false;
+    this.#summary.textContent = isWriting && !content ? "Thinking…" : "Thoughts";
     patchChildren(this.#thought, [new Text(thought.trim())]);
-    const calls = (sent?.tool_calls ?? []).map((call) => codeBlock(call.function.arguments, call.function.name));
-    patchChildren(this.#body, [...renderMarkdown(content), ...calls]);
-    this.#tools.replaceChildren(...(writing ? [] : this.#toolsFor(regenerable)));
-    this.node.classList.toggle("writing", writing);
-    setChildren(this.node, [...(thought.trim() ? [this.#fold] : []), this.#body, this.#tools]);
-  }
-
-  #toolsFor(regenerable) {
-    return [
-      copyButton("Copy", this.#message.content),
-      iconButton("branch", "Branch from here", () => this.#actions.branch(this.#message), "changes"),
-      ...(regenerable ? [iconButton("regenerate", "Regenerate", this.#actions.regenerate, "changes")] : []),
-      element("span", { class: "figures hint", title: FIGURES }, this.#message.figures),
-    ];
+    const blocks = calls.map((call) => codeBlock(call.function.arguments, call.function.name));
+    patchChildren(this.#body, [...renderMarkdown(content ?? ""), ...blocks]);
+    setChildren(this.node, thought.trim() ? [this.#fold, this.#body] : [this.#body]);
+    return true;
   }
 }

@@ -1,20 +1,23 @@
-// What the user has chosen, kept in the browser as the fields' own text.
+// What the user has chosen for all chats, kept in the browser as the fields' own text.
 
-import { ask } from "./dialog.js";
+import { editFields } from "./dialog.js";
 import { byId } from "./dom.js";
-import { load, store } from "./storage.js";
+import { load, onStoredElsewhere, store } from "./storage.js";
 
 export class Settings {
-  #values = { ...load("localStorage", "settings"), version: 1 };
+  #values = {};
 
   constructor() {
-    const effort = byId("effort");
-    effort.value = this.#values.effort ?? "";
-    effort.addEventListener("change", () => this.#save({ effort: effort.value }));
-    byId("open-settings").addEventListener("click", () => this.#edit());
-    this.#applyTheme();
+    byId("effort").addEventListener("change", ({ target }) => this.save({ effort: target.value }));
+    byId("open-settings").addEventListener("click", async () => {
+      const changes = await editFields(byId("settings"), this.#values);
+      if (changes) this.save(changes);
+    });
+    onStoredElsewhere("settings", () => this.#show(load("localStorage", "settings")));
+    this.#show(load("localStorage", "settings"));
   }
 
+  /** The system message that a new chat starts with. */
   get system() {
     return this.#values.system?.trim() ?? "";
   }
@@ -26,19 +29,15 @@ export class Settings {
     return { ...sampling, reasoning_effort: this.#values.effort || undefined };
   }
 
-  async #edit() {
-    const form = byId("settings").querySelector("form");
-    for (const field of form.querySelectorAll("[name]")) field.value = this.#values[field.name] ?? "";
-    if (await ask(byId("settings"))) this.#save(Object.fromEntries(new FormData(form)));
-  }
-
-  #save(changes) {
-    Object.assign(this.#values, changes);
+  /** What is stored is read first, since another tab may have changed other values. */
+  save(changes) {
+    this.#show({ ...this.#values, ...load("localStorage", "settings"), ...changes, version: 1 });
     store("localStorage", "settings", this.#values);
-    this.#applyTheme();
   }
 
-  #applyTheme() {
+  #show(values) {
+    this.#values = values ?? {};
+    byId("effort").value = this.#values.effort ?? "";
     document.documentElement.dataset.theme = this.#values.theme ?? "";
   }
 }

@@ -17,3 +17,8 @@ export function store(area, name, value) {
     // The value then lasts as long as the page.
   }
 }
+
+/** Call `listener` whenever another tab has changed an entry of "localStorage". */
+export function onStoredElsewhere(name, listener) {
+  addEventListener("storage", ({ key }) => (key === null || key === `rwkv7.${name}`) && listener());
+}

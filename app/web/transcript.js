@@ -1,13 +1,15 @@
-// The open conversation's messages. The view follows new text until the user scrolls away from it.
+// The open conversation's turns. The view follows new text until the user scrolls away from it.
 
 import { byId, setChildren } from "./dom.js";
 import { plain, viewOf } from "./message.js";
+import { TurnView } from "./turn-view.js";
 
 const NEAR_THE_END = 24; // pixels
 
 export class Transcript {
   #actions;
-  #views = new WeakMap();
+  #views = new WeakMap(); // of each conversation's turns, so that an edit under way outlasts a look at another
+  #systemView = null;
   #scroller = byId("scroller");
   #following = true;
 
@@ -24,26 +26,38 @@ export class Transcript {
     new ResizeObserver(() => this.#keepUp()).observe(this.#scroller); // as when a phone's keyboard opens
   }
 
-  follow() {
-    this.#following = true;
+  follow(following = true) {
+    this.#following = following;
   }
 
   show(conversation) {
-    const { messages, regenerable, session, busy } = conversation;
-    const nodes = messages.map((message) => {
-      if (!this.#views.has(message)) this.#views.set(message, viewOf(message, this.#actions));
-      const view = this.#views.get(message);
-      view.update({ regenerable: message === regenerable });
-      return view.node;
-    });
-    setChildren(byId("transcript"), session?.kind === "raw" ? [plain(session.text)] : nodes);
+    const { turns, system, session, busy, loading } = conversation;
+    const nodes = session?.kind === "raw" ? [plain(session.text)] : this.#turnNodes(conversation);
+    setChildren(byId("transcript"), system ? [this.#systemNode(system), ...nodes] : nodes);
     byId("transcript").classList.toggle("busy", busy);
-    byId("welcome").hidden = conversation.loading || byId("transcript").hasChildNodes();
+    byId("welcome").hidden = loading || turns.length > 0 || system !== "";
     this.#keepUp();
   }
 
-  edit(message) {
-    this.#views.get(message)?.edit();
+  editLast(conversation) {
+    this.#views.get(conversation).at(-1)?.editQuestion();
+  }
+
+  #turnNodes(conversation) {
+    const known = this.#views.get(conversation) ?? [];
+    const views = conversation.turns.map((turn, index, turns) => {
+      const view = known[index] ?? new TurnView(index, this.#actions);
+      view.show(turn, index === turns.length - 1);
+      return view;
+    });
+    this.#views.set(conversation, views);
+    return views.map(({ node }) => node);
+  }
+
+  #systemNode(content) {
+    const message = { role: "system", content };
+    if (!this.#systemView?.show(message)) this.#systemView = viewOf(message);
+    return this.#systemView.node;
   }
 
   #keepUp() {

@@ -4,6 +4,7 @@ import shutil
 
 import httpx
 import pytest
+from chat_page import ChatPage, write_turn
 from scripted_engine import ScriptedEngine
 from server import serve, serve_in_thread
 
@@ -50,7 +51,8 @@ def new_page(browser):
         origin = str(server.base_url).rstrip("/")
         contexts.append(context := browser.new_context(base_url=origin, reduced_motion="reduce", **options))
         context.on("weberror", lambda error: faults.append(error.error))
-        context.on("request", lambda request: request.url.startswith(f"{origin}/") or faults.append(request.url))
+        own = (f"{origin}/", f"blob:{origin}/")
+        context.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
         context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         return context.new_page()
 
@@ -62,9 +64,9 @@ def new_page(browser):
 
 @pytest.fixture(scope="module")
 def demo_server(browser, tmp_path_factory):
-    options = ["--device", "cpu", "--max-batch", "2", "--data-dir", str(tmp_path_factory.mktemp("web"))]
-    with serve("demo", *options) as server, httpx.Client(base_url=server.url, trust_env=False, timeout=60) as http:
-        yield http
+    folder = tmp_path_factory.mktemp("web")
+    with serve("demo", "--device", "cpu", "--max-batch", "2", "--data-dir", str(folder)) as server:
+        yield server, folder
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +81,8 @@ def scripted():
 
 @pytest.fixture
 def demo(demo_server):
-    return emptied(demo_server)
+    with httpx.Client(base_url=demo_server[0].url, trust_env=False, timeout=60) as http:
+        yield emptied(http)
 
 
 @pytest.fixture
@@ -91,6 +94,15 @@ def engine(scripted):
 @pytest.fixture
 def http(scripted, engine):
     return emptied(scripted[1])
+
+
+@pytest.fixture
+def chat(new_page, expect, http):
+    """The page on the scripted server, with a conversation of one turn open."""
+    write_turn(http, "old", "One", "First")
+    chat = ChatPage(new_page(http), expect, "/#old")
+    expect(chat.replies).to_have_text(["First"])
+    return chat
 
 
 def emptied(http):

@@ -1,9 +1,16 @@
 """The page in Chromium, on `rwkv7 serve --model demo`."""
 
 import re
+from contextlib import closing
 
 import pytest
-from chat_page import ChatPage, transcript, write_turn
+from chat_page import ChatPage, transcript
+from scripted_engine import ScriptedEngine
+from server import serve_in_thread
+
+from rwkv7.chat.template import TEMPLATES
+from rwkv7.options.sessions import SessionOptions
+from rwkv7.service.service import Service
 
 pytestmark = pytest.mark.browser
 
@@ -19,9 +26,9 @@ def test_a_conversation_is_answered_measured_saved_and_erased(new_page, expect, 
     said = zip(["user", "assistant", "user"], transcript(demo, chat.session_id), strict=False)
     body = {"messages": [{"role": role, "content": text} for role, text in said], "temperature": 0}
     usage = demo.post("/v1/chat/completions", json=body).json()["usage"]
-    figures = re.fullmatch(r"(\d+) tokens · ([\d,.]+) tokens/s · (\d+) of (\d+) reused", chat.figures.last.inner_text())
-    assert (int(figures[1]), int(figures[4])) == (usage["completion_tokens"], usage["prompt_tokens"])
-    assert 0 < int(figures[3]) < int(figures[4]) and float(figures[2].replace(",", "")) > 0
+    figures = re.match(r"Read (\d+) tokens at [\d,.]+/s, reused (\d+)\sWrote (\d+)", chat.figures.last.inner_text())
+    read, reused, written = map(int, figures.groups())
+    assert (written, read + reused) == (usage["completion_tokens"], usage["prompt_tokens"])
 
     chat.button("New chat").click()
     expect(chat.replies).to_have_count(0)
@@ -30,44 +37,13 @@ def test_a_conversation_is_answered_measured_saved_and_erased(new_page, expect, 
     chat.listed.click()
     expect(chat.questions).to_have_text(["My name is Ada.", "What is my name?"])
 
-    chat.button("Delete My name is Ada.").click()
+    chat.row_button("Delete", "My name is Ada.").click()
     chat.button("Cancel").click()
     assert demo.get("/v1/sessions").json()["data"]
-    chat.button("Delete My name is Ada.").click()
-    chat.button("Delete").click()
+    chat.delete("My name is Ada.")
     expect(chat.listed).to_have_count(0)
     expect(chat.questions).to_have_count(0)
     assert not demo.get("/v1/sessions").json()["data"]
-
-
-def test_an_edit_branches_and_keeps_the_original(new_page, expect, demo):
-    write_turn(demo, "first", "My name is Ada.", "Nice to meet you, Ada!")
-    write_turn(demo, "first", "What is a river?", "A stream.")
-    original = transcript(demo, "first")
-    chat = ChatPage(new_page(demo), expect, "/#first")
-    chat.set(temperature=0)
-
-    def edit(index, text):
-        chat.button("Edit").nth(index).click()
-        chat.page.get_by_label("Edited message").fill(text)
-        chat.button("Send the edit").click()
-
-    edit(1, "What is my name?")
-    expect(chat.replies).to_have_text(["Nice to meet you, Ada!", "Your name is Ada."])
-    chat.wait()
-    edit(0, "My name is Grace.")
-    expect(chat.replies).to_have_text([re.compile("Grace")])
-    chat.wait()
-    assert len(transcript(demo, chat.session_id)) == 2
-
-    chat.listed.last.click()
-    expect(chat.replies.last).to_have_text("A stream.")
-    chat.button("Branch from here").first.click()
-    expect(chat.listed).to_have_count(4)
-    assert transcript(demo, chat.session_id) == original[:2]
-    assert transcript(demo, "first") == original
-    chat.page.go_back()
-    expect(chat.replies).to_have_count(2)
 
 
 def test_thoughts_are_folded(new_page, expect, demo):
@@ -85,3 +61,30 @@ def test_thoughts_are_folded(new_page, expect, demo):
     expect(thought).to_have_text(message["reasoning_content"])
     chat.page.reload()
     expect(thought).to_have_text(message["reasoning_content"])
+
+
+def test_a_first_message_outlasts_a_killed_server(new_page, expect, demo, demo_server):
+    """This kills the file's server, so it comes last. A quicker one then takes its port and its data folder."""
+    server, folder = demo_server
+    chat = ChatPage(new_page(demo), expect)
+    endless = {"ignore_eos": True, "max_tokens": 100_000, "logit_bias": {"0": -100}, "min_tokens": 100_000}
+    chat.page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | endless))
+    chat.send("Tell me all about rivers.")
+    expect(chat.replies).not_to_be_empty()
+    address = chat.session_id
+    chat.button("New chat").click()
+    expect(chat.listed).to_have_text([re.compile("Tell me all about rivers.Answering")])
+    expect(chat.listed).to_have_attribute("href", f"#{address}")
+
+    server.process.kill()
+    expect(chat.problem).to_contain_text("connection was lost")
+    server.process.wait()
+    chat.page.close()
+    service = Service(ScriptedEngine(">\nHello"), TEMPLATES["g1"], SessionOptions(data_dir=folder))
+    with closing(service), serve_in_thread(service, port=demo.base_url.port):
+        later = chat.another_tab()
+        later.listed.filter(has_text="Tell me all about rivers.").click()
+        expect(later.box).to_have_value("Tell me all about rivers.")
+        later.button("Send").click()
+        later.wait()
+        assert transcript(demo, address) == ["Tell me all about rivers.", "Hello"]

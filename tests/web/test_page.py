@@ -1,16 +1,9 @@
-"""Keys, the keyboard, phones, themes and the list of sessions."""
+"""Markup, the keyboard, phones, themes and the list of sessions."""
 
 import re
 
-import httpx
 import pytest
 from chat_page import ChatPage, transcript, write_turn
-from scripted_engine import ScriptedEngine
-from server import serve_in_thread
-
-from rwkv7.chat.template import TEMPLATES
-from rwkv7.server.keys import Keys
-from rwkv7.service.service import Service
 
 pytestmark = pytest.mark.browser
 
@@ -21,8 +14,13 @@ def test_text_stays_text(new_page, expect, engine, http):
     engine.script = f">\n{MARKUP}\n```{MARKUP}\n{MARKUP}\n```"
     chat = ChatPage(new_page(http, permissions=["clipboard-read", "clipboard-write"]), expect)
     chat.set(system=MARKUP)
+    chat.attach({MARKUP: MARKUP.encode()})
+    expect(chat.attached).to_have_text(MARKUP)
     chat.say(f"{MARKUP} **x**")
     chat.page.reload()
+    chat.page.locator(".chip button").click()
+    expect(chat.dialog.locator("h2, pre")).to_have_text([MARKUP, MARKUP])
+    chat.button("Close").click()
     expect(chat.questions).to_have_text(f"{MARKUP} **x**")
     expect(chat.replies.locator("p")).to_have_text(MARKUP)
     expect(chat.page.locator("details")).to_contain_text(MARKUP)
@@ -47,50 +45,6 @@ def test_the_browser_would_refuse_markup_too(browser, http):
     page.close()
 
 
-@pytest.fixture
-def locked():
-    """A server with keys, and a client that has Ada's."""
-    keys = Keys([("ada", "right"), ("bob", "bobs")])
-    with (
-        serve_in_thread(Service(ScriptedEngine(">\nHello"), TEMPLATES["g1"]), "scripted", keys=keys) as url,
-        httpx.Client(base_url=url, headers={"x-api-key": "right"}, trust_env=False) as http,
-    ):
-        yield http
-
-
-def test_a_key_is_asked_for_until_it_is_right_and_another_shows_other_conversations(new_page, expect, locked):
-    write_turn(locked, "old", "One", "First")
-    page = new_page(locked)
-    chat = ChatPage(page, expect, "/#old")
-    field = chat.dialog.get_by_label("Key", exact=True)
-    expect(chat.dialog).to_contain_text("needs a key")
-    page.keyboard.press("Escape")
-    expect(chat.problem).to_contain_text("needs a key")
-
-    chat.send("Two")
-    field.fill("wrong")
-    field.press("Enter")
-    expect(chat.dialog).to_contain_text("did not accept")
-    field.fill(" right ")
-    field.press("Enter")
-    expect(chat.replies).to_have_text(["First", "Hello"])
-    expect(page.get_by_title("The model")).to_have_text("scripted")
-    chat.wait()
-    page.reload()
-    expect(chat.listed).to_have_count(1)
-    assert "right" not in page.evaluate("JSON.stringify(localStorage)")
-
-    chat.button("API key").click()
-    field.fill("bobs")
-    chat.dialog.get_by_label("Remember on this device").check()
-    field.press("Enter")
-    expect(chat.listed).to_have_count(0)
-    expect(chat.replies).to_have_count(0)
-    chat.say("Three")
-    assert transcript(locked, "old") == ["One", "First", "Two", "Hello"]
-    expect(ChatPage(page.context.new_page(), expect).listed).to_contain_text(["Three"])
-
-
 def test_the_keyboard_is_enough(new_page, expect, http):
     chat = ChatPage(new_page(http), expect)
     keys = chat.page.keyboard
@@ -108,24 +62,28 @@ def test_the_keyboard_is_enough(new_page, expect, http):
     chat.box.dispatch_event("keydown", {"key": "Enter", "isComposing": True})
     expect(chat.box).to_have_value("a\nb")
     keys.press("Enter")
-    expect(chat.figures).to_have_count(1)
+    expect(chat.figures).to_contain_text("Wrote")
     for key in ("ArrowUp", "x", "Escape", "ArrowUp", "c", "Enter"):
         keys.press(key)
-    expect(chat.listed).to_have_text([re.compile("a bcBranch · 1 turn"), re.compile("a b1 turn")])
+    expect(chat.positions).to_have_text("2/2")
     chat.wait()
     assert transcript(http, chat.session_id) == ["a\nbc", "Hello"]
     expect(chat.box).to_be_focused()
 
-    activate(chat.button("Settings"))
-    expect(chat.dialog).to_be_visible()
-    keys.press("Escape")
-    activate(chat.button("Delete a bc"))
-    activate(chat.button("Delete"))
-    expect(chat.listed).to_have_count(1)
-    activate(chat.listed)
-    expect(chat.questions).to_have_text("a b")
+    activate(chat.button("Previous alternative"))
+    expect(chat.listed).to_contain_text("a b1 turn")
+    for name in ("Settings", "This chat", "API key", "Rename a b"):
+        activate(chat.button(name))
+        expect(chat.dialog).to_be_visible()
+        keys.press("Escape")
+    for name in ("Attach text files", "Import"):
+        with chat.page.expect_file_chooser():
+            activate(chat.button(name))
     for control in chat.page.locator("button, input, select, textarea").filter(visible=True).all():
         assert re.match(r'- \w+ "\w', control.aria_snapshot()), "a control has no name"
+    activate(chat.button("Delete a b"))
+    activate(chat.button("Delete"))
+    expect(chat.listed).to_have_count(0)
 
 
 def test_a_phone(new_page, expect, http):
@@ -139,12 +97,24 @@ def test_a_phone(new_page, expect, http):
     chat.box.fill("a")
     chat.box.press("Enter")
     expect(chat.box).to_have_value("a\n")
+    chat.attach({f"{wide}.txt": b"Text"})
+    expect(chat.button(f"Remove {wide}.txt")).to_be_in_viewport(ratio=1)
     chat.button("Send").tap()
     expect(chat.figures.nth(1)).to_be_in_viewport()
     for frame in ("html", "#scroller"):
         assert chat.page.locator(frame).evaluate("(frame) => frame.scrollWidth") <= 320
-    chat.button("Settings").tap()
-    expect(chat.button("Save")).to_be_in_viewport(ratio=1)
+    for name in ("Settings", "This chat"):
+        chat.button(name).tap()
+        expect(chat.button("Save")).to_be_in_viewport(ratio=1)
+        chat.button("Cancel").tap()
+
+    chat.button("Conversations").tap()
+    with chat.page.context.expect_page() as opened:
+        chat.page.get_by_role("link", name="API docs").tap()
+    expect(opened.value.get_by_role("heading", level=1)).to_have_text("rwkv7 API")
+    opened.value.wait_for_load_state()
+    opened.value.locator("details").evaluate_all("(all) => all.forEach((each) => (each.open = true))")
+    assert opened.value.evaluate("document.documentElement.scrollWidth") <= 320
 
 
 def test_the_theme_follows_the_system_unless_one_is_chosen(new_page, expect, http):

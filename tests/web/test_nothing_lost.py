@@ -1,0 +1,180 @@
+"""Crashes, reloads, second tabs and changes of key."""
+
+import re
+from contextlib import closing
+
+import httpx
+import pytest
+from chat_page import ChatPage, session_ids, transcript, write_turn
+from scripted_engine import ScriptedEngine
+from server import serve_in_thread, wait_until
+
+from rwkv7 import EngineError
+from rwkv7.chat.template import TEMPLATES
+from rwkv7.server.keys import Keys
+from rwkv7.service.service import Service
+
+pytestmark = pytest.mark.browser
+
+BOB = {"headers": {"x-api-key": "bobs"}}
+
+
+def test_drafts_and_returned_messages_outlast_a_reload(chat, expect, engine):
+    engine.script = None
+    chat.send("Two")
+    engine.send(chat.held(engine), None, "", error=EngineError("broke"))
+    expect(chat.box).to_have_value("Two")
+    chat.button("New chat").click()
+    chat.attach({"notes.txt": b"Some notes"})
+    chat.box.fill("Unsent")
+    expect(chat.attached).to_have_count(1)
+
+    chat.page.reload()
+    expect(chat.box).to_have_value("Unsent")
+    expect(chat.attached).to_have_text(["notes.txt"])
+    expect(chat.problem).to_be_hidden()
+    chat.page.close()
+    later = chat.another_tab()
+    expect(later.listed).to_have_text([re.compile("notes.txt: UnsentDraft"), re.compile("OneDraft · 1 turn")])
+    later.listed.last.click()
+    expect(later.box).to_have_value("Two")
+
+
+@pytest.mark.parametrize(("begun", "replies", "box"), [("Half", ["First", "Half"], ""), ("", ["First"], "Two")])
+def test_a_reload_in_mid_turn_keeps_the_message_exactly_once(chat, expect, engine, begun, replies, box):
+    engine.script = None
+    chat.send("Two")
+    chat.held(engine, begun)
+    chat.page.on("dialog", lambda dialog: dialog.accept())
+    chat.page.reload()
+    expect(chat.replies).to_have_text(replies)
+    expect(chat.box).to_have_value(box)
+    wait_until(lambda: chat.stored_in_browser().count("Two") == box.count("Two"))
+
+
+def test_a_second_tab_does_not_take_a_running_turn_for_a_failed_one(chat, expect, engine):
+    engine.script = None
+    chat.send("Two")
+    request_id = chat.held(engine, "Second")
+    other = chat.another_tab("/#old")
+    expect(other.replies).to_have_text(["First"])
+    engine.send(request_id, 0, "", "stop")
+    chat.wait()
+    other.page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(other.replies).to_have_text(["First", "Second"])
+    expect(other.box).to_have_value("")
+
+
+def test_two_tabs_keep_each_others_settings(chat, expect, engine, http):
+    other = chat.another_tab()
+    other.button("Settings").click()  # before the first tab saves, so its fields are out of date
+    chat.set(system="Be brief.", temperature=0.25)
+    other.dialog.locator("[name=top_k]").fill("7")
+    other.button("Save").click()
+    other.page.get_by_label("Thinking").select_option("Low")
+    expect(chat.page.get_by_label("Thinking")).to_have_value("low")
+    chat.page.goto("/")
+    chat.say("Hi")
+    sampling = engine.generating[0].sampling
+    assert (sampling.temperature, sampling.top_k) == (0.25, 7)
+    assert transcript(http, chat.session_id)[0] == "Be brief."
+
+
+@pytest.mark.parametrize("title", ["One", "Two"], ids=["later turn", "first turn"])
+def test_stop_does_not_bring_back_a_chat_that_another_tab_deleted(chat, expect, engine, http, title):
+    engine.script = None
+    if title == "Two":
+        http.delete("/v1/sessions/old")
+        chat.button("New chat").click()
+    chat.send("Two")
+    chat.held(engine, "Begun")
+    chat.box.fill("Typed meanwhile")
+    chat.page.route("**/v1/sessions?*", lambda route: route.abort())  # so that Stop comes before the tab notices
+    other = chat.another_tab()
+    expect(other.listed).to_have_count(1)
+    other.listed.hover()
+    other.page.get_by_role("button", name="Delete ").click()
+    other.button("Delete").click()
+    expect(other.listed).to_have_count(0)
+
+    chat.button("Stop").click()
+    expect(chat.problem).to_contain_text("has been deleted")
+    expect(chat.replies).to_have_count(0)
+    expect(chat.box).to_have_value("Typed meanwhile")
+    wait_until(lambda: engine.cancelled.qsize())
+    assert not session_ids(http) and not engine.cache
+
+
+@pytest.fixture(scope="module")
+def locked_server():
+    engine, keys = ScriptedEngine(), Keys([("ada", "right"), ("ada", "spare"), ("bob", "bobs")])
+    with (
+        closing(Service(engine, TEMPLATES["g1"])) as service,
+        serve_in_thread(service, "scripted", keys=keys) as url,
+        httpx.Client(base_url=url, headers={"x-api-key": "right"}, trust_env=False) as http,
+    ):
+        yield engine, http
+
+
+@pytest.fixture
+def locked(locked_server):
+    """A server with keys, a client that has Ada's, and a conversation of hers."""
+    engine, http = locked_server
+    engine.__init__(">\nHello")
+    for session_id in session_ids(http):
+        http.delete(f"/v1/sessions/{session_id}")
+    write_turn(http, "old", "Secret title", "First")
+    return locked_server
+
+
+def test_a_key_is_asked_for_until_it_is_right_and_a_typing_error_costs_nothing(new_page, expect, locked):
+    chat = ChatPage(new_page(locked[1]), expect, "/#old")
+    expect(chat.dialog).to_contain_text("needs a key")
+    chat.page.keyboard.press("Escape")
+    expect(chat.problem).to_contain_text("needs a key")
+    chat.send("Two")
+    chat.enter_key("wrong")
+    expect(chat.dialog).to_contain_text("did not accept")
+    chat.enter_key(" right ")
+    expect(chat.replies).to_have_text(["First", "Hello"])
+    expect(chat.page.get_by_title("The model")).to_have_text("scripted")
+    chat.wait()
+
+    chat.box.fill("A draft")
+    chat.button("API key").click()
+    chat.enter_key("wrong")
+    expect(chat.dialog).to_contain_text("did not accept")
+    chat.enter_key("spare")
+    chat.page.wait_for_function("() => sessionStorage['rwkv7.key'].includes('spare')")
+    chat.page.reload()
+    expect(chat.box).to_have_value("A draft")
+    assert "spare" not in chat.page.evaluate("JSON.stringify(localStorage)")
+
+
+@pytest.mark.parametrize("key", ["bobs", ""], ids=["another owner's", "none"])
+def test_a_change_of_key_ends_everything_of_the_old_one(new_page, expect, locked, key):
+    engine, http = locked
+    chat = ChatPage(new_page(http), expect, "/#old")
+    chat.dialog.get_by_label("Remember on this device").check()
+    chat.enter_key("right")
+    expect(chat.replies).to_have_text(["First"])
+    other = chat.another_tab("/#old")
+    expect(other.replies).to_have_text(["First"])
+    chat.set(system="Secret system")
+    engine.script = None
+    chat.send("Secret question")
+    request_id = chat.held(engine, "Secret reply")
+    chat.attach({"Secret.txt": b"Secret file"})
+    chat.box.fill("Secret draft")
+    wait_until(lambda: "Secret draft" in chat.stored_in_browser())
+
+    chat.button("API key").click()
+    with chat.page.expect_event("load"), other.page.expect_event("load"):
+        chat.enter_key(key)
+    for tab in (chat, other):
+        expect(tab.page.locator("#list-note" if key else "dialog[open]")).to_contain_text("listed" if key else "a key")
+        assert "Secret" not in tab.page.content() + tab.page.locator("#message").input_value()
+    assert "Secret" not in chat.stored_in_browser() and not chat.session_id
+    assert engine.cancelled.get(timeout=30) == request_id
+    wait_until(lambda: transcript(http, "old")[2:] == ["Secret question", "Secret reply"])
+    assert not session_ids(http, **BOB)
