@@ -1,3 +1,4 @@
+import gc
 import io
 import logging
 import os
@@ -8,6 +9,14 @@ import pytest
 
 from rwkv7.cli import main
 from rwkv7.service.service import Service
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Closing an engine runs a full collection, which would walk all that torch and the clients have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -79,6 +79,7 @@ def install(tmp_path, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_bench_gives_llama_bench_the_file_and_the_threads(run, demo, install, monkeypatch):
     monkeypatch.setattr("rwkv7.bench.forward.add_shares", lambda *_: None)
     install(

@@ -6,9 +6,13 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import pytest
+from scripted_engine import ScriptedEngine
+from server import serve_in_thread
 
 from rwkv7 import LLM, SamplingParams
+from rwkv7.chat.template import TEMPLATES
 from rwkv7.options.engine import EngineOptions
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.service.service import Service
@@ -90,6 +94,20 @@ def test_flags_win_over_variables_which_win_over_the_file(serve, monkeypatch):
     seen = serve("--model", "flag", "--prefix-cache")
     assert (seen.engine.model, seen.engine.max_batch, seen.server.limits.max_body) == ("flag", 2, 2**20)
     assert seen.sessions.prefix_cache and seen.server.hosts == ("b", "c")
+
+
+def test_a_servers_sampling_options_fill_what_a_request_leaves_open(serve):
+    Path("rwkv7.toml").write_text("temperature = 0.25\nmax-tokens = 40")
+    sampling, engine = serve("--config", "rwkv7.toml", "--top-k", 7).server.sampling, ScriptedEngine("Hi")
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0.5, "top_k": None}
+    with serve_in_thread(Service(engine, TEMPLATES["world"]), sampling=sampling) as url:
+        for route, body in {"completions": {"prompt": "Hi"}, "chat/completions": chat}.items():
+            httpx.post(f"{url}/v1/{route}", json=body, trust_env=False).raise_for_status()
+    asked = [request.sampling for request in engine.generating]
+    assert [(each.temperature, each.max_tokens, each.top_k, each.top_p) for each in asked] == [
+        (0.25, 40, 7, 1),
+        (0.5, 40, 7, 0.5),
+    ]
 
 
 def test_a_file_reaches_subcommands_and_their_own_flags(run, tmp_path):

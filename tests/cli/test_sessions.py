@@ -24,7 +24,7 @@ EXACT = {"device": "cpu", "dtype": "float32"}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return write_random_model(tmp_path_factory.mktemp("cli") / "random.pth")
+    return write_random_model(tmp_path_factory.mktemp("cli") / "random.pth", layers=1, width=64)
 
 
 @pytest.fixture
