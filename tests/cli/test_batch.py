@@ -324,6 +324,8 @@ def test_an_output_that_cannot_be_written(run):
         ('"a"', "not a JSON object"),
         ('{"promt": "a"}', "no prompt.*'promt'.*--text-column"),
         ('{"prompt": "a", "messages": [{"role": "user", "content": "a"}]}', "both"),
+        ('{"instruction": "Summarise", "text": "a"}', 'both a question and "text"'),
+        ('{"prompt": "a", "format": "short"}', "format must be .*rename it"),
         ('{"prompt": 7}', "must be a string"),
         ('{"prompt": "a", "system": "b"}', "--chat"),
         ('{"prompt": "a", "reasoning_effort": "high"}', "reasoning_effort needs a chat"),

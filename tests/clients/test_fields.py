@@ -110,6 +110,9 @@ def test_other_names_for_thinking_and_system_text(sent, route, foreign, own):
     [
         ({"format": "json"}, {"type": "json_object"}),
         ({"structured_outputs": {"json_object": True}}, {"type": "json_object"}),
+        ({"guided_json_object": True}, {"type": "json_object"}),
+        ({"nvext": {"guided_json": SCHEMA}}, {"type": "json_schema", "schema": SCHEMA}),
+        ({"response_schema": SCHEMA}, {"type": "json_schema", "schema": SCHEMA}),
         ({"format": SCHEMA}, {"type": "json_schema", "json_schema": {"schema": SCHEMA}}),
         (
             {"response_format": {"type": "json_object"}, "json_schema": SCHEMA},
@@ -152,6 +155,7 @@ def test_other_names_for_constraints(sent, foreign, response_format):
         (CHAT, {"names": {"user": "Bob"}}, "names.user"),
         (CHAT, {"bnf_schema": "start ::= 'a';"}, "bnf_schema"),
         (CHAT, {"guided_regex": "("}, "guided_regex"),
+        (CHAT, {"guided_decoding": {"choice": ["a"]}}, "guided_decoding"),
         (CHAT, {"guided_json": "{"}, "guided_json"),
         (CHAT, {"structured_outputs": "a"}, "structured_outputs"),
         (CHAT, {"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag"),

@@ -118,6 +118,8 @@ def _take_prompt(fields: RowFields, row: DataRow, columns: ColumnNames) -> Any:
         case {"prompt": _}:
             return fields.rest.pop("prompt")
     if fields.has_question():
+        if isinstance(fields.rest.get("text"), str) and not fields.has_answer():  # so no rendering of the pair
+            raise RequestError('has both a question and "text": join them, or give --question-column or --text-column')
         return None
     return "" if row.fields.get("prompt") == "" else fields.text()
 
@@ -173,7 +175,13 @@ def _parse(route: type[GenerationBody], request: Json, options: BatchOptions) ->
     for name in _STORED:
         if request.get(name) is not None:
             raise RequestError(f"{name} works only over HTTP: lines are independent, so give each its history", name)
-    body = route.parse(json.dumps(request).encode(), _LIMITS)
+    try:
+        body = route.parse(json.dumps(request).encode(), _LIMITS)
+    except RequestError as error:
+        if error.param not in request.keys() - route.names():
+            raise
+        advice = "It is read as the HTTP field of that name: rename it if it is only data"
+        raise RequestError(f"{error}. {advice}", error.param) from None
     body.params()
     if body.state and body.state not in states:
         raise RequestError(f"state {body.state!r:.100} is not loaded: give --state NAME=FILE, or rename it", "state")

@@ -86,10 +86,12 @@ class RowFields:
 
     def drop_reference(self) -> None:
         """Take out a data set's own text and thought, which would otherwise be read as settings of those names."""
-        has_answer = not self.rest.keys().isdisjoint(_ANSWER_NAMES)
-        for name in ("text", *THOUGHT_NAMES) if has_answer else ("text",):
+        for name in ("text", *THOUGHT_NAMES) if self.has_answer() else ("text",):
             if isinstance(self.rest.get(name), str):
                 del self.rest[name]
+
+    def has_answer(self) -> bool:
+        return not self.rest.keys().isdisjoint(_ANSWER_NAMES)
 
     def has_question(self) -> bool:
         """Return whether a field with a usual name holds a question or a conversation."""

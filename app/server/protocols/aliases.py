@@ -17,7 +17,7 @@ _MAX_ITEMS = 2**17  # twice the vocabulary
 _THINK_TYPES = {"fast": "none", "free": "medium", "en": "medium", "enShort": "low", "enLong": "high"}
 
 # Objects that hold fields of the request under their usual names, such as Ollama's `options` and Ai00's `sampler`.
-WRAPPERS = {"options", "sampler", "sampler_override", "sampling_params", "extra_body", "chat_template_kwargs"}
+WRAPPERS = {"options", "sampler", "sampler_override", "sampling_params", "extra_body", "chat_template_kwargs", "nvext"}
 # Objects whose members have names of their own, which the tables write with a dot.
 GROUPS = {"reasoning", "thinking", "text", "output_config", "structured_outputs", "names"}
 # These win over the field that they set. Any other alias gives way to it.
@@ -163,12 +163,12 @@ READERS: dict[str, Callable[[object], Json]] = {
     "think_type": _think_type,
     # Constraints
     **dict.fromkeys(["text.format", "output_config.format", "output_format"], _response_format),
-    **dict.fromkeys(["structured_outputs.json", "guided_json", "json_schema"], _schema),
+    **dict.fromkeys(["structured_outputs.json", "guided_json", "json_schema", "response_schema"], _schema),
     **dict.fromkeys(["structured_outputs.choice", "guided_choice"], _constraint("choice")),
     **dict.fromkeys(["structured_outputs.regex", "guided_regex", "regex", "regex_pattern"], _constraint("regex")),
     **dict.fromkeys(
         ["structured_outputs.grammar", "guided_grammar", "grammar", "grammar_string", "ebnf"], _constraint("grammar")
     ),
-    "structured_outputs.json_object": _any_json,
+    **dict.fromkeys(["structured_outputs.json_object", "guided_json_object"], _any_json),
     "format": lambda value: _any_json(True) if value == "json" else _schema(value),
 }

@@ -103,7 +103,7 @@ UNSUPPORTED: dict[str, Unsupported] = {
     **_each("negative_prompt logits_processors custom_logit_processor repetition_detection"),
     # Constraints
     **_each("allowed_token_ids allowed_tokens bad_words bad_words_ids banned_strings bnf_schema grammar_triggers"),
-    **_each("structural_tag guided_whitespace_pattern"),
+    **_each("structural_tag guided_whitespace_pattern guided_decoding"),
     **_each("structured_outputs structured_outputs.structural_tag structured_outputs.whitespace_pattern"),
     **_each("grammar_lazy structured_outputs.disable_additional_properties", False),
     # How a reply ends, and what comes with it
