@@ -7,6 +7,7 @@ import torch
 
 from rwkv7.kernels.batch import NONE, Capacity, pack
 from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.norm.layer_norm import layer_norm_reference
 from rwkv7.model.network import Network
 from rwkv7.model.reader import round_up
 from rwkv7.model.state import StatePool
@@ -62,9 +63,13 @@ class Runner:
         self._head(size)
         return size
 
-    def logits_at(self, rows: slice) -> torch.Tensor:
+    def logits_at(self, rows: slice | torch.Tensor) -> torch.Tensor:
         """Return the logits after any tokens of the last batch, in a new tensor."""
         return self.network.logits(self._workspace.x[rows])
+
+    def hidden_at(self, rows: slice) -> torch.Tensor:
+        """Return the fp32 vectors that the head reads after any tokens of the last batch, in a new tensor."""
+        return layer_norm_reference(self._workspace.x[rows], self.network.final_norm).float()
 
     def _capacity_for(self, needed: Capacity) -> Capacity:
         """Return the smallest of the backend's sizes that holds the batch, or the batch's own if there are none."""

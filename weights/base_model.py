@@ -5,12 +5,12 @@ compared with a tolerance.
 """
 
 import json
+import math
 from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
 
-import torch
-
-from rwkv7.weights.checkpoint import Checkpoint
-from rwkv7.weights.schema import tensor_shapes
+if TYPE_CHECKING:  # a web server's process compares records, and does without torch
+    from rwkv7.weights.checkpoint import Checkpoint
 
 # Quantisers keep these vectors in 16 bits or more.
 _VECTORS = ("ln1.weight", "ln1.bias", "ln2.weight", "att.x_k", "ffn.x_k")
@@ -27,11 +27,11 @@ class BaseModel:
     samples: dict[str, list[float]]  # the first values of a few tensors, by tensor name
 
     @classmethod
-    def of(cls, name: str, checkpoint: Checkpoint) -> "BaseModel":
+    def of(cls, name: str, checkpoint: "Checkpoint") -> "BaseModel":
         last = checkpoint.shape.layers - 1
         counts = {f"blocks.{layer}.{vector}": _VECTOR_VALUES for layer in (0, last // 2, last) for vector in _VECTORS}
         counts[f"blocks.{last}.{_MATRIX}"] = _MATRIX_VALUES
-        return cls(name, {tensor: _sample(checkpoint, tensor, count).tolist() for tensor, count in counts.items()})
+        return cls(name, {tensor: _sample(checkpoint, tensor, count) for tensor, count in counts.items()})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "BaseModel":
@@ -39,26 +39,24 @@ class BaseModel:
         try:
             record = json.loads(text)
             return cls(str(record["name"]), {name: list(map(float, row)) for name, row in record["samples"].items()})
-        except (KeyError, TypeError, AttributeError) as error:
+        except (KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise ValueError("not a record of a base model") from error
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
-    def matches(self, checkpoint: Checkpoint) -> bool:
-        """Whether `checkpoint` holds these weights, in any precision."""
-        known = tensor_shapes(checkpoint.shape)
-        return all(name in known and self._agrees(name, checkpoint) for name in self.samples)
-
-    def _agrees(self, name: str, checkpoint: Checkpoint) -> bool:
-        recorded = torch.tensor(self.samples[name])
-        found = _sample(checkpoint, name, len(recorded))
-        if found.shape != recorded.shape:
-            return False
-        if name.endswith(_MATRIX):
-            return bool((found - recorded).norm() <= _MATRIX_TOLERANCE * recorded.norm())
-        return torch.allclose(found, recorded, rtol=_VECTOR_TOLERANCE, atol=1e-6)
+    def matches(self, other: "BaseModel") -> bool:
+        """Whether both are records of the same weights, in any precision."""
+        return all(_agrees(name, recorded, other.samples.get(name, [])) for name, recorded in self.samples.items())
 
 
-def _sample(checkpoint: Checkpoint, name: str, count: int) -> torch.Tensor:
-    return checkpoint.tensor(name).flatten()[:count].to("cpu", torch.float32)
+def _agrees(name: str, recorded: list[float], found: list[float]) -> bool:
+    if len(found) != len(recorded):
+        return False
+    if name.endswith(_MATRIX):
+        return math.dist(found, recorded) <= _MATRIX_TOLERANCE * math.hypot(*recorded)
+    return all(abs(a - b) <= 1e-6 + _VECTOR_TOLERANCE * abs(b) for a, b in zip(found, recorded, strict=True))
+
+
+def _sample(checkpoint: "Checkpoint", name: str, count: int) -> list[float]:
+    return checkpoint.tensor(name).flatten()[:count].float().tolist()

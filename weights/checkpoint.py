@@ -14,9 +14,10 @@ from rwkv7.weights.errors import LoadError, brief
 from rwkv7.weights.folder import CONFIG, checkpoint_file
 from rwkv7.weights.formats import is_gguf, is_pickle, map_tensors
 from rwkv7.weights.grouped import Grouped, GroupLayout
-from rwkv7.weights.schema import STATE_NAME, stack_state, validate
+from rwkv7.weights.schema import stack_state, validate
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.tokenizer import Tokenizer
+from rwkv7.weights.tuned_format import STATE_NAME
 
 log = logging.getLogger(__name__)
 

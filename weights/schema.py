@@ -8,11 +8,11 @@ from torch import Tensor
 
 from rwkv7.weights.errors import LoadError, some
 from rwkv7.weights.shape import ModelShape, Ranks
+from rwkv7.weights.tuned_format import NOT_FINITE, STATE_NAME, layers_of
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Layer 0 is the source of the value residual and never mixes it in. Some files carry these all the same.
 UNUSED = frozenset(f"blocks.0.att.v{i}" for i in range(3))
-STATE_NAME = re.compile(r"(?:.*\.)?blocks\.([0-9]+)\.att\.time_state")
 # Other networks, by a tensor name that gives each away. The first match counts.
 RELATIVES = {
     r"\.qkv\.": "an RWKV-7b model, with softmax attention",
@@ -69,18 +69,12 @@ def validate(tensors: Mapping[str, Tensor], origin: str) -> tuple[ModelShape, di
 
 def stack_state(tensors: Mapping[str, Tensor], shape: ModelShape, origin: str) -> Tensor | None:
     """Check a file's `time_state` tensors and stack them in fp32, in their stored orientation. None if it has none."""
-    layers = {int(match[1]): tensor for name, tensor in tensors.items() if (match := STATE_NAME.fullmatch(name))}
+    layers = layers_of(tensors, shape, origin)
     if not layers:
         return None
-    size = (shape.heads, shape.head_size, shape.head_size)
-    if sorted(layers) != list(range(shape.layers)) or any(tensor.shape != size for tensor in layers.values()):
-        raise LoadError(
-            f"{origin} has a state of {len(layers)} layers of {tuple(layers[min(layers)].shape)}, and this model needs "
-            f"{shape.layers} of {size}; use a state that was tuned for it."
-        )
-    wkv = torch.stack([layers[layer].float() for layer in range(shape.layers)])
+    wkv = torch.stack([layer.float() for layer in layers])
     if not wkv.isfinite().all():
-        raise LoadError(f"{origin} has a state with values that are not finite; its tuning diverged, so tune it again.")
+        raise LoadError(f"{origin} {NOT_FINITE}.")
     return wkv
 
 

@@ -18,15 +18,13 @@ from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.errors import LoadError, brief
 from rwkv7.weights.folder import INDEX_SUFFIX
 from rwkv7.weights.formats import is_pickle, map_tensors
-from rwkv7.weights.schema import STATE_NAME, stack_state
+from rwkv7.weights.schema import stack_state
 from rwkv7.weights.shape import ModelShape
+from rwkv7.weights.tuned_format import BASE_MODEL, NO_STATE, STATE_NAME, check_base_model
 
 log = logging.getLogger(__name__)
 
 _SAFETENSORS_SUFFIXES = (".st", ".safetensors")
-# Other tools refuse a state with any key but its layers'. So the base model is recorded outside the tensors:
-# under this name in safetensors' metadata, or as a member of a .pth file's ZIP archive.
-_BASE_MODEL = "rwkv7_base_model"
 
 
 class TunedState(NamedTuple):
@@ -50,7 +48,12 @@ def load_tuned_states(
             raise LoadError(f"Two states are named {name!r}: give each a name of its own.")
         file = Path(path).expanduser()
         states[name] = _with_digest(_read(file, checkpoint.shape))
-        _check_base_model(file, checkpoint, allow_mismatch)
+        try:
+            record = _read_base_model(file)
+        except zipfile.BadZipFile as error:
+            raise LoadError(f"{file} has a damaged record of its base model; copy it or tune it again.") from error
+        if record:
+            check_base_model(record, BaseModel.of("", checkpoint), str(file), allow_mismatch)
     return states
 
 
@@ -65,37 +68,20 @@ def _read(file: Path, shape: ModelShape) -> torch.Tensor:
     except OSError as error:
         raise LoadError(f"Cannot read {file} ({brief(error)}); check the path and its permissions.") from error
     if wkv is None:
-        raise LoadError(f"{file} holds no blocks.N.att.time_state tensors; name a tuned state's file.")
+        raise LoadError(f"{file} {NO_STATE}.")
     # The web-rwkv and Ai00 converters, which write the safetensors ones, swap the last two axes.
     return wkv if is_pickle(file) else wkv.mT.contiguous()
-
-
-def _check_base_model(file: Path, checkpoint: Checkpoint, allow_mismatch: bool) -> None:
-    try:
-        record = _read_base_model(file)
-        base = BaseModel.from_json(record) if record else None
-    except (ValueError, zipfile.BadZipFile) as error:
-        raise LoadError(f"{file} has a damaged record of its base model; copy it or tune it again.") from error
-    if base is None or base.matches(checkpoint):
-        return
-    mismatch = f"{file} was tuned for other weights, those of {base.name!r}"
-    if not allow_mismatch:
-        raise LoadError(
-            f"{mismatch}; load that model, tune the state again, "
-            "or give --allow-state-mismatch (allow_state_mismatch=True in Python)."
-        )
-    log.warning("%s.", mismatch)
 
 
 def _read_base_model(file: Path) -> str | bytes | None:
     if is_pickle(file):
         with zipfile.ZipFile(file) as archive:
-            members = [name for name in archive.namelist() if name.endswith(f"/{_BASE_MODEL}")]
+            members = [name for name in archive.namelist() if name.endswith(f"/{BASE_MODEL}")]
             return archive.read(members[0]) if members else None
     if file.name.endswith(INDEX_SUFFIX):
         return None
     with safetensors.safe_open(file, "pt") as stream:
-        return (stream.metadata() or {}).get(_BASE_MODEL)
+        return (stream.metadata() or {}).get(BASE_MODEL)
 
 
 def check_replaceable(file: Path) -> None:
@@ -114,7 +100,7 @@ def write_tuned_state(file: Path, wkv: torch.Tensor, base: BaseModel) -> None:
     layers = {f"blocks.{layer}.att.time_state": state.to("cpu", copy=True) for layer, state in enumerate(wkv)}
     if file.suffix.lower() in _SAFETENSORS_SUFFIXES:
         transposed = {name: state.mT.contiguous() for name, state in layers.items()}
-        data = safetensors.torch.save(transposed, {"format": "pt", _BASE_MODEL: base.to_json()})
+        data = safetensors.torch.save(transposed, {"format": "pt", BASE_MODEL: base.to_json()})
     else:
         data = _pickled(layers, base)
     partial = _partial(file)
@@ -135,7 +121,7 @@ def _pickled(layers: dict[str, torch.Tensor], base: BaseModel) -> bytes:
     torch.save(layers, buffer)
     with zipfile.ZipFile(buffer, "a") as archive:
         folder = archive.namelist()[0].split("/")[0]  # PyTorch wants every member in one folder
-        archive.writestr(zipfile.ZipInfo(f"{folder}/{_BASE_MODEL}"), base.to_json())
+        archive.writestr(zipfile.ZipInfo(f"{folder}/{BASE_MODEL}"), base.to_json())
     return buffer.getvalue()
 
 

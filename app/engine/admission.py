@@ -1,6 +1,7 @@
 """Giving slots to waiting sequences, and putting the state that each starts from there."""
 
 from rwkv7.engine.fair_queue import FairQueue
+from rwkv7.engine.initial_state import InitialState
 from rwkv7.engine.parking import Parking
 from rwkv7.engine.sequence import NO_SLOT, Sequence
 from rwkv7.engine.step import SchedulerConfig, StateLoad, Step
@@ -34,7 +35,7 @@ class Admission:
             self._parking.discard(sequence)
         else:
             self._release_slot(sequence)
-        for snapshot in sequence.request.save:
+        for snapshot in sequence.requested_saves:
             savers = self._savers.get(snapshot.key, {})
             if savers.pop(sequence.id, None) and not savers:
                 del self._savers[snapshot.key]
@@ -126,11 +127,15 @@ class Admission:
             step.missing.append(sequence)
         else:
             self._take_slot(sequence, step, now)
-            tuned_slot = self._tuned_slots.get(sequence.request.initial or "")  # "" is the checkpoint's own state
-            if tuned_slot is None:
-                step.cleared.append(sequence.slot)
-            else:
-                step.copies_before.append(StateCopy(Direction.ON_DEVICE, tuned_slot, sequence.slot))
+            self._set_initial_state(sequence.request.initial or "", sequence.slot, step)
+
+    def _set_initial_state(self, initial: InitialState | str, slot: int, step: Step) -> None:
+        if isinstance(initial, InitialState):
+            step.uploads[slot] = initial
+        elif initial in self._tuned_slots:  # "" is the checkpoint's own state
+            step.copies_before.append(StateCopy(Direction.ON_DEVICE, self._tuned_slots[initial], slot))
+        else:
+            step.cleared.append(slot)
 
     def _best_states(self, sequence: Sequence) -> tuple[Snapshot | None, list[Snapshot]]:
         """Return the longest cached state to resume from, and the longer ones that may have a file, shortest first."""

@@ -55,7 +55,9 @@ class Engine:
 
     def __init__(self, options: EngineOptions, *, isolated: bool = False) -> None:
         self._worker: Worker = (ProcessWorker if isolated else ThreadWorker)(options, self._receive)
-        self.name, self.origin, self.tokenizer, self.shape, self.fingerprint, self.states, _ = self._worker.info
+        self.options = options
+        self.info = self._worker.info
+        self.name, self.origin, self.tokenizer, self.shape, self.fingerprint, self.states, *_ = self.info
         self.vocab_size = self.shape.vocab
         self._store = StateStore(options.state_folder, options.disk_cache) if options.state_folder else None
         self._ids = itertools.count()
@@ -96,6 +98,10 @@ class Engine:
         """Start all of the requests, or none. Those that share a prompt object go on sharing one array."""
         for request in requests:
             self._check(request)
+        for param in ("logit_bias", "stop_token_ids"):
+            given = (getattr(request.sampling, param) for request in requests)
+            for ids in {id(each): each for each in given if each}.values():  # thousands of choices may share one
+                checked_ids(ids, self.vocab_size, param)
         distinct = {id(request.prompt): request.prompt for request in requests}
         prompts = {key: checked_ids(prompt, self.vocab_size, "prompt") for key, prompt in distinct.items()}
         checked = {next(self._ids): request.with_prompt(prompts[id(request.prompt)]) for request in requests}
@@ -133,7 +139,7 @@ class Engine:
         """Check an imported state, and block while writing its file. Without a file, it is a cache miss later."""
         if state.fingerprint != self.fingerprint:
             raise RequestError("the state was made with other weights, or in another precision")
-        if state.shapes != self._worker.info.state_shapes or state.position != snapshot.position:
+        if state.shapes != self.info.state_shapes or state.position != snapshot.position:
             raise RequestError("the state's sizes or its number of tokens do not fit")
         if not state.is_finite():
             raise RequestError("the state holds values that are not finite")
@@ -157,7 +163,7 @@ class Engine:
             self._worker.send(Forget(next(self._ids), group))
 
     def usage(self) -> Usage:
-        """GetUsage the use of slots and caches. Blocks until the engine answers."""
+        """Return the use of slots and caches. Blocks until the engine answers."""
         usage: Usage = self._query(GetUsage)
         return usage
 
@@ -183,13 +189,14 @@ class Engine:
             thread.join()
 
     def _check(self, request: EngineRequest) -> None:
-        if not len(request.prompt) and request.sampling.max_tokens:
+        if not len(request.prompt) and (request.sampling.max_tokens or request.readout):
             raise RequestError("the prompt has no tokens", "prompt")
-        if request.initial is not None and request.initial not in self.states:
+        if isinstance(request.initial, str) and request.initial not in self.states:
             raise RequestError(f"there is no state named {request.initial!r:.100}", "state")
-        if request.sampling.logit_bias or request.sampling.stop_token_ids:
-            checked_ids(request.sampling.logit_bias, self.vocab_size, "logit_bias")
-            checked_ids(request.sampling.stop_token_ids, self.vocab_size, "stop_token_ids")
+        if request.continuation:
+            checked_ids(request.continuation, self.vocab_size, "continuations")
+        if request.readout:
+            checked_ids(request.readout.candidates, self.vocab_size, "continuations")
 
     def _query(self, command: Callable[[int], Command]) -> Any:
         with self._lock:

@@ -3,18 +3,20 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
 from operator import attrgetter
 
 import torch
 
 from rwkv7.engine.grammar import index_vocabulary
+from rwkv7.engine.initial_state import InitialState
 from rwkv7.engine.logprobs import ROWS, PendingLogprobs
 from rwkv7.engine.messages import ModelInfo
 from rwkv7.engine.parking import PARKING_SLOTS
+from rwkv7.engine.prompt_outputs import PendingScores, PendingTensors
 from rwkv7.engine.sampler import Sampler
-from rwkv7.engine.step import SchedulerConfig, ScoredChunk, Step, StepOutput
+from rwkv7.engine.step import SchedulerConfig, Step, StepOutput
 from rwkv7.model.backends.choice import choose_backend
 from rwkv7.model.device import choose_device
 from rwkv7.model.formats.choice import choose_dtype, choose_format, format_for, warn_of_losses
@@ -29,9 +31,10 @@ from rwkv7.options.engine import EngineOptions
 from rwkv7.states.cache import Direction, StateCache, StateCopy
 from rwkv7.states.file import StoredState
 from rwkv7.states.snapshot import Snapshot
+from rwkv7.weights.base_model import BaseModel
 from rwkv7.weights.errors import LoadError
-from rwkv7.weights.source import open_model
-from rwkv7.weights.tuned import load_tuned_states
+from rwkv7.weights.source import ModelSource, open_model
+from rwkv7.weights.tuned import TunedState, load_tuned_states
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +57,7 @@ class Executor:
         try:
             with backend.current():
                 network = load_network(source.checkpoint, backend)
+                base_model = BaseModel.of(source.name, source.checkpoint)
                 if backend.on_gpu:
                     release_memory(device)
                 loaded = time.monotonic()
@@ -68,9 +72,7 @@ class Executor:
                 self._warm_up()
         except torch.OutOfMemoryError:
             raise LoadError(f"{device} ran out of memory: lower --max-batch, or choose a smaller model.") from None
-        digests = {name: state.digest for name, state in tuned.items()}
-        shapes = {tensor.name: tensor.shape for tensor in pool.layout.tensors}
-        self.info = ModelInfo(source.name, source.origin, source.tokenizer, shape, network.fingerprint, digests, shapes)
+        self.info = _describe(source, base_model, self.runner, tuned)
         self.vocabulary = index_vocabulary(source.tokenizer)  # now, as it holds the interpreter lock
         # A quarter of a full step keeps the matrix products efficient, and the streams' pauses short.
         rows, prefills, sizes = plan.rows, self.runner.capacity.prefills, self.runner.row_sizes
@@ -89,11 +91,14 @@ class Executor:
         self._copy_states(step.copies_before)
         if step.cleared:
             self.runner.pool.clear(step.cleared)
+        for slot, state in step.uploads.items():
+            self._upload(state, slot)
         self._sampler.start([sequence for sequence in step.admitted.values() if sequence.sampling.max_tokens])
         for sequence in step.may_stop:
             self._sampler.set_biases(sequence, may_stop=True)
         rows = self.runner.forward(step.feeds) if step.feeds else 0
-        prompt_logprobs = [self._score(chunk, step) for chunk in step.scored]
+        scores = PendingScores(self.runner, step, self._vocab) if step.scored else None
+        readouts = [PendingTensors(self.runner, step.feeds[each.feed], each) for each in step.readouts]
         logprobs = self._sample(step, rows) if rows else None
         count, result = len(step.sampled), next(self._results)
         result.download(self._sampler.tokens[:count])
@@ -101,7 +106,8 @@ class Executor:
 
         def wait() -> StepOutput:
             tokens = result.wait()[:count].tolist()
-            return StepOutput(tokens, logprobs.result() if logprobs else (), [p.result() for p in prompt_logprobs])
+            tensors = [readout.result() for readout in readouts]
+            return StepOutput(tokens, logprobs.result() if logprobs else (), scores.result() if scores else (), tensors)
 
         return wait
 
@@ -125,6 +131,10 @@ class Executor:
         self._sampler.restrict({0: bytes(self._vocab)})
         PendingLogprobs([self.runner.logits[:1].log_softmax(1)], self._sampler.tokens[:1], self._vocab, [1]).result()
 
+    def _upload(self, state: InitialState, slot: int) -> None:
+        tensors = {name: to_device(array, torch.float32, self.backend.device) for name, array in state.tensors.items()}
+        self.runner.pool.start_from(slot, tensors)
+
     def _copy_states(self, copies: list[StateCopy]) -> None:
         for direction, run in groupby(copies, attrgetter("direction")):
             if direction is Direction.ON_DEVICE:  # all into the running slots, or all out of them
@@ -145,10 +155,18 @@ class Executor:
         counts = [step.sampled[row].sampling.logprobs or 0 for row in step.logprob_rows]
         return PendingLogprobs(tables, self._sampler.tokens[index], self._vocab, counts)
 
-    def _score(self, chunk: ScoredChunk, step: Step) -> PendingLogprobs:
-        first = self.runner.last_rows[chunk.feed] + 1 - len(step.feeds[chunk.feed].tokens)
-        end = first + len(chunk.targets)
-        parts = (slice(start, min(start + ROWS, end)) for start in range(first, end, ROWS))
-        tables = (self.runner.logits_at(part).log_softmax(1) for part in parts)
-        targets = to_device(list(chunk.targets), torch.int64, self.backend.device)
-        return PendingLogprobs(tables, targets, self._vocab, [chunk.sequence.sampling.logprobs or 0] * len(targets))
+
+def _describe(source: ModelSource, base_model: BaseModel, runner: Runner, tuned: Mapping[str, TunedState]) -> ModelInfo:
+    network, pool = runner.network, runner.pool
+    return ModelInfo(
+        name=source.name,
+        origin=source.origin,
+        tokenizer=source.tokenizer,
+        shape=network.shape,
+        fingerprint=network.fingerprint,
+        states={name: state.digest for name, state in tuned.items()},
+        state_shapes={tensor.name: tensor.shape for tensor in pool.layout.tensors},
+        base_model=base_model,
+        precision=network.backend.format.name,
+        device=str(network.backend.device),
+    )

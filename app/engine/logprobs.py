@@ -17,8 +17,9 @@ class PendingLogprobs:
         """Each table has ROWS rows. Each row reports its token, and its count of the likeliest among `vocab`."""
         self._counts = counts
         self._parts = []
+        most = min(MAX_LOGPROBS, vocab) if any(counts) else 0
         for table, chosen in zip(tables, tokens.clamp(min=0).long().split(ROWS), strict=False):
-            top = table[:, :vocab].topk(min(MAX_LOGPROBS, vocab))
+            top = table[:, :vocab].topk(most)
             part = (table.gather(1, chosen[:, None])[:, 0], top.indices, top.values)
             self._parts.append([tensor.to("cpu", non_blocking=True) for tensor in part])
 

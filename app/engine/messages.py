@@ -2,16 +2,36 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from numpy.typing import NDArray
+
+from rwkv7.engine.initial_state import InitialState
 from rwkv7.sampling_params import Sampling
 from rwkv7.states.snapshot import Room, Snapshot
+from rwkv7.weights.base_model import BaseModel
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.tokenizer import Tokenizer
 
 END_OF_TEXT = 0
 
 FinishReason = Literal["stop", "length"]
+
+
+class Readout(NamedTuple):
+    """The model's own output, for a request that generates nothing."""
+
+    kind: Literal["logits", "hidden", "logprobs"]
+    all_tokens: bool = False  # a row for each token of the prompt, and not only for the last
+    candidates: Sequence[int] = ()  # the tokens whose "logprobs" are wanted
+    state: bool = False  # the state after the prompt too
+
+
+class Tensors(NamedTuple):
+    """What a `Readout` gives for one chunk of a prompt."""
+
+    rows: NDArray[Any]  # in float32
+    state: Mapping[str, NDArray[Any]]  # empty before the last chunk
 
 
 @dataclass(frozen=True)
@@ -23,9 +43,11 @@ class EngineRequest:
         resume: States to look for. The longest that is cached, or that an earlier request is about to save, is not
             read again.
         save: States to cache on the way. Each ends a chunk of the prefill.
-        initial: The tuned state to start from, in place of zeros.
+        initial: The state to start from in place of zeros, or the name of one that was loaded with the model.
         score_prompt: Report the prompt's log-probabilities, for which all of it is read.
-        score_last: Report those of at least this many of its last tokens. It must generate, too.
+        score_last: Report those of only this many of its last tokens.
+        continuation: Tokens that follow the prompt, in a request that generates nothing. Report the log-probabilities
+            of all but the first, which can be had without a request of its own.
         merge: While many streams run, an update may hold several tokens, which spares the caller most of its work.
         owner, call: Slots are shared fairly between owners, and then between the calls of each. The requests of one
             call, such as its `n` choices, have the same number. None is a call of its own.
@@ -36,9 +58,11 @@ class EngineRequest:
     offset: int = 0
     resume: tuple[Snapshot, ...] = ()
     save: tuple[Snapshot, ...] = ()
-    initial: str | None = None
+    initial: InitialState | str | None = None
     score_prompt: bool = False
     score_last: int = 0
+    continuation: Sequence[int] = ()
+    readout: Readout | None = None
     merge: bool = False
     owner: str = ""
     call: int | None = None
@@ -67,8 +91,9 @@ class Update(NamedTuple):
     cached_tokens: int = 0  # the tokens that were not read, `offset` included
     error: Exception | None = None
     logprobs: Logprobs | None = None
-    prompt_logprobs: list[Logprobs] | None = None  # in the first update: of every prompt token but the first
+    prompt_logprobs: list[Logprobs] | None = None  # in the first update; the first token that is read has none
     earlier: Sequence[int] = ()  # if updates were merged: the tokens before `token`. `text` is that of all.
+    tensors: Tensors | None = None
 
 
 class Progress(NamedTuple):
@@ -124,3 +149,6 @@ class ModelInfo(NamedTuple):
     fingerprint: str  # of the weights, in the precision that they run in
     states: Mapping[str, str]  # each tuned state's digest, by name
     state_shapes: Mapping[str, tuple[int, ...]]  # of the tensors of any state, by name, in the layout's order
+    base_model: BaseModel  # what a tuned state's record has to match
+    precision: str  # of the weights
+    device: str

@@ -1,14 +1,16 @@
 """Chunked prefill: sharing the tokens of a step between prompts."""
 
+from bisect import bisect_right
 from operator import attrgetter
 
 from rwkv7.engine.sequence import Sequence
-from rwkv7.engine.step import SchedulerConfig, ScoredChunk, Step
+from rwkv7.engine.step import ReadoutChunk, SchedulerConfig, ScoredChunk, Step
 from rwkv7.kernels.feed import Feed
 from rwkv7.states.cache import StateCache
 
 # Any prompt, however short, slows a step of many decodes by a third. So beside those, prompts gather for a few steps.
 _DECODES_PER_DELAY_STEP, _MAX_DELAY_STEPS = 48, 6
+_MAX_LOGIT_ROWS = 128  # that one sequence sends to the host in a step
 
 _prefill_left = attrgetter("prefill_left")
 
@@ -30,7 +32,9 @@ class ChunkedPrefill:
         self._steps_since_prefill = 0
         budget = self._token_budget(decodes)
         oldest, *others = self.sequences.values()
-        shortest = sorted(others, key=_prefill_left)[: self._config.max_prefills - 1]
+        others.sort(key=_prefill_left)
+        single_tokens = bisect_right(others, 1, key=_prefill_left)  # the kernels take those as decodes
+        shortest = others[: single_tokens + self._config.max_prefills - 1]
         batch = sorted([oldest, *shortest], key=_prefill_left)
         trimmed = self._trim_to_graph(batch, decodes, budget)
         reserved = min(oldest.prefill_left, -(-budget // 4))
@@ -71,6 +75,9 @@ class ChunkedPrefill:
     def _add_chunk(self, sequence: Sequence, limit: int, step: Step) -> int:
         """Add up to `limit` tokens, and return how many. A save ends the chunk: states are copied between passes."""
         start, saves, generates = sequence.position, sequence.saves, sequence.sampling.max_tokens > 0
+        readout = sequence.request.readout
+        if readout and readout.all_tokens and readout.kind == "logits":
+            limit = min(limit, _MAX_LOGIT_ROWS)
         while saves and saves[0].position == start < sequence.prompt_end and saves[0] in self._cache:
             self._cache.save(saves.pop(0), sequence.slot, step.copies_after)  # which copies nothing
         end = sequence.position = min(start + limit, saves[0].position if saves else sequence.prompt_end)
@@ -82,8 +89,7 @@ class ChunkedPrefill:
             del saves[0]
         done = end == sequence.prompt_end and not saves
         if end > start:
-            if sequence.prompt_logprobs is not None:
-                step.scored.append(ScoredChunk(sequence, len(step.feeds), sequence.prompt_tokens(start + 1, end + 1)))
+            _ask_for_outputs(sequence, start, end, step)
             step.feeds.append(Feed(sequence.slot, start, sequence.prompt_tokens(start, end), done and generates))
         if done:
             del self.sequences[sequence.id]
@@ -92,6 +98,20 @@ class ChunkedPrefill:
             else:
                 step.prefill_only.append(sequence)
         return end - start
+
+
+def _ask_for_outputs(sequence: Sequence, start: int, end: int, step: Step) -> None:
+    """Add what a sequence wants to know about the chunk that is to be the step's next feed."""
+    feed, readout = len(step.feeds), sequence.request.readout
+    if sequence.scored_from is not None:
+        first = max(start, sequence.scored_from)
+        targets = sequence.prompt_tokens(first + 1, end + 1)
+        if targets:
+            step.scored.append(ScoredChunk(sequence, feed, first - start, targets))
+    if readout and end == sequence.prompt_end:
+        step.readouts.append(ReadoutChunk(sequence, feed, readout))
+    elif readout and readout.all_tokens:
+        step.readouts.append(ReadoutChunk(sequence, feed, readout._replace(state=False)))
 
 
 def _largest_chunk(sequence: Sequence) -> int:

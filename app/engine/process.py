@@ -8,13 +8,16 @@ import logging.handlers
 import os
 import threading
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import NamedTuple
 
 import psutil
 
 from rwkv7.engine.background import Callback
-from rwkv7.engine.messages import Command, ModelInfo, Report, Update
+from rwkv7.engine.initial_state import InitialState, RecentStates
+from rwkv7.engine.messages import Command, ModelInfo, Report, Submit, Update
 from rwkv7.engine.worker import Reporter, ThreadWorker
 from rwkv7.errors import EngineError
 from rwkv7.ipc.channel import DISCONNECTED, Channel, NonBlockingChannel, Receiver
@@ -88,7 +91,13 @@ class ProcessWorker:
         return self._receiver.reading_in(loop)
 
     def send(self, command: Command) -> None:
-        self._channel.send(command)
+        self._channel.send(_map_initial_states(command, self._abridge))
+
+    def _abridge(self, state: InitialState) -> InitialState:
+        """Leave out the tensors of a state that the child still has. It keeps the same `RecentStates`."""
+        was_sent = state.digest in self._sent_states
+        self._sent_states.use(state)
+        return InitialState({}, state.digest) if was_sent else state
 
     def cpu_seconds(self) -> float:
         try:
@@ -116,6 +125,7 @@ class ProcessWorker:
             level = logging.getLogger("rwkv7").getEffectiveLevel()
             self._child = ChildProcess("rwkv7-engine", _serve, self._options, level)
             self._channel = NonBlockingChannel(*self._child.sockets)
+            self._sent_states = RecentStates()
         try:
             loaded = self._wait_until_loaded(timeout)
         except BaseException:
@@ -163,6 +173,16 @@ def _identity(info: ModelInfo) -> tuple[object, ...]:
     return info.fingerprint, info.shape, info.states, info.tokenizer.pieces
 
 
+def _map_initial_states(command: Command, change: Callable[[InitialState], InitialState]) -> Command:
+    if not isinstance(command, Submit):
+        return command
+    requests = dict(command.requests)
+    for request_id, request in command.requests.items():
+        if isinstance(request.initial, InitialState) and request.initial.digest:
+            requests[request_id] = replace(request, initial=change(request.initial))
+    return Submit(requests)
+
+
 def _serve(channels: list[Channel], options: EngineOptions, log_level: int) -> None:
     """The child process: load the model, and run the loop until the parent says to stop."""
     (channel,) = channels
@@ -195,9 +215,10 @@ def _serve(channels: list[Channel], options: EngineOptions, log_level: int) -> N
 
 def _relay_commands(channel: Channel, inbox: SimpleQueue[Command | Callback]) -> None:
     """Pass the parent's commands on to the loop, and end the process when the parent has gone."""
+    states = RecentStates()
     try:
         while True:
-            inbox.put(channel.receive())
+            inbox.put(_map_initial_states(channel.receive(), states.use))
     except DISCONNECTED:
         pass
     except Exception:

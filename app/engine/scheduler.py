@@ -77,11 +77,14 @@ class Scheduler:
     def update(self, step: Step, output: StepOutput, merge: bool = False) -> list[Update]:
         """Give a step's output to its sequences, remove those that end, and return what their callers are told."""
         updates = [self.fail(s, StateMissing("the state to resume from is not cached")) for s in step.missing]
-        for (sequence, _, _), scores in zip(step.scored, output.prompt_logprobs, strict=True):
+        for (sequence, *_), scores in zip(step.scored, output.prompt_logprobs, strict=True):
             if sequence.prompt_logprobs is not None:
                 sequence.prompt_logprobs += scores
             if not (sequence.finished or all(math.isfinite(score.logprob) for score in scores)):
                 updates.append(self._fail_not_finite(sequence))
+        for (sequence, *_), tensors in zip(step.readouts, output.tensors, strict=True):
+            if not sequence.finished:
+                updates.append(Update(sequence.id, None, "", tensors=tensors))
         for sequence in step.prefill_only:
             if not sequence.finished:
                 cached, scored = sequence.cached_tokens, sequence.prompt_logprobs

@@ -3,9 +3,10 @@
 import random
 from array import array
 from collections import abc
-from functools import partial
+from functools import lru_cache, partial
 
 from rwkv7.engine.detokenizer import Detokenizer
+from rwkv7.engine.initial_state import InitialState
 from rwkv7.engine.messages import END_OF_TEXT, EngineRequest, FinishReason, Logprobs, Update
 from rwkv7.states.snapshot import Snapshot
 
@@ -26,11 +27,16 @@ class Sequence:
         self.call = object() if request.call is None else request.call
         self.sampling = sampling = request.sampling
         self.seed = _seeds.getrandbits(64) if sampling.seed is None else int(sampling.seed)
-        self.prompt_end = end = request.offset + len(request.prompt)
-        # Logits come from reading a token, so a sequence that generates cannot resume from its last one.
-        resumable = 0 if request.score_prompt else end - request.score_last - bool(sampling.max_tokens)
-        self.resumes = _between(request.resume, request.offset, resumable)
-        self.saves = _between(request.save, request.offset, end)  # those that are still to come
+        self.prompt_end = end = request.offset + len(request.prompt) + len(request.continuation[1:])
+        self.scored_from = _first_scoring_position(request)
+        # Logits come from reading a token, so a sequence that needs them cannot resume from its last one.
+        resumable = end - bool(sampling.max_tokens or request.readout)
+        if self.scored_from is not None:
+            resumable = min(resumable, self.scored_from)
+        origin = _origin(request)
+        self.resumes = origin + _between(request.resume, request.offset, resumable)
+        self.saves = origin + _between(request.save, request.offset, end)  # those that are still to come
+        self.requested_saves = tuple(self.saves)
         self.used_states: list[Snapshot] = []  # restored or saved
 
         self.slot = NO_SLOT
@@ -42,10 +48,9 @@ class Sequence:
         self.finished = False
         self.blocked = sampling.grammar is not None  # it sits out steps, as while its next mask is being made
         self.mask: bytes | None = None  # a bit for each token that its grammar allows next
-        self.prompt_logprobs: list[Logprobs] | None = [] if request.score_prompt or request.score_last else None
-        self.stop_tokens = set(sampling.stop_token_ids)
-        if not sampling.ignore_eos or sampling.grammar is not None:
-            self.stop_tokens.add(END_OF_TEXT)
+        self.prompt_logprobs: list[Logprobs] | None = None if self.scored_from is None else []
+        stops_at_end = not sampling.ignore_eos or sampling.grammar is not None
+        self.stop_tokens = _stop_tokens(tuple(sampling.stop_token_ids), stops_at_end)
 
         self._detokenizer = Detokenizer()
         self._can_merge = request.merge and sampling.logprobs is None and sampling.grammar is None
@@ -58,7 +63,11 @@ class Sequence:
         return self.prompt_end - self.position
 
     def prompt_tokens(self, start: int, end: int) -> abc.Sequence[int]:
-        return self.request.prompt[start - self.request.offset : end - self.request.offset]
+        prompt, continuation = self.request.prompt, self.request.continuation
+        start, end = start - self.request.offset, end - self.request.offset
+        if not continuation or end <= len(prompt):
+            return prompt[start:end]
+        return [*prompt[start:], *continuation[max(start - len(prompt), 0) : end - len(prompt)]]
 
     def append_token(
         self, token: int, pieces: abc.Sequence[bytes], logprobs: Logprobs | None, merge: bool
@@ -84,7 +93,30 @@ class Sequence:
         earlier, self._unsent_tokens, self._unsent_text = self._unsent_tokens, [], ""
         self._owes_text = not text
         prompt_logprobs = None if count else self.prompt_logprobs
-        return _new_update((self.id, token, text, reason, self.cached_tokens, None, logprobs, prompt_logprobs, earlier))
+        cached = self.cached_tokens
+        return _new_update((self.id, token, text, reason, cached, None, logprobs, prompt_logprobs, earlier, None))
+
+
+def _first_scoring_position(request: EngineRequest) -> int | None:
+    """Return the position of the first token whose logits score the one after it, if there is any."""
+    end = request.offset + len(request.prompt)
+    if request.score_prompt:
+        return 0
+    if request.score_last:
+        return max(end - request.score_last - 1, 0)
+    return end if request.continuation else None
+
+
+def _origin(request: EngineRequest) -> list[Snapshot]:
+    """Name an initial state that is worth caching, so that it crosses to the device only once."""
+    initial = request.initial
+    return [initial.snapshot] if isinstance(initial, InitialState) and initial.digest and not request.offset else []
+
+
+@lru_cache(1)
+def _stop_tokens(given: tuple[int, ...], stops_at_end: bool) -> frozenset[int]:
+    """The choices of a call arrive together and share the set. One for each could take half a gigabyte."""
+    return frozenset((*given, END_OF_TEXT) if stops_at_end else given)
 
 
 def _between(snapshots: tuple[Snapshot, ...], first: int, last: int) -> list[Snapshot]:

@@ -4,7 +4,8 @@ from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rwkv7.engine.messages import Logprobs
+from rwkv7.engine.initial_state import InitialState
+from rwkv7.engine.messages import Logprobs, Readout, Tensors
 from rwkv7.engine.sequence import Sequence
 from rwkv7.kernels.feed import Feed
 from rwkv7.states.cache import StateCopy
@@ -28,7 +29,16 @@ class ScoredChunk(NamedTuple):
 
     sequence: Sequence
     feed: int  # its index in the step
-    targets: abc.Sequence[int]  # the token after each of the feed's
+    skipped: int  # how many of the feed's first tokens are followed by none that is scored
+    targets: abc.Sequence[int]  # the token after each of the others
+
+
+class ReadoutChunk(NamedTuple):
+    """A chunk of a prompt whose logits or hidden vectors are wanted."""
+
+    sequence: Sequence
+    feed: int
+    readout: Readout
 
 
 class StateLoad(NamedTuple):
@@ -47,9 +57,11 @@ class Step:
     admitted: dict[int, Sequence] = field(default_factory=dict)  # by id
     copies_before: list[StateCopy] = field(default_factory=list)  # out of the slots of the parked, into the admitted
     cleared: list[int] = field(default_factory=list)  # slots that start from zeros
+    uploads: dict[int, InitialState] = field(default_factory=dict)  # by slot
     may_stop: list[Sequence] = field(default_factory=list)  # those that have just reached their `min_tokens`
     feeds: list[Feed] = field(default_factory=list)
     scored: list[ScoredChunk] = field(default_factory=list)
+    readouts: list[ReadoutChunk] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # one for each row of logits
     logprob_rows: list[int] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)  # by row
@@ -85,3 +97,4 @@ class StepOutput(NamedTuple):
     tokens: abc.Sequence[int]  # one for each of `sampled`; negative if its logits were not finite
     logprobs: abc.Sequence[Logprobs] = ()  # one for each of `logprob_rows`
     prompt_logprobs: abc.Sequence[list[Logprobs]] = ()  # one for each of `scored`
+    tensors: abc.Sequence[Tensors] = ()  # one for each of `readouts`

@@ -94,15 +94,16 @@ def test_the_files_of_llama_quantize(reference, kind):
         stored_name = name.replace("blocks.", "blk.").replace("att.", "time_mix_").replace("ffn.", "channel_mix_")
         stored_name = stored_name.replace("emb.", "token_embd.").replace("head.", "output.")
         assert np.array_equal(checkpoint.grouped(name).dequantize(), stored[stored_name]), name
-    assert BaseModel.of("tiny", original).matches(checkpoint) and BaseModel.of("tiny", checkpoint).matches(original)
+    records = BaseModel.of("tiny", original), BaseModel.of("tiny", checkpoint)
+    assert records[0].matches(records[1]) and records[1].matches(records[0])
 
 
 def test_a_state_tuned_for_a_model_fits_its_gguf_file_and_no_other(path):
     base = BaseModel.of("model", open_checkpoint(write_random_model(path.with_suffix(".pth"))))
     write_gguf(path, random_weights(), Type.Q4_0)
-    assert base.matches(open_checkpoint(path))
+    assert base.matches(BaseModel.of("", open_checkpoint(path)))
     write_gguf(path, random_weights(seed=1), Type.Q4_0)
-    assert not base.matches(open_checkpoint(path))
+    assert not base.matches(BaseModel.of("", open_checkpoint(path)))
 
 
 # Vocabularies
