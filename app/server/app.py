@@ -12,11 +12,29 @@ from rwkv7.server.metrics import Metrics
 from rwkv7.server.middleware import Middleware
 from rwkv7.server.models import ModelNames
 from rwkv7.server.request_log import RequestLog
-from rwkv7.server.routes import docs, generation, models, monitoring, sessions, stored_responses, tokenizer
+from rwkv7.server.routes import (
+    docs,
+    generation,
+    models,
+    monitoring,
+    score,
+    sessions,
+    states,
+    stored_responses,
+    tokenizer,
+)
 from rwkv7.server.routes.base import AppState
 from rwkv7.service.service import Service
 
-_KEYED_ROUTERS = (generation.router, sessions.router, stored_responses.router, models.router, tokenizer.router)
+_KEYED_ROUTERS = (
+    generation.router,
+    score.router,
+    sessions.router,
+    stored_responses.router,
+    states.router,
+    models.router,
+    tokenizer.router,
+)
 # These hold nothing of any owner's, and probes, scrapers and a browser's address bar send no key.
 _OPEN_ROUTERS = (monitoring.router, docs.router, web.router)
 _DEFAULTS = ServerOptions()
@@ -35,7 +53,7 @@ def create_app(
     app.state.shared = AppState(
         service=service,
         settings=settings,
-        models=ModelNames([served_name, *settings.more_names], service.engine),
+        models=ModelNames([served_name, *settings.more_names], service),
         auth=auth,
         body_reader=BodyReader(settings.limits.max_pending_bytes),
         admission=Admission(settings.limits, settings.keep_alive),

@@ -78,10 +78,9 @@ def _curl(base_url: str, method: str, path: str, operation: Json) -> list[str]:
     lines = [f"{program} {shlex.quote(base_url + path)}"]
     if "security" in operation:
         lines.append('-H "Authorization: Bearer $RWKV7_API_KEY"')
-    if _FILE in operation.get("requestBody", {}).get("content", ()):
-        lines.append("--data-binary @file.safetensors")
-    if _FILE in operation["responses"]["200"]["content"]:
-        lines.append("-o file.safetensors")
+    for option, message in (("--data-binary @", operation.get("requestBody")), ("-o ", operation["responses"]["200"])):
+        if message and _FILE in message["content"]:
+            lines.append(option + message["content"][_FILE].get("x-file-name", "file.safetensors"))
     return lines
 
 

@@ -13,10 +13,10 @@ _STATUSES: dict[str | None, int] = {
     "invalid_api_key": 401,
     "host_not_allowed": 403,
     **dict.fromkeys(["model_not_found", "state_not_found", "session_not_found", "response_not_found"], 404),
-    **dict.fromkeys(["history_differs", "session_conflict", "session_exists"], 409),
+    **dict.fromkeys(["history_differs", "session_conflict", "session_exists", "state_is_fixed"], 409),
     "request_too_large": 413,
     "record_damaged": 422,  # clients would retry a 503 for ever
-    **dict.fromkeys(["overloaded", "too_many_sessions"], 429),
+    **dict.fromkeys(["overloaded", "too_many_sessions", "too_many_states"], 429),
     "client_left": CLIENT_LEFT,
     "storage_full": 507,
 }
@@ -25,6 +25,8 @@ ERROR_HEADERS = {
     "invalid_api_key": {"www-authenticate": "Bearer"},
     "overloaded": {"retry-after": "1"},
     "too_many_sessions": {"retry-after": "60", "x-should-retry": "false"},
+    "too_many_states": {"x-should-retry": "false"},
+    "state_is_fixed": {"x-should-retry": "false"},
     "history_differs": {"x-should-retry": "false"},
     "session_exists": {"x-should-retry": "false"},
 }

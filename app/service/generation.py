@@ -257,4 +257,5 @@ class Generation:
 
 def _prompt_size(requests: Sequence[EngineRequest]) -> int:
     """Count the tokens that the requests hold. The choices of a prompt share it."""
-    return sum({id(request.prompt): len(request.prompt) for request in requests}.values())
+    prompts = {id(request.prompt): len(request.prompt) for request in requests}
+    return sum(prompts.values()) + sum(len(request.continuation) for request in requests)

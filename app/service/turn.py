@@ -153,7 +153,8 @@ class PendingTurn:
         resume = (self._session.snapshot(self._base), *checkpoints)
         if self._request.keep_alternatives:
             resume += (self._session.branch_point(self._base),)
-        return EngineRequest(token_ids, sampling, self._base.position, resume, checkpoints, self._setup.state or None)
+        initial = self._encoder.initial(self._setup.state)
+        return EngineRequest(token_ids, sampling, self._base.position, resume, checkpoints, initial)
 
     def _checkpoints(self) -> tuple[Snapshot, ...]:
         """Name the state after the new messages, before the reply.

@@ -1,19 +1,21 @@
 """A session's history as tokens, and the bookmarks that its turns leave."""
 
+import copy
 import dataclasses
 from array import array
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 from rwkv7 import offload
 from rwkv7.chat.messages import Message, ToolCall, parse_messages
 from rwkv7.chat.template import Template, encode_chat
 from rwkv7.chat.tools import FENCED, Tool, parse_tools
 from rwkv7.engine.client import Engine
+from rwkv7.engine.initial_state import InitialState
 from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.token_ids import checked_ids, in_vocabulary
 from rwkv7.sessions.errors import UnknownState
-from rwkv7.sessions.records import Bookmark, Setup, Turn
+from rwkv7.sessions.records import LOCAL, Bookmark, Setup, Turn
 from rwkv7.states.names import digest, name_after
 
 # Their rendering stands for the template, so that a release which renders a history differently outdates older
@@ -28,6 +30,8 @@ _PROBE = (
 )
 _PROBE_TOOL = Tool("f", "h", {"properties": {"g": {}}, "required": ["g"], "anyOf": [{}]})
 
+LoadState = Callable[[str, str], InitialState | None]  # an owner's uploaded state, by its name
+
 
 class TokenizedHistory(NamedTuple):
     token_ids: list[int]
@@ -37,12 +41,24 @@ class TokenizedHistory(NamedTuple):
 class HistoryEncoder:
     """Turns a session's setup and turns into tokens, with the loaded tokenizer and chat template."""
 
-    def __init__(self, engine: Engine, template: Template) -> None:
+    def __init__(self, engine: Engine, template: Template, load_state: LoadState = lambda *_: None) -> None:
         self.template = template
         self.tokenizer = engine.tokenizer
         self.vocabulary = digest([piece.hex() for piece in engine.tokenizer.pieces])
         self._engine = engine
+        self._load_state = load_state
+        self._owner = LOCAL
+        self._uploaded: dict[str, InitialState] = {}
         self._style = digest([self.vocabulary, self.message_ids(_PROBE), template.head(_PROBE_TEXT, [_PROBE_TOOL])])
+
+    def for_request(self, owner: str) -> Self:
+        """Return an encoder that knows an owner's uploaded states, and keeps to the first that it finds for a name.
+
+        So a request has one state from its start to its commit, even if that is replaced or deleted meanwhile.
+        """
+        encoder = copy.copy(self)
+        encoder._owner, encoder._uploaded = owner, {}
+        return encoder
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """Encode text of a chat. Raises `TooManyTokens` past `limit`."""
@@ -60,14 +76,28 @@ class HistoryEncoder:
             return start
         return start + self.encode(self.template.head(setup.system, parse_tools(list(setup.tools))))
 
+    def initial(self, state: str) -> InitialState | str | None:
+        """Return the tuned state called `state`, in the form that an `EngineRequest` takes."""
+        if not state:
+            return None
+        if not isinstance(state, str):
+            raise UnknownState(f"state must be a name, not {state!r:.100}", "state")
+        if state in self._engine.states:
+            return state
+        uploaded = self._uploaded.get(state) or self._load_state(self._owner, state)
+        if uploaded is None:
+            names = "".join(f"{name!r} or " for name in self._engine.states if name)
+            advice = f'upload it, or name {names}another state, or "" for none'
+            raise UnknownState(f"state {state!r:.100} is not loaded, or has been deleted; {advice}", "state")
+        self._uploaded[state] = uploaded
+        return uploaded
+
     def starting_name(self, state: str) -> str:
         """The name of a state that has read nothing: the tuned one called `state`, or zeros."""
-        states = self._engine.states
-        if state and not (isinstance(state, str) and state in states):
-            names = [repr(name) for name in states if name]
-            known = f"use {' or '.join(names)}" if names else "none is"
-            raise UnknownState(f"state {state!r:.100} is not loaded; {known}", "state")
-        return states.get(state or "", "0")
+        initial = self.initial(state)
+        if isinstance(initial, InitialState):
+            return initial.digest
+        return self._engine.states.get(initial or "", "0")
 
     def origin(self, setup: Setup) -> Bookmark:
         """Return the bookmark before the first turn."""

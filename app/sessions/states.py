@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rwkv7 import offload
 from rwkv7.engine.client import Engine
@@ -86,12 +86,17 @@ class FiledStates:
 
 
 class LiveStates(FiledStates):
-    def __init__(self, location: str | None, engine: Engine, reader: HistoryEncoder) -> None:
+    def __init__(
+        self, location: str | None, engine: Engine, reader: HistoryEncoder, forget: Callable[[str], None]
+    ) -> None:
+        """`forget` drops whatever else is kept of a group."""
         super().__init__(location)
         self._engine = engine
         self._reader = reader
+        self._forget = forget
 
     def erase(self, group: str, *, wait: bool = True) -> None:
+        self._forget(group)
         super().erase(group)
         with contextlib.suppress(EngineError), _explained():  # an engine that has stopped holds nothing
             self._engine.forget(branch_group(group), wait=False)
@@ -103,8 +108,9 @@ class LiveStates(FiledStates):
             self._run(EngineRequest((), READ_ONLY, mark.position, resume, (target.snapshot(mark),)), _COPY_SECONDS)
 
     def take(self, log: Log) -> tuple[Log, StoredState | None]:
+        reader = self._reader.for_request(log.session.key.owner)
         try:
-            log, token_ids = self._marked(log)
+            log, token_ids = self._marked(log, reader)
         except UnknownState:
             return super().take(log)
         session, mark = log.session, log.session.mark
@@ -116,7 +122,7 @@ class LiveStates(FiledStates):
             if state := self._engine.read_state(saved):  # unlike a request, this needs no free slot
                 return log, state
             resume = turn_ends(session, [turn.mark for turn in log.turns if turn.mark])
-            initial = session.setup.state or None
+            initial = reader.initial(session.setup.state)
             self._run(
                 EngineRequest(token_ids[: mark.position], READ_ONLY, resume=resume, save=(saved,), initial=initial)
             )
@@ -126,7 +132,7 @@ class LiveStates(FiledStates):
 
     def adopt(self, log: Log, state: StoredState | None) -> Log:
         try:
-            marked, _ = self._marked(log)
+            marked, _ = self._marked(log, self._reader.for_request(log.session.key.owner))
         except UnknownState:
             return super().adopt(log, state)
         claimed, mark = log.session.mark, marked.session.mark
@@ -135,9 +141,9 @@ class LiveStates(FiledStates):
             self._engine.write_state(marked.session.snapshot(mark), state)
         return marked
 
-    def _marked(self, log: Log) -> tuple[Log, list[int]]:
+    def _marked(self, log: Log, reader: HistoryEncoder) -> tuple[Log, list[int]]:
         """The log with this model's marks, and its tokens."""
-        token_ids, (_, *marks) = self._reader.replay(log.session.setup, log.turns)
+        token_ids, (_, *marks) = reader.replay(log.session.setup, log.turns)
         return _with_marks(log, marks), token_ids
 
     def _run(self, request: EngineRequest, timeout: float | None = None) -> None:

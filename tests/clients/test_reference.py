@@ -8,6 +8,7 @@ import shutil
 import subprocess
 
 import pytest
+import torch
 from fastapi.openapi.models import OpenAPI
 from scripted_engine import ScriptedEngine
 from server import serve_scripted
@@ -21,6 +22,7 @@ SMALLEST = {
     "/v1/completions": {"prompt": "", "max_tokens": 0},
     "/v1/responses": {"input": "Hi", "max_tokens": 0, "store": False},
     "/v1/messages": {"messages": HI, "max_tokens": 0},
+    "/v1/score": {"context": "", "continuations": ["a"]},
     "/tokenize": {"prompt": ""},
     "/detokenize": {"tokens": []},
 }
@@ -82,6 +84,7 @@ def test_the_document_is_valid_and_describes_every_field(document):
 def test_the_page_loads_nothing_and_its_commands_give_answers_like_its_samples(http, server, document, tmp_path):
     page, answers = http.get("/docs").text, {}
     assert not re.search(r"<script|<link|src=|url\(|@import", page)
+    torch.save({f"blocks.{n}.att.time_state": torch.zeros(4, 64, 64) for n in range(6)}, tmp_path / "pirate.pth")
     for name, command in commands(page):
         assert f" {server.url}/" in command or f" '{server.url}/" in command
         if "resp_ID" in command:
@@ -98,7 +101,7 @@ def test_with_keys_the_commands_send_one_where_it_is_needed(tmp_path):
     with serve_scripted(ScriptedEngine("Hello"), keys=Keys([("ada", "secret")])) as http:
         found = [command for _, command in commands(http.get("/docs").text)]
         assert "Hello" in run(found[0], tmp_path)
-    assert [command.rpartition("/")[2] for command in found if "Authorization" not in command] == ["health", "metrics"]
+    assert [command.rpartition("/")[2] for command in found if "Authorization" not in command] == ["health", "version", "metrics"]
 
 
 @pytest.mark.parametrize(("prefix", "shown"), [("/llm/", "/llm"), ("/a/b", "/a/b"), ("/'><script>$(x)", "")])

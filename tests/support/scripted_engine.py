@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import queue
+from types import SimpleNamespace
 
 from rwkv7.engine.messages import Update
 from rwkv7.errors import EngineError, StateMissing
@@ -17,6 +18,7 @@ class ScriptedEngine:
     """
 
     name = origin = fingerprint = "scripted"
+    info = SimpleNamespace(origin=origin, precision="float32", device="cpu")
     failure = None
 
     def __init__(self, script=None, tokenizer=None):

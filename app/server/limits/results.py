@@ -18,9 +18,10 @@ def expected_bytes(generation: Generation, echo_size: int) -> int:
     size = echo_size * _ECHOED_CHARACTER
     for request in generation.engine_requests:
         sampling = request.sampling
+        size += _prompt_bytes(request)
         if sampling.logprobs is not None:
             tokens = sampling.max_tokens if sampling.ignore_eos else min(sampling.max_tokens, _USUAL_REPLY_TOKENS)
-            size += _prompt_bytes(request) + tokens * _token_bytes(request)
+            size += tokens * _token_bytes(request)
     return size
 
 
@@ -40,6 +41,6 @@ def _token_bytes(request: EngineRequest) -> int:
 
 
 def _prompt_bytes(request: EngineRequest) -> int:
-    if not request.score_prompt:
-        return 0
+    if not (request.score_prompt or request.score_last):
+        return len(request.continuation) * _PROMPT_SCORE
     return len(request.prompt) * (_PROMPT_SCORE + (request.sampling.logprobs or 0) * _PROMPT_ALTERNATIVE)

@@ -75,7 +75,9 @@ class GenerationBody(RequestBody):
         schema = super().json_schema()
         properties = schema["properties"]
         for field in dataclasses.fields(SamplingParams):
-            declared = SAMPLING_FIELDS[field.name]
+            declared = SAMPLING_FIELDS.get(field.name)
+            if not declared:
+                continue
             kinds = get_args(field.type)[:-1]  # the last is that of a field left open
             properties[field.name] = {"anyOf": list(map(_schema_of, kinds)), "description": declared.description}
             if declared.kind:

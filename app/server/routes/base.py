@@ -82,7 +82,7 @@ class ApiRequest(Request):
             session_id=session_id,
             session_turn=body.session_turn,
             attempt=None if session_id is None else self.attempt(body),
-            state=self.shared.models.state_for(body.model, body.state, body.stand_in_models),
+            state=self.shared.models.state_for(self.owner, body.model, body.state, body.stand_in_models),
             add_special_tokens=body.add_special_tokens is not False,
             max_prompt_tokens=self.limits.max_prompt_tokens,
             max_request_tokens=self.limits.max_request_tokens,

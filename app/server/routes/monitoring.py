@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 
+import rwkv7
 from rwkv7.errors import EngineError
 from rwkv7.server.errors import ShuttingDown
 from rwkv7.server.routes.base import ApiRequest, ApiRoute, documented, json_response
@@ -21,6 +22,12 @@ async def check_health(request: ApiRequest) -> Response:
     if failure := request.service.sessions.store.failure:
         raise StoreError(failure)
     return json_response({"status": "ok"})
+
+
+@router.get("/version", openapi_extra=documented({"version": "0.1.0"}))
+async def read_version(request: ApiRequest) -> Response:
+    """Read the server's version."""
+    return json_response({"version": rwkv7.__version__})
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

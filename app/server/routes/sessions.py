@@ -119,7 +119,7 @@ async def list_sessions(
 async def create_session(request: ApiRequest) -> Response:
     """Create a chat session that has no turns yet."""
     body = await request.parse(CreateBody)
-    key, state = make_key(request.owner, body.id, "id"), _loaded_state(request, body)
+    key, state = make_key(request.owner, body.id, "id"), await _loaded_state(request, body)
     create = request.service.sessions.create
     return await answer_on_thread(lambda: create(key, body.title or "", body.system or "", state or "").describe())
 
@@ -197,7 +197,7 @@ async def update_session(request: ApiRequest, key: SessionKey) -> Response:
     An empty string removes one. After a change of the last two, the next turn reads the history again.
     """
     body = await request.parse(UpdateBody)
-    state = _loaded_state(request, body)
+    state = await _loaded_state(request, body)
     return await answer_on_thread(
         lambda: request.service.sessions.update(key, body.title, body.system, state).describe()
     )
@@ -220,10 +220,10 @@ async def import_session(request: ApiRequest, key: SessionKey) -> Response:
     return await answer_on_thread(lambda: request.service.sessions.restore(key, data).describe())
 
 
-def _loaded_state(request: ApiRequest, body: UpdateBody) -> str | None:
+async def _loaded_state(request: ApiRequest, body: UpdateBody) -> str | None:
     """Return the body's `state`, or refuse one that is not loaded."""
     state = named_state(body.state)
-    request.service.encoder.starting_name(state or "")
+    await offload.run(request.service.check_state, request.owner, state)
     return state
 
 
