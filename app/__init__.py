@@ -6,11 +6,12 @@ The names exported here, and `rwkv7.autograd.wkv7`, are the public API.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["LLM", "Completion", "EngineError", "LoadError", "RequestError", "SamplingParams"]
+__all__ = ["LLM", "AsyncLLM", "Completion", "EngineError", "LoadError", "RequestError", "SamplingParams"]
 
 _HOMES = {
-    "LLM": "rwkv7.llm",
-    "Completion": "rwkv7.llm",
+    "LLM": "rwkv7.api.llm",
+    "AsyncLLM": "rwkv7.api.async_llm",
+    "Completion": "rwkv7.api.completion",
     "EngineError": "rwkv7.errors",
     "LoadError": "rwkv7.weights.errors",
     "RequestError": "rwkv7.errors",
@@ -18,8 +19,10 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from rwkv7.api.async_llm import AsyncLLM
+    from rwkv7.api.completion import Completion
+    from rwkv7.api.llm import LLM
     from rwkv7.errors import EngineError, RequestError
-    from rwkv7.llm import LLM, Completion
     from rwkv7.sampling_params import SamplingParams
     from rwkv7.weights.errors import LoadError
 

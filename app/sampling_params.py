@@ -16,6 +16,7 @@ from rwkv7.errors import RequestError
 MAX_LOGPROBS = 20
 NO_LIMIT = 2**31 - 1
 _MAX_BIAS = 100
+_MAX_N = 16384
 _MAX_STOPS, _MAX_STOP_TOKENS = 256, 1024  # they are checked in the loop that all requests share
 
 Unset = TypeVar("Unset")
@@ -149,12 +150,18 @@ class SamplingParams(_Fields[None]):
     """How to generate. A field left at None takes the default of the kind of request, chat or raw text.
 
     Attributes:
+        n: How many replies to make for each prompt, which is read once. With a `seed`, reply i has `seed + i`.
+        logprobs: Report each token's log-probability, and those of this many of the likeliest tokens.
     """
+
+    # Only the Python API reads these two here. The service finds them in a `GenerationRequest`.
+    n: int | None = None
+    logprobs: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None and SAMPLING_FIELDS[name].kind:
-                _check_number(name, value, SAMPLING_FIELDS[name])
+            if value is not None and _ALL_FIELDS[name].kind:
+                _check_number(name, value, _ALL_FIELDS[name])
         self._check_biases()
         self._check_stops()
 
@@ -162,9 +169,10 @@ class SamplingParams(_Fields[None]):
         """Fill the open fields from `defaults`. Stop strings add to the default ones, which `ignore_eos` lifts."""
         given: dict[str, Any] = {}
         for name, value in vars(self).items():
-            kind = SAMPLING_FIELDS[name].kind
-            if kind and value is not None:
-                given[name] = kind(value)  # a plain number: the engine's loop cannot work with NumPy's
+            if value is not None and name in SAMPLING_FIELDS:
+                kind = SAMPLING_FIELDS[name].kind
+                if kind:
+                    given[name] = kind(value)  # a plain number: the engine's loop cannot work with NumPy's
         if given.get("max_tokens") == -1:
             given["max_tokens"] = NO_LIMIT
         if given.get("seed") == -1:
@@ -204,6 +212,10 @@ class SamplingParams(_Fields[None]):
 SamplingParams.__doc__ = (SamplingParams.__doc__ or "").rstrip() + "".join(
     f"\n        {name}: {field.description}" for name, field in SAMPLING_FIELDS.items()
 )
+_ALL_FIELDS = SAMPLING_FIELDS | {
+    "n": SamplingField("Replies for each prompt.", 1, kind=int, low=1, high=_MAX_N),
+    "logprobs": SamplingField("Alternatives for each token.", None, kind=int, low=0, high=MAX_LOGPROBS),
+}
 _BIAS = SamplingField("One token's bias.", 0.0, kind=float, low=-_MAX_BIAS, high=_MAX_BIAS)
 
 

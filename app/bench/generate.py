@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
+from rwkv7.api.llm import LLM
 from rwkv7.bench.cases import Case, Result
 from rwkv7.chat.template import CHAT_SAMPLING
-from rwkv7.llm import LLM
 from rwkv7.options.engine import EngineOptions
 from rwkv7.sampling_params import SamplingParams
 

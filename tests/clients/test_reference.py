@@ -101,7 +101,11 @@ def test_with_keys_the_commands_send_one_where_it_is_needed(tmp_path):
     with serve_scripted(ScriptedEngine("Hello"), keys=Keys([("ada", "secret")])) as http:
         found = [command for _, command in commands(http.get("/docs").text)]
         assert "Hello" in run(found[0], tmp_path)
-    assert [command.rpartition("/")[2] for command in found if "Authorization" not in command] == ["health", "version", "metrics"]
+    assert [command.rpartition("/")[2] for command in found if "Authorization" not in command] == [
+        "health",
+        "version",
+        "metrics",
+    ]
 
 
 @pytest.mark.parametrize(("prefix", "shown"), [("/llm/", "/llm"), ("/a/b", "/a/b"), ("/'><script>$(x)", "")])

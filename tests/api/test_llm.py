@@ -54,7 +54,15 @@ def within(seconds, function):
 
 
 def test_the_public_names():
-    assert rwkv7.__all__ == ["LLM", "Completion", "EngineError", "LoadError", "RequestError", "SamplingParams"]
+    assert rwkv7.__all__ == [
+        "LLM",
+        "AsyncLLM",
+        "Completion",
+        "EngineError",
+        "LoadError",
+        "RequestError",
+        "SamplingParams",
+    ]
     assert all(isinstance(getattr(rwkv7, name), type) for name in rwkv7.__all__)
     assert not hasattr(rwkv7, "Engine")
 

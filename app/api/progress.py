@@ -1,0 +1,48 @@
+"""A progress bar for long calls, on a terminal or in a notebook."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from rwkv7.api.calls import Call
+from rwkv7.service.generation import Generation
+
+_PATIENCE_SECONDS = 1.0  # a bar that came and went sooner would only flicker
+_REDRAW_SECONDS = 0.2
+
+
+@contextmanager
+def progress_bar(call: Call[object], wanted: bool) -> Iterator[None]:
+    """If the block lasts, count a batch's finished replies, or else the tokens read of the one prompt."""
+    if not (wanted and sys.stderr and (sys.stderr.isatty() or "ipykernel" in sys.modules)):
+        yield
+        return
+    generation, ended = call.generation, threading.Event()
+    counting = (partial(_finished, generation), "reply") if call.is_batch else (generation.progress, "token")
+    thread = threading.Thread(target=_draw, args=(*counting, ended), name="rwkv7-progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _finished(generation: Generation) -> tuple[int, int]:
+    return sum(reply.finish_reason is not None for reply in generation.replies), len(generation.replies)
+
+
+def _draw(progress: Callable[[], tuple[int, int]], unit: str, ended: threading.Event) -> None:
+    if ended.wait(_PATIENCE_SECONDS):
+        return
+    done, total = progress()
+    if done == total or (unit == "token" and not done):  # a prompt that has been read, or waits for a slot
+        return
+    from tqdm import tqdm  # its plain bar needs no widgets in a notebook
+
+    with tqdm(initial=done, total=total, unit=unit, leave=False) as bar:
+        while done < total and not ended.wait(_REDRAW_SECONDS):
+            done = max(done, progress()[0])
+            bar.update(done - bar.n)
