@@ -13,10 +13,11 @@ from typing import Self
 
 from rwkv7 import offload
 from rwkv7.chat.reply import Reply
+from rwkv7.chat.reply_parser import ParsedReply
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest, Update
 from rwkv7.errors import EngineError, RequestError, StateMissing
-from rwkv7.service.request import GenerationRequest
+from rwkv7.service.request import SEQUENCE_COST, GenerationRequest
 from rwkv7.service.turn import PendingTurn
 from rwkv7.service.waiters import LoopWaiter, ThreadWaiter, Waiter, complete
 
@@ -49,6 +50,8 @@ class Generation:
         self.replies = replies
         self.engine_requests = engine_requests
         self.prompt_size = _prompt_size(engine_requests)
+        if replies and isinstance(replies[0], ParsedReply):  # each choice's follow-up has a copy of the prompt
+            self.prompt_size *= len(replies)
         self.done = False
         self._engine = engine
         self._turn = turn
@@ -179,7 +182,7 @@ class Generation:
             waiter.wake()
 
     def _submit(self, replies: Sequence[Reply], requests: Sequence[EngineRequest]) -> None:
-        offload.charge(_prompt_size(requests))
+        offload.charge(_prompt_size(requests) + len(requests) * SEQUENCE_COST)
         labelled = [
             replace(request, merge=not reply.stops_itself, owner=self._owner, call=self._call)
             for reply, request in zip(replies, requests, strict=True)

@@ -18,7 +18,7 @@ from rwkv7.chat.tools import parse_tools
 from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.errors import PromptTooLong, RequestError
 from rwkv7.sampling_params import READ_ONLY, Sampling
-from rwkv7.service.request import GenerationRequest
+from rwkv7.service.request import SEQUENCE_COST, GenerationRequest
 from rwkv7.sessions.history import HistoryEncoder
 from rwkv7.sessions.records import Json, Kind, Setup, Turn
 from rwkv7.weights.tokenizer import TooManyTokens
@@ -59,6 +59,7 @@ def build_prompts(
     """Tokenise a request's conversation, or each of its raw prompts, within its limits."""
     if request.tools or session_tools or request.response_format is not None:
         offload.leave_event_loop()  # to build and try grammars
+    offload.charge(max(len(request.prompts), 1) * request.n * SEQUENCE_COST)
     prompts: list[Prompt] = []
     try:
         if request.messages is not None:

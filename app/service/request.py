@@ -13,6 +13,8 @@ from rwkv7.sessions.idempotency import Attempt
 from rwkv7.sessions.records import LOCAL
 from rwkv7.sessions.responses import NewResponse
 
+SEQUENCE_COST = 64  # for `offload.charge`: making or submitting one takes as long as tokenising this many characters
+
 _DEFAULT_PARAMS = SamplingParams()
 
 

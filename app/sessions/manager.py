@@ -175,13 +175,15 @@ class SessionManager:
         self.erase_orphaned_states(log.session)
         return export.dump(log, state)
 
-    def restore(self, key: Key, data: bytes) -> Session:
+    def restore(self, key: Key, data: bytes, max_tokens: int | None = None) -> Session:
         """Import what `export` gave."""
         exported, state = export.parse(data)
         if self.store.load(key):
             raise SessionExists(key.id)
         self.check_room(key.owner)
         log = _new_log(Session(key, exported.setup, created=exported.created, name=exported.name), exported.turns)
+        if max_tokens:
+            self._states.check_length(log, max_tokens)
         self._states.open(log.session.group)
         try:
             log = self._states.adopt(log, state)

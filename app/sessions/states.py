@@ -8,9 +8,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from rwkv7 import offload
+from rwkv7.chat.messages import parse_messages
+from rwkv7.chat.tools import parse_tools
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest
-from rwkv7.errors import EngineError
+from rwkv7.errors import EngineError, PromptTooLong
 from rwkv7.sampling_params import READ_ONLY
 from rwkv7.sessions.errors import StoreError, UnknownState
 from rwkv7.sessions.history import HistoryEncoder
@@ -18,6 +20,7 @@ from rwkv7.sessions.records import Bookmark, Log, Session, branch_group
 from rwkv7.states.file import StoredState
 from rwkv7.states.snapshot import Snapshot
 from rwkv7.states.store import StateStore
+from rwkv7.weights.tokenizer import TooManyTokens
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +67,9 @@ class FiledStates:
         """The log with its last state."""
         mark = log.session.mark
         return log, self._folder.read(log.session.snapshot(mark)) if self._folder and mark and mark.position else None
+
+    def check_length(self, log: Log, max_tokens: int) -> None:
+        """Refuse a log with more tokens, before `adopt` holds them all in memory. Without a model it reads none."""
 
     def adopt(self, log: Log, state: StoredState | None) -> Log:
         """Keep an imported state where it can be of use, and return the log to commit."""
@@ -129,6 +135,20 @@ class LiveStates(FiledStates):
             return log, self._engine.read_state(saved)
         except EngineError:  # the log can be rescued all the same
             return log, None
+
+    def check_length(self, log: Log, max_tokens: int) -> None:
+        setup, template, left = log.session.setup, self._reader.template, max_tokens
+        texts = [template.head(setup.system, parse_tools(list(setup.tools)))]
+        for turn in log.turns:
+            texts += template.turns(parse_messages(turn.messages)) if turn.messages else [turn.text]
+        try:
+            for text in texts:
+                left -= len(self._reader.encode(text, left))
+        except TooManyTokens:
+            raise PromptTooLong(
+                f"the session has more tokens than the limit of {max_tokens} (--max-request-tokens); "
+                "`rwkv7 sessions import` has no limit"
+            ) from None
 
     def adopt(self, log: Log, state: StoredState | None) -> Log:
         try:

@@ -297,3 +297,20 @@ def test_scoring_a_prompt_takes_memory_that_does_not_grow_with_it(tmp_path):
             statuses = [Path(f"/proc/{child.pid}/status").read_text() for child in children]
             peaks.append(max(int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) for status in statuses) * 1024)
     assert peaks[1] - peaks[0] < 2**27
+
+
+@pytest.mark.parametrize("settings", [{"limits": Limits(max_request_tokens=100)}])
+@pytest.mark.parametrize("turn", [{"text": "a" * 60}, {"messages": [{"role": "user", "content": "a" * 60}]}])
+def test_an_import_brings_no_more_tokens_than_any_other_request(http, turn):
+    for copy, status in (("short", 200), ("long", 400)):
+        http.post("/v1/sessions/s/append", json=turn).raise_for_status()
+        answer = http.put(f"/v1/sessions/{copy}", content=http.get("/v1/sessions/s/export").content)
+        assert answer.status_code == status
+    assert "--max-request-tokens" in answer.text
+    assert http.get("/v1/sessions/long").status_code == 404
+
+
+def test_choices_that_think_count_their_prompt_once_each(http):
+    body = {"messages": [{"role": "user", "content": "a" * 300}], "n": 3, "max_tokens": 1}
+    assert http.post("/v1/chat/completions", json=body | {"reasoning_effort": "none"}).status_code == 200
+    assert http.post("/v1/chat/completions", json=body | {"reasoning_effort": "low"}).status_code == 413

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from generations import chat
+from generations import chat, complete
 from scripted_engine import ScriptedEngine
 
 from rwkv7 import offload
@@ -62,6 +62,19 @@ def test_only_a_usual_turn_stays_in_the_event_loop_and_none_is_applied_twice(tmp
 
         assert uses_a_thread(service, session_id="tools", tools=TOOLS)
         assert uses_a_thread(service, session_id="tools")
+
+
+def test_many_choices_are_made_and_submitted_on_a_thread(tmp_path):
+    async def start(service):
+        asyncio.get_running_loop().set_default_executor(threads)
+        generation = await offload.run(lambda: complete(service, ["a"] * 16, n=16))
+        assert threads.count == 1
+        async with generation:
+            assert threads.count == 2
+
+    threads = CountingThreads()
+    with open_service(tmp_path) as service:
+        asyncio.run(start(service))
 
 
 @pytest.mark.replicas

@@ -217,7 +217,8 @@ async def delete_session(request: ApiRequest, key: SessionKey) -> Response:
 async def import_session(request: ApiRequest, key: SessionKey) -> Response:
     """Import an exported session, under an id that is free."""
     data = await request.read(request.limits.max_import)
-    return await answer_on_thread(lambda: request.service.sessions.restore(key, data).describe())
+    max_tokens = request.limits.max_request_tokens
+    return await answer_on_thread(lambda: request.service.sessions.restore(key, data, max_tokens).describe())
 
 
 async def _loaded_state(request: ApiRequest, body: UpdateBody) -> str | None:
