@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 _QUANTIZATIONS = (None, "int8", "int6", "int4")  # the most accurate first
 _CHECKED_SHAPE = replace(SIZES["0.1B"], layers=2, vocab=4096)
+# As for a GPU's eight-bit inputs: the CPU's kernels round theirs for quantised weights, and the references do not.
+_CPU_QUANTIZED_LIMIT = 0.06
 
 
 def fitting_quantizations(shape: ModelShape, layouts: dict[str, GroupLayout], device: torch.device) -> list[str | None]:
@@ -71,6 +73,8 @@ def describe_kernels(
         yield "Check", "none, as these are the reference implementations"
         return
     reference, limit = ReferenceBackend(device, format, backend.state_dtype), error_limit(backend)
+    if format.is_quantized and not backend.on_gpu:
+        limit = _CPU_QUANTIZED_LIMIT
     try:
         with backend.serving(), torch.inference_mode():
             error = largest_error(backend, reference, _CHECKED_SHAPE, _CHECKED_SHAPE.vocab)

@@ -29,6 +29,13 @@ def test_a_sound_machine_passes(doctor):
     assert facts.keys() >= {"rwkv7", "Python", "Driver", "C compiler", "Device", "Kernels"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["int8", "int6", "int4", "w8a8"])
+def test_the_rounding_of_quantized_kernels_is_no_problem(run, mode):
+    status, out, _ = run("doctor", "--device", "cpu", "--quantize", mode)
+    assert status == 0 and "passed" in out, out
+
+
 def test_a_kernel_with_wrong_results_is_a_problem_with_a_remedy(doctor, monkeypatch):
     monkeypatch.setattr("rwkv7.model.backends.cpu.backend.CpuBackend.copy_slots", lambda *_: None)
     status, out = doctor("--device", "cpu")
