@@ -96,7 +96,7 @@ def _open_safetensors(data: bytes, origin: str) -> tuple[dict[str, _Stored], str
         raise LoadError(f"{origin} is not a tuned state's .pth or safetensors file; send the file itself, in no form.")
     tensors = {
         name: _Stored(tuple(tensor["shape"]), tensor["dtype"], partial(bytes, tensor["data"]))
-        for name, tensor in safetensors.deserialize(data)
+        for name, tensor in safetensors.deserialize(data)  # type: ignore[no-untyped-call]
     }
     metadata = json.loads(data[8 : 8 + header_size]).get("__metadata__") or {}
     return tensors, metadata.get(BASE_MODEL)

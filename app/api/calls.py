@@ -4,7 +4,6 @@ The two classes differ only in how they wait for a `Call`.
 """
 
 import json
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -148,8 +147,7 @@ def _base_request(options: Mapping[str, Any], allowed: Any) -> tuple[GenerationR
 
 def _json_format(response_format: Any) -> tuple[object, Parser | None]:
     """Return a `response_format` as HTTP has it, and its parser if it is JSON."""
-    pydantic = sys.modules.get("pydantic")  # which takes long to import, and whoever has a model has done so
-    if pydantic and isinstance(response_format, type) and issubclass(response_format, pydantic.BaseModel):
+    if hasattr(response_format, "model_json_schema"):  # a pydantic model, told without importing pydantic
         schema = response_format.model_json_schema()
         for each in (schema, *schema.get("$defs", {}).values()):
             if "properties" in each:  # pydantic would drop any others, after the model had spent tokens on them

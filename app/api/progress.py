@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from rwkv7.api.calls import Call
 from rwkv7.service.generation import Generation
@@ -14,7 +15,7 @@ _REDRAW_SECONDS = 0.2
 
 
 @contextmanager
-def progress_bar(call: Call[object], wanted: bool) -> Iterator[None]:
+def progress_bar(call: Call[Any], wanted: bool) -> Iterator[None]:
     """If the block lasts, count a batch's finished replies, or else the tokens read of the one prompt."""
     if not (wanted and sys.stderr and (sys.stderr.isatty() or "ipykernel" in sys.modules)):
         yield

@@ -67,7 +67,8 @@ class ScoredPrompt:
             if prompt.own is None:
                 return None
             parts.append(prompt.own[: end - prompt.known])
-            prompt, end = prompt.source, prompt.known
+            end = prompt.known
+            prompt = prompt.source
         return [logprobs for part in reversed(parts) for logprobs in part]
 
 

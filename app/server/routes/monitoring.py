@@ -1,15 +1,18 @@
 """The routes for probes and scrapers."""
 
+from importlib.metadata import version
+
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 
-import rwkv7
 from rwkv7.errors import EngineError
 from rwkv7.server.errors import ShuttingDown
 from rwkv7.server.routes.base import ApiRequest, ApiRoute, documented, json_response
 from rwkv7.sessions.errors import StoreError
 
 router = APIRouter(tags=["Monitoring"], route_class=ApiRoute)
+
+_VERSION = version("rwkv7")
 
 
 @router.get("/health", openapi_extra=documented({"status": "ok"}))
@@ -27,7 +30,7 @@ async def check_health(request: ApiRequest) -> Response:
 @router.get("/version", openapi_extra=documented({"version": "0.1.0"}))
 async def read_version(request: ApiRequest) -> Response:
     """Read the server's version."""
-    return json_response({"version": rwkv7.__version__})
+    return json_response({"version": _VERSION})
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
