@@ -42,8 +42,9 @@ export class ConversationList {
       ...sessions.map((session) => {
         const conversation = opened.get(session.id);
         const isCurrent = conversation?.session?.version === session.version;
+        const isNamedByDraft = conversation && !session.title && !session.turns;
         const detail = [statusOf(conversation), session.turns && count(session.turns, "turn"), ago(session.updated)];
-        const title = isCurrent ? conversation.title : titleOf(session);
+        const title = isCurrent || isNamedByDraft ? conversation.title : titleOf(session);
         return { id: session.id, title, detail: detail.filter(Boolean).join(" · ") };
       }),
     ];

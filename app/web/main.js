@@ -78,7 +78,8 @@ class Page {
   #connect() {
     return attempt(async () => {
       await this.#workspace.sync(this.#current, { inBackground: false });
-      this.#api.models().then(([{ id }]) => (byId("model").textContent = id), () => {});
+      this.#settings.setOwner(this.#workspace.owner);
+      byId("model").textContent = (await this.#api.models())[0].id;
       return true;
     });
   }
@@ -96,10 +97,8 @@ class Page {
   async #keyEntered(owner) {
     const { drafts, owner: before } = this.#workspace;
     const isOtherOwner = before !== null && before !== owner;
-    if (isOtherOwner) {
-      drafts.stopWriting();
-      this.#settings.save({ system: "" });
-    }
+    if (isOtherOwner) drafts.stopWriting();
+    this.#settings.setOwner(owner);
     await drafts.keepOnly(owner);
     if (isOtherOwner) await this.#restart();
     report("");
@@ -129,11 +128,9 @@ class Page {
     this.#open(conversation);
     if (!id) return;
     attempt(async () => {
-      if (await connected) await conversation.refresh();
-      else conversation.loading = false;
-      this.#changed(conversation);
-      if (!(await connected) || !conversation.isBlank) return;
-      throw new ApiError(`There is no conversation “${id}”. A message will start it.`);
+      if (!(await connected)) return;
+      await conversation.refresh();
+      if (conversation.isBlank) throw new ApiError(`There is no conversation “${id}”. A message will start it.`);
     });
   }
 
@@ -196,6 +193,7 @@ class Page {
   }
 
   #select(index, alternative) {
+    if (this.#current.busy) return;
     report("");
     this.#transcript.follow(index === this.#current.turns.length - 1);
     attempt(() => this.#current.select(index, alternative));

@@ -26,17 +26,19 @@ export class Meter {
     if (delta?.content || delta?.reasoning_content) this.#lastToken = now;
   }
 
-  /** While the prompt is read: its tokens so far and in all, and a sentence about them. Otherwise null. */
+  /** While the prompt is read: its new tokens so far and in all, and a sentence about them. Otherwise null. */
   get progress() {
     const latest = this.#readings.at(-1);
     if (!latest || this.#firstToken !== null || performance.now() - this.#asked < QUIET_START) return null;
-    const parts = [`Reading ${number(latest.processed)} of ${count(this.#total, "token")}`];
-    const start = this.#readings[1]; // the first advance may be a jump to a cached state
+    const [history, start] = this.#readings; // the advance to `start` may be a jump to a cached state
+    const processed = latest.processed - history.processed;
+    const total = this.#total - history.processed;
+    const parts = [`Reading ${number(processed)} of ${count(total, "token")}`];
     if (start && start !== latest) {
       const perSecond = (1000 * (latest.processed - start.processed)) / (latest.time - start.time);
-      parts.push(speed(perSecond), `about ${duration((this.#total - latest.processed) / perSecond)} left`);
+      parts.push(speed(perSecond), `about ${duration((total - processed) / perSecond)} left`);
     }
-    return { processed: latest.processed, total: this.#total, text: parts.join(" · ") };
+    return { processed, total, text: parts.join(" · ") };
   }
 
   /** Once the reply has ended: a sentence on reading, and one on writing. */

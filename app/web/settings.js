@@ -8,10 +8,10 @@ export class Settings {
   #values = {};
 
   constructor() {
-    byId("effort").addEventListener("change", ({ target }) => this.save({ effort: target.value }));
+    byId("effort").addEventListener("change", ({ target }) => this.#save({ effort: target.value }));
     byId("open-settings").addEventListener("click", async () => {
       const changes = await editFields(byId("settings"), this.#values);
-      if (changes) this.save(changes);
+      if (changes) this.#save(changes);
     });
     onStoredElsewhere("settings", () => this.#show(load("localStorage", "settings")));
     this.#show(load("localStorage", "settings"));
@@ -29,8 +29,14 @@ export class Settings {
     return { ...sampling, reasoning_effort: this.#values.effort || undefined };
   }
 
+  /** The system message is an owner's own text, so it does not pass to the next one. */
+  setOwner(owner) {
+    const before = this.#values.owner;
+    if (owner !== before) this.#save(before ? { owner, system: "" } : { owner });
+  }
+
   /** What is stored is read first, since another tab may have changed other values. */
-  save(changes) {
+  #save(changes) {
     this.#show({ ...this.#values, ...load("localStorage", "settings"), ...changes, version: 1 });
     store("localStorage", "settings", this.#values);
   }

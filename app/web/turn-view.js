@@ -63,7 +63,7 @@ export class TurnView {
 
   #progress({ meter: { progress } }) {
     this.#bar.hidden = !progress;
-    this.#bar.value = progress ? progress.processed / progress.total : 0;
+    this.#bar.value = progress?.total ? progress.processed / progress.total : 0;
     this.#reading.textContent = progress?.text ?? "";
     return [this.#status];
   }

@@ -74,9 +74,9 @@ export class Workspace {
     this.#listener();
   }
 
-  #mayHaveChanged({ id, session, draft, busy }) {
+  #mayHaveChanged({ id, session, draft, busy, loading }) {
     const listed = this.sessions.find((each) => each.id === id);
-    return listed?.version !== session?.version || Boolean(!busy && (draft.sent || session?.busy));
+    return listed?.version !== session?.version || Boolean(!busy && (loading || draft.sent || session?.busy));
   }
 
   #changed(conversation) {

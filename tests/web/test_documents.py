@@ -84,7 +84,7 @@ def test_reading_shows_its_progress_and_the_time_left(chat, expect, engine, monk
     chat.send("Who did it?")
     request_id = chat.held(engine)
     status = chat.page.locator(".status")
-    expect(status).to_have_text(re.compile(r"Reading \d+,000 of 100,\d+ tokens · [\d,]+/s · about \d+ (s|min) left"))
+    expect(status).to_have_text(re.compile(r"Reading [\d,]+ of 100,\d+ tokens · [\d,]+/s · about \d+ (s|min) left"))
     assert 0 < chat.page.get_by_role("progressbar").evaluate("(bar) => bar.value") < 0.5
     engine.send(request_id, 1, ">\nThe")
     expect(chat.page.get_by_role("progressbar")).to_be_hidden()
@@ -107,12 +107,12 @@ def test_stop_regenerate_and_edit_do_not_read_a_document_again(chat, expect, eng
     chat.page.get_by_label("Thinking").select_option("High")
     chat.attach({"book.txt": b"word " * 2000})
     chat.send("Who did it?")
-    chat.held(engine, "Perhaps</think>\nThe", opening=">")
+    chat.held(engine, "Perhaps so</think>\nThe", opening=">")
     expect(chat.replies.last).to_have_text("The")
     chat.button("Stop").click()
     expect(chat.notice).to_have_text("Stopped.")
     chat.page.reload()
-    expect(chat.thoughts).to_have_text("Perhaps")
+    expect(chat.thoughts).to_have_text("Perhaps so")
     expect(chat.replies.last).to_have_text("The")
 
     engine.script = ">So</think>\nNobody"

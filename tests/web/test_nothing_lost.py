@@ -151,6 +151,20 @@ def test_a_key_is_asked_for_until_it_is_right_and_a_typing_error_costs_nothing(n
     assert "spare" not in chat.page.evaluate("JSON.stringify(localStorage)")
 
 
+def test_the_next_owner_finds_nothing_that_a_closed_tab_left(new_page, expect, locked):
+    chat = ChatPage(new_page(locked[1]), expect)
+    chat.enter_key("right")
+    expect(chat.listed).to_have_count(1)
+    chat.set(system="Secret system")
+    chat.box.fill("Secret draft")
+    wait_until(lambda: "Secret draft" in chat.stored_in_browser())
+    chat.page.close()
+    later = chat.another_tab()
+    later.enter_key("bobs")
+    expect(later.page.get_by_text("will be listed here")).to_be_visible()
+    assert "Secret" not in later.stored_in_browser()
+
+
 @pytest.mark.parametrize("key", ["bobs", ""], ids=["another owner's", "none"])
 def test_a_change_of_key_ends_everything_of_the_old_one(new_page, expect, locked, key):
     engine, http = locked
