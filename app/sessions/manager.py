@@ -128,9 +128,12 @@ class SessionManager:
         with self._claimed(key) as session:
             if system and session.setup.kind == "raw":
                 raise RequestError("a raw session has no system text", "system")
-            given = {name: value for name, value in (("system", system), ("state", state)) if value is not None}
-            name = session.name if title is None else check_name(title)
-            session = session.next(name=name, setup=dataclasses.replace(session.setup, **given))
+            setup = session.setup
+            if system is not None:
+                setup = dataclasses.replace(setup, system=system)
+            if state is not None:
+                setup = dataclasses.replace(setup, state=state)
+            session = session.next(name=session.name if title is None else check_name(title), setup=setup)
             self.commit(session)
         return session
 
