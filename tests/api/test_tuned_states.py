@@ -265,8 +265,7 @@ def test_it_outlasts_the_engines_process(model, files):
         put(http, "live", files["a"])
         wanted = reply(http, state="a")
         assert reply(http, state="live") == reply(http, state="live") == wanted
-        (engine,) = set(psutil.Process().children()) - before
-        engine.kill()
+        max(set(psutil.Process().children()) - before, key=lambda child: child.memory_info().rss).kill()
         wait_until(lambda: not http.service.engine.healthy)
         wait_until(lambda: http.service.engine.healthy, 120)
         assert reply(http, state="live") == wanted

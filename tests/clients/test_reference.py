@@ -85,11 +85,13 @@ def test_the_page_loads_nothing_and_its_commands_give_answers_like_its_samples(h
     page, answers = http.get("/docs").text, {}
     assert not re.search(r"<script|<link|src=|url\(|@import", page)
     torch.save({f"blocks.{n}.att.time_state": torch.zeros(4, 64, 64) for n in range(6)}, tmp_path / "pirate.pth")
+    http.put("/v1/states/listed", content=(tmp_path / "pirate.pth").read_bytes())
     for name, command in commands(page):
         assert f" {server.url}/" in command or f" '{server.url}/" in command
         if "resp_ID" in command:
             command = command.replace("resp_ID", http.post("/v1/responses", json={"input": "Hi"}).json()["id"])
         answers.setdefault(name, run(command, tmp_path))
+    http.delete("/v1/states/listed")
     for name, operation in operations(document).items():
         sample = operation["responses"]["200"]["content"].get("application/json")
         assert name in answers
