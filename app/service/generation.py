@@ -96,7 +96,9 @@ class Generation:
             while not self.done:
                 yield complete(self.__anext__())
         finally:
-            complete(self._leave())
+            self.close()
+            if self._has_partial_reply():  # otherwise use no global: Python may be exiting, and have cleared them
+                complete(self._leave())
             if self._commit:  # after Ctrl-C, the caller can then see whether the turn was kept
                 futures.wait([self._commit])
 
