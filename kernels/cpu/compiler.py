@@ -87,7 +87,8 @@ def _environment() -> str:
     """Return all that a function's machine code depends on, besides which function it is."""
     sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
     versions = f"{sys.version_info[:2]} {numba.__version__} {binding.llvm_version_info}"
-    return f"{sources.hexdigest()} {versions} {binding.get_process_triple()} {CPU_NAME} {CPU_FEATURES}"
+    settings = f"{numba.config.OPT!r} {numba.config.DISABLE_JIT}"
+    return f"{sources.hexdigest()} {versions} {settings} {binding.get_process_triple()} {CPU_NAME} {CPU_FEATURES}"
 
 
 @cache

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import stat
 import sys
 import tempfile
 from contextlib import suppress
@@ -30,7 +31,7 @@ def read(name: str) -> bytes | None:
 def write(name: str, code: bytes) -> None:
     for folder in _folders():
         with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(mode=0o755, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder) as staging:
                 Path(staging, name).write_bytes(hashlib.sha256(code).digest() + code)
                 Path(staging, name).replace(folder / name)
@@ -40,21 +41,38 @@ def write(name: str, code: bytes) -> None:
 
 @cache
 def _warn_once() -> None:
-    log.warning("Cannot write to %s, so every start compiles the kernels: set NUMBA_CACHE_DIR.", _folders()[0])
+    message = "%s is read-only or open to other users, so every start compiles the kernels: set NUMBA_CACHE_DIR."
+    log.warning(message, _preferred_folder())
+
+
+def _preferred_folder() -> Path:
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache_dir("rwkv7", appauthor=False), "cpu-kernels")
 
 
 @cache
 def _folders() -> list[Path]:
-    """Return the user's cache folder and, if that is read-only, a private one among the temporary files."""
-    preferred = Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache_dir("rwkv7", appauthor=False), "cpu-kernels")
-    with suppress(OSError):
-        preferred.mkdir(parents=True, exist_ok=True)
-    if os.access(preferred, os.W_OK) or sys.platform == "win32":
+    """Return the user's cache folder and, if that cannot take new files, one among the temporary files."""
+    preferred = _preferred_folder()
+    if sys.platform == "win32":
         return [preferred]
-    with suppress(OSError):
+    folders = [preferred] if _claim(preferred) else []
+    if folders and os.access(preferred, os.W_OK):
+        return folders
+    with suppress(OSError):  # there may be no place for temporary files
         temporary = Path(tempfile.gettempdir(), f"rwkv7-cpu-kernels-{os.getuid()}")
-        temporary.mkdir(mode=0o700, exist_ok=True)
-        status = temporary.lstat()
-        if status.st_uid == os.getuid() and not status.st_mode & 0o077:  # or others could plant code in it
-            return [preferred, temporary]
-    return [preferred]
+        if _claim(temporary):
+            folders.append(temporary)
+    return folders
+
+
+def _claim(folder: Path) -> bool:
+    """Create the folder if it is missing, and return whether strangers are unable to put code into it.
+
+    Its owner may open it to a group, as Kubernetes does with a volume.
+    """
+    try:
+        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+        status = folder.lstat()
+    except OSError:
+        return False
+    return status.st_uid in (0, os.getuid()) and not status.st_mode & stat.S_IWOTH

@@ -3,7 +3,6 @@
 Numba's variables NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another processor, which is how tests reach each form.
 """
 
-import platform
 from typing import NamedTuple
 
 from llvmlite import binding
@@ -22,9 +21,10 @@ class Target(NamedTuple):
 
 CPU_NAME: str = config.CPU_NAME or binding.get_host_cpu_name()
 CPU_FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-MACHINE = platform.machine().lower()
-IS_X86 = MACHINE in ("x86_64", "amd64")
-IS_ARM = MACHINE in ("aarch64", "arm64")
+# Not `platform.machine()`, which on Windows names the hardware even to an x86 Python that an ARM processor emulates.
+_ARCHITECTURE = binding.get_process_triple().partition("-")[0]
+IS_X86 = _ARCHITECTURE == "x86_64"
+IS_ARM = _ARCHITECTURE in ("aarch64", "arm64")
 
 
 def _choose() -> Target:

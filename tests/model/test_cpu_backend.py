@@ -1,5 +1,6 @@
 import logging
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -118,6 +119,15 @@ def test_which_backend_a_cpu_gets(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "numba", None)
     assert type(choose_backend(shape, CPU, FLOAT16)) is ReferenceBackend
     assert "need Numba" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_numba_that_cannot_compile_costs_only_speed(tmp_path):
+    command = [sys.executable, "-P", "-m", "rwkv7", "generate", "Once", "--model", "demo", "--device", "cpu"]
+    variables = {"NUMBA_DISABLE_JIT": "1", "RWKV7_MAX_TOKENS": "3", "RWKV7_DATA_DIR": str(tmp_path)}
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert "need a Numba that can compile here" in " ".join(result.stderr.split())
 
 
 @pytest.mark.parametrize(

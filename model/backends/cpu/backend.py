@@ -20,6 +20,7 @@ from rwkv7.kernels.cpu.panels import Panels
 from rwkv7.kernels.cpu.program import Program, Stage
 from rwkv7.kernels.cpu.rounding import rounding_buffer
 from rwkv7.kernels.cpu.target import TARGET
+from rwkv7.kernels.cpu.threads import thread_pool
 from rwkv7.kernels.cpu.wkv import HEAD_SIZES
 from rwkv7.kernels.sample import SamplerState
 from rwkv7.model.backends.base import Backend, Size, Workspace
@@ -31,6 +32,7 @@ from rwkv7.model.layers.base import Layer
 from rwkv7.model.network import Network
 from rwkv7.model.reader import WeightReader
 from rwkv7.model.state import StatePool
+from rwkv7.weights.errors import brief
 from rwkv7.weights.shape import ModelShape
 
 _PRODUCTS_PER_THREAD = 2**22  # of a weight and an input. Fewer take less time than waking a thread does.
@@ -69,11 +71,15 @@ class CpuBackend(Backend):
 
     @staticmethod
     def missing_in(shape: ModelShape) -> str | None:
-        """Return what the kernels need of a model and this one lacks."""
+        """Return what the kernels need and this model or this machine lacks."""
         if shape.width % WIDTH_MULTIPLE:
             return f"a width that is a multiple of {WIDTH_MULTIPLE}"
         if shape.head_size not in HEAD_SIZES:
             return f"a head size among {HEAD_SIZES}"
+        try:
+            thread_pool()  # the first code to be compiled and linked
+        except Exception as error:  # noqa: BLE001  (Numba, LLVM and the system each raise their own)
+            return f"a Numba that can compile here ({brief(error)})"
         return None
 
     def serving(self) -> contextlib.AbstractContextManager[object]:

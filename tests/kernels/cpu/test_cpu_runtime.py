@@ -11,6 +11,7 @@ import pytest
 
 from rwkv7.kernels.cpu.norm import layer_norm
 from rwkv7.kernels.cpu.program import Program
+from rwkv7.kernels.cpu.target import IS_ARM
 
 SCRIPT = """
 import logging
@@ -63,10 +64,10 @@ def test_ctrl_c_ends_a_run_only_when_its_tasks_are_done(monkeypatch):
     assert np.array_equal(values, expected)
 
 
-def start(**variables):
+def start(script=SCRIPT, **variables):
     inherited = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
     environment = inherited | {name: str(value) for name, value in variables.items()}
-    return subprocess.Popen([sys.executable, "-P", "-c", SCRIPT], env=environment, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen([sys.executable, "-P", "-c", script], env=environment, stderr=subprocess.PIPE, text=True)
 
 
 def finish(process):
@@ -93,3 +94,24 @@ def test_without_a_writable_home_the_cache_is_a_private_temporary_folder(tmp_pat
     (folder,) = tmp_path.iterdir()
     folder.chmod(0o777)
     assert "every start compiles" in finish(start(**variables))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["mode", "owner"])
+def test_code_is_not_loaded_from_a_folder_that_strangers_can_write(tmp_path, fault):
+    if fault == "owner" and os.getuid():
+        pytest.skip("only root can give a folder away")
+    variables = {"NUMBA_CACHE_DIR": tmp_path, "TMPDIR": tmp_path}
+    finish(start(**variables))
+    if fault == "mode":
+        (tmp_path / "cpu-kernels").chmod(0o777)
+    else:
+        os.chown(tmp_path / "cpu-kernels", 12345, -1)
+    assert "Compiling" in finish(start(**variables))
+    assert finish(start(**variables)) == ""
+
+
+@pytest.mark.slow
+def test_code_is_compiled_for_the_process_and_not_for_the_hardware_that_emulates_it(tmp_path):
+    hardware = "AMD64" if IS_ARM else "ARM64"
+    finish(start(f"import numba, platform; platform.machine = lambda: {hardware!r}{SCRIPT}", NUMBA_CACHE_DIR=tmp_path))
