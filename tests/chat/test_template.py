@@ -69,7 +69,7 @@ def test_an_unclosed_fence_runs_to_the_end_and_inline_code_opens_none():
 
 
 @pytest.mark.parametrize(
-    ("call_id", "read"), [("a", "<tool_response>\n{}\n</tool_response>"), (FENCED.new_id(), "Function output:\n{}")]
+    ("call_id", "read"), [("a", "<tool_response>\n{}\n</tool_response>"), (FENCED.id_prefix, "Function output:\n{}")]
 )
 @pytest.mark.parametrize("result", [CODE, f"\n\n{CODE}\n", ""])
 def test_a_tool_result_is_read_as_it_was_sent(call_id, read, result):
