@@ -107,4 +107,6 @@ def _work(case: Case, shape: ModelShape, backend: Backend) -> tuple[float, float
     operations = 2 * (body * case.total + head * case.sequences)
     if backend.on_gpu and backend.format.input_dtype:
         operations //= 2  # eight-bit tensor cores run at twice the rate
+    elif not backend.on_gpu and backend.format.is_quantized:
+        operations //= 4  # a CPU's dot product takes four bytes where the measured product takes one float32
     return moved, operations

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from models import CPU_HALF, EXACT, make_runner
+from models import CPU_HALF, EXACT, make_runner, quantized
 from random_model import write_random_model
 from server import RWKV7, environment, serve
 
@@ -140,6 +140,13 @@ def test_the_limit_of_generation_counts_a_pass_for_each_token(case, prompt_token
     half = replace(CPU_HALF, state_dtype=torch.float16)
     found = Ceilings(3.09e12, 656e12).generation_seconds(case, prompt_tokens, synthetic_checkpoint("1.5B").shape, half)
     assert found == pytest.approx(seconds, rel=0.03)
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_a_cpu_may_multiply_quantized_weights_four_times_as_fast(mode):
+    limit, shape = Ceilings(35e9, 150e9).forward_seconds, synthetic_checkpoint("1.5B").shape
+    dense, rounded = (limit(Case(1, 512), shape, backend) for backend in (CPU_HALF, quantized(CPU_HALF, mode)))
+    assert dense / rounded == pytest.approx(4)
 
 
 def share_on_a_cpu(seconds, beside=None):
