@@ -67,9 +67,12 @@ class AsyncSessions:
         return (await offload.run(self._service.sessions.load, key)).describe()
 
     list = _on_thread(Sessions.list)
+    search = _on_thread(Sessions.search)
     get = _on_thread(Sessions.get)
+    update = _on_thread(Sessions.update)
     fork = _on_thread(Sessions.fork)
     rewind = _on_thread(Sessions.rewind)
+    select = _on_thread(Sessions.select)
     export = _on_thread(Sessions.export)
     import_ = _on_thread(Sessions.import_)
     delete = _on_thread(Sessions.delete)

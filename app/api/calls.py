@@ -32,6 +32,7 @@ Params = SamplingParams | Iterable[SamplingParams | None] | None
 class CommonOptions(TypedDict, total=False):
     session_id: str | None
     session_turn: int | None
+    keep_alternatives: bool
     state: str | None
     add_special_tokens: bool
     response_format: "Mapping[str, Any] | type[BaseModel] | None"

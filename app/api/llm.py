@@ -99,6 +99,7 @@ class LLM:
             use_tqdm: Show a progress bar during a long call, on a terminal or in a notebook.
             session_id: The prompt follows this session's earlier prompts and replies.
             session_turn: Continue from this many of the session's first turns, and replace the later ones.
+            keep_alternatives: Keep the turns that `session_turn` replaces, for `sessions.select`.
             state: The name of a tuned state to start from.
             add_special_tokens: False leaves out the token 0 that otherwise comes first.
             response_format: A pydantic model, or a dictionary as over HTTP.

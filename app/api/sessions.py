@@ -9,6 +9,7 @@ from rwkv7.service.request import append_request
 from rwkv7.service.service import Service
 from rwkv7.sessions.manager import PAGE
 from rwkv7.sessions.records import LOCAL, make_key
+from rwkv7.sessions.search import search
 
 
 class Sessions:
@@ -28,6 +29,19 @@ class Sessions:
         sessions, _ = self._sessions.page(LOCAL, start, limit, order)
         return [session.describe() for session in sessions]
 
+    def search(
+        self, query: str, *, limit: int = PAGE, after: str | None = None, order: str = "id"
+    ) -> builtins.list[dict[str, Any]]:
+        """Like `list`, for the sessions whose title or transcript holds every word. Each has an `excerpt`."""
+        if not (isinstance(query, str) and query.strip()):
+            raise RequestError("query must be a string of one or more words", "query")
+        start = None if after is None else make_key(LOCAL, after, "after")
+        found, start, has_more = search(self._sessions, LOCAL, query, start, limit, order)
+        while has_more and len(found) < limit:
+            page, start, has_more = search(self._sessions, LOCAL, query, start, limit - len(found), order)
+            found += page
+        return found
+
     def get(self, session_id: str) -> dict[str, Any]:
         """A session with its `messages` or `text`."""
         return self._sessions.read(make_key(LOCAL, session_id)).describe()
@@ -45,6 +59,16 @@ class Sessions:
         self._service.prepare(append_request(messages, text, session_id=session_id, state=state)).wait()
         return self._sessions.load(key).describe()
 
+    def update(
+        self, session_id: str, *, title: str | None = None, system: str | None = None, state: str | None = None
+    ) -> dict[str, Any]:
+        """Change a session's title, system text or starting state. None keeps one, and "" removes it."""
+        for name, value in {"title": title, "system": system, "state": state}.items():
+            if not isinstance(value, str | None):
+                raise RequestError(f"{name} must be a string", name)
+        self._service.check_state(LOCAL, state)
+        return self._sessions.update(make_key(LOCAL, session_id), title, system, state).describe()
+
     def fork(self, session_id: str, new_id: str, *, turn: int | None = None) -> dict[str, Any]:
         """Copy a session, or its first `turn` turns."""
         return self._sessions.fork(make_key(LOCAL, session_id), make_key(LOCAL, new_id, "new_id"), turn).describe()
@@ -52,6 +76,10 @@ class Sessions:
     def rewind(self, session_id: str, turn: int) -> dict[str, Any]:
         """Drop all but the first `turn` turns."""
         return self._sessions.rewind(make_key(LOCAL, session_id), turn).describe()
+
+    def select(self, session_id: str, turn: int, alternative: int) -> dict[str, Any]:
+        """Go on with another of a turn's alternatives, which `keep_alternatives` makes. Both numbers count from 0."""
+        return self._sessions.select(make_key(LOCAL, session_id), turn, alternative).describe()
 
     def export(self, session_id: str) -> bytes:
         """The contents of a safetensors file with the session's log and state."""

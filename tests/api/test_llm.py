@@ -106,6 +106,27 @@ def test_a_chat_session_equals_the_whole_history(llm):
     assert cached == [0 if turn in (0, 2, 5) else new_tokens for turn in range(10)]
 
 
+def test_a_session_can_be_changed_and_can_return_to_an_alternative(llm):
+    first = llm.chat([user("one")], GREEDY, session_id="edited")
+    llm.chat([user("two")], GREEDY, session_id="edited", session_turn=0, keep_alternatives=True)
+    llm.sessions.select("edited", 0, 0)
+    assert llm.sessions.update("edited", title="Kept", system="Be brief.")["title"] == "Kept"
+    whole = [{"role": "system", "content": "Be brief."}, user("one"), first.message, user("three")]
+    assert llm.chat([user("three")], GREEDY, session_id="edited").token_ids == llm.chat(whole, GREEDY).token_ids
+    for field, value in [("title", 5), ("system", ["a"]), ("state", "unknown")]:
+        with pytest.raises(RequestError) as caught:
+            llm.sessions.update("edited", **{field: value})
+        assert caught.value.param == field
+
+
+def test_a_search_goes_on_until_it_has_enough(llm, monkeypatch):
+    monkeypatch.setattr("rwkv7.sessions.search._SECONDS", -1)  # so that each page ends after one session
+    for number, text in enumerate(["A grey heron", "A grey sky", "The heron is grey", "Grey herons"]):
+        llm.sessions.append(f"bird{number}", text=text)
+    assert [each["id"] for each in llm.sessions.search("HERON grey", limit=2)] == ["bird0", "bird2"]
+    assert [each["excerpt"] for each in llm.sessions.search("heron", after="bird2")] == ["Grey herons"]
+
+
 def test_a_raw_session_equals_its_ids_joined(llm):
     history = [0]
     for prompt in ["Once", " upon", "", "", "!"]:
