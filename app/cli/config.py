@@ -15,6 +15,9 @@ from typer import BadParameter, Context, Option
 
 _Command = Any  # Click's class, which Typer takes from another package in each of the versions that we support
 
+# Flags that mean something else than the same name does at the top of the file, so only their own table sets them.
+_OWN_MEANINGS = {"eval": {"max-tokens"}}
+
 
 def _load_config(context: Context, path: Path | None) -> None:
     """Make the file's values the command's defaults."""
@@ -78,6 +81,8 @@ def _entries(table: dict[str, Any], context: Context) -> dict[str, Any]:
         subcommands = _subcommands(command)
         tables = {key: value for key, value in table.items() if key in subcommands and isinstance(value, dict)}
         entries |= {_flag_name(key): value for key, value in table.items() if key not in tables}
+        for key in _OWN_MEANINGS.get(name, ()):
+            entries.pop(key, None)
         table, command = tables.get(name, {}), subcommands.get(name)
     return entries
 

@@ -118,6 +118,15 @@ def test_a_file_reaches_subcommands_and_their_own_flags(run, tmp_path):
     assert run("sessions", "list", "--json", "--config", tmp_path / "a.toml")[1] == "[]\n"
 
 
+@pytest.mark.parametrize(("table", "limit"), [("", None), ("[eval]\nmax_tokens = 7", 7)])
+def test_a_limit_on_replies_does_not_cut_the_text_of_eval(run, tmp_path, monkeypatch, table, limit):
+    limits, file = [], tmp_path / "a.toml"
+    file.write_text(f"max-tokens = -1\n{table}")
+    monkeypatch.setattr("rwkv7.bench.quality.Evaluation", lambda *given: limits.append(given[-1]) or sys.exit())
+    run("eval", file, "--model", "missing.pth", "--config", file)
+    assert limits == [limit]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
