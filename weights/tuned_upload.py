@@ -23,6 +23,7 @@ from rwkv7.weights.tuned_format import BASE_MODEL, NO_STATE, NOT_FINITE, check_b
 
 _MAX_HEADER = 2**18  # bytes of a pickle, a safetensors header or a record; 61 layers take 12 KB
 _MAX_MEMBERS = 4096
+_MAX_DIMENSIONS = 8  # a pickle can give one long size to thousands of tensors, at a few bytes each
 _ZIP_MAGIC, _ZIP_ENTRY = b"PK\x03\x04", b"PK\x01\x02"
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _STORAGES = {
@@ -93,7 +94,7 @@ def read_upload(
 def _open_safetensors(data: bytes, origin: str) -> tuple[dict[str, _Stored], str | bytes | None]:
     header_size = int.from_bytes(data[:8], "little")
     if data[8:9] != b"{" or header_size > _MAX_HEADER:
-        raise LoadError(f"{origin} is not a tuned state's .pth or safetensors file; send the file itself, in no form.")
+        raise LoadError(f"{origin} is not a tuned state's .pth or safetensors file; send it alone, not in a web form.")
     tensors = {
         name: _Stored(tuple(tensor["shape"]), tensor["dtype"], partial(bytes, tensor["data"]))
         for name, tensor in safetensors.deserialize(data)  # type: ignore[no-untyped-call]
@@ -124,7 +125,7 @@ def _open_archive(data: bytes, origin: str) -> tuple[dict[str, _Stored], str | b
             case (function, ((_, str(kind), str(key), *_), offset, size, strides, *_)) if function == _TENSOR:
                 if name in tensors:
                     raise LoadError(f"{origin} holds several sets of tensors; {_ADVICE}.")
-                if not all(type(length) is int for length in size):
+                if len(size) > _MAX_DIMENSIONS or not all(type(length) is int for length in size):
                     raise ValueError("a tensor has no size")
                 tensors[name] = _Stored(size, _STORAGES[kind], partial(read, f"data/{key}"), offset, strides)
     return tensors, read(BASE_MODEL) if BASE_MODEL in members else None

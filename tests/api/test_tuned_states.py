@@ -209,6 +209,7 @@ def test_a_bad_file_is_refused_and_changes_nothing(http, files, tmp_path):
         (tmp_path / "other.st", "tuned for other weights"),
         (saved(layers(wkv[:1])), "needs 2 of"),
         (saved(layers(torch.zeros(1).expand(2, 10**4, 10**4, 64))), "needs 2 of"),
+        (saved(layers(wkv) | {"x": torch.zeros([1] * 20)}), "has no size"),
         (saved(layers(wkv / 0)), "not finite"),
         (saved({"emb.weight": wkv}), "holds no blocks"),
         (saved(layers(wkv) | {"x": Calls(os.mkdir, str(tmp_path / "ran"))}), "mkdir object"),
