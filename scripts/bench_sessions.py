@@ -7,7 +7,6 @@ import asyncio
 import os
 import random
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,6 +18,7 @@ from typing import Any
 from uuid import uuid4
 
 import httpx
+from server_process import start_server, wait_for_url
 
 from rwkv7.bench.client import Stream, stream
 from rwkv7.bench.generate import sampled
@@ -107,25 +107,13 @@ async def time_chats(chat: Callable[[str], Awaitable[None]], url: str, chats: in
 
 @contextmanager
 def servers(model: str, folder: str) -> Iterator[dict[str, str]]:
-    command = [sys.executable, "-P", "-m", "rwkv7", "serve", "--model", model, "--port", "0", "--data-dir", folder]
+    logs = {name: Path(folder, f"{name}.log") for name in SERVERS}
     with ExitStack() as stack:
-        started = []
-        for name, options in SERVERS.items():
-            log = Path(folder, f"{name}.log")
-            process = stack.enter_context(
-                subprocess.Popen(command + options, stderr=stack.enter_context(log.open("w")))
-            )
-            stack.callback(process.terminate)
-            started.append((name, process, log))
-        yield {name: url_of(process, log) for name, process, log in started}
-
-
-def url_of(process: subprocess.Popen[bytes], log: Path) -> str:
-    while not (found := re.search(r"^Serving .* at (\S+)\n", log.read_text(), re.MULTILINE)):
-        if process.poll() is not None:
-            sys.exit(log.read_text())
-        time.sleep(0.1)
-    return found[1]
+        processes = {
+            name: stack.enter_context(start_server(model, ["--data-dir", folder, *options], logs[name]))
+            for name, options in SERVERS.items()
+        }
+        yield {name: wait_for_url(process, logs[name]) for name, process in processes.items()}
 
 
 def main(model: str = "synthetic:1.5B", history: str = "100000", chats: str = "256") -> None:

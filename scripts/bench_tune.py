@@ -36,7 +36,7 @@ def draw(tokens: int, heads: int) -> list[torch.Tensor]:
 
 
 def fla_settings() -> Iterator[tuple[str, Recurrence]]:
-    """Each takes a batch axis in front, and a state with its last two axes swapped."""
+    """Yield fla's kernel at each setting. It takes a batch axis in front, and a state with its last axes swapped."""
     from fla.ops.rwkv7 import chunk_rwkv7
 
     def run(*inputs: torch.Tensor, **setting: object) -> tuple[torch.Tensor, torch.Tensor]:
@@ -53,9 +53,10 @@ def both_passes(run: Recurrence, inputs: list[torch.Tensor], upstream: list[torc
 
 
 def milliseconds(work: Callable[[], object]) -> str:
-    """Replayed from a CUDA graph, which leaves out Python, and then called as it is."""
+    """Time `work` replayed from a CUDA graph, which leaves out Python, and then called as it is."""
     work()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         work()
     return " ".join(f"{median_seconds(each, DEVICE) * 1000:8.3f}" for each in (graph.replay, work))
 
@@ -78,7 +79,7 @@ def time_kernels(tokens: int, heads: int) -> None:
 
 
 def time_steps(tokens: int, size: str) -> None:
-    """The command's own trainer, with a loss on every token."""
+    """Time the command's own trainer, with a loss on every token."""
     checkpoint = synthetic_checkpoint(size, str(DEVICE))
     objective = Objective(load_network(checkpoint, choose_backend(checkpoint.shape, DEVICE, FLOAT16)))
     del checkpoint

@@ -1,6 +1,6 @@
 """Memory, and the cost of a turn, on a server with 10,000 sessions and on two with 10. Needs the `test` extra.
 
-    python -P scripts/many_sessions.py
+    python scripts/many_sessions.py
 
 The servers take one turn each in a random order, so that other work on the machine slows all alike. One of the small
 ones first serves a crowd and erases it, since an engine on a CPU can be a little slower after that, whatever it holds.
@@ -10,20 +10,19 @@ The demo model's states need about 5 GB in the temporary folder.
 import argparse
 import os
 import random
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
 import httpx
 import psutil
+from server_process import start_server, wait_for_url
 
 FEW, BLOCK, ROUNDS, CLIENTS = 10, 20, 15, 32
 MIB = 2**20
@@ -32,28 +31,22 @@ SETTLING_SECONDS = 3  # by then the last turn's state is in its file
 
 
 class Server:
-    def __init__(self, model: str, folder: Path) -> None:
+    """A running server, which `stack` stops."""
+
+    def __init__(self, model: str, folder: Path, stack: ExitStack) -> None:
         self._folder = folder
-        command = [sys.executable, "-P", "-m", "rwkv7", "serve", "--model", model, "--port", "0"]
-        command += ["--data-dir", str(folder), "--device-cache", str(DEVICE_CACHE), "--host-cache", str(HOST_CACHE)]
+        options = ["--data-dir", str(folder), "--device-cache", str(DEVICE_CACHE), "--host-cache", str(HOST_CACHE)]
         log = folder.with_suffix(".log")
         variables = os.environ | {"OMP_NUM_THREADS": "1"}  # torch's threads spin while they wait, which would count
-        with log.open("wb") as output:
-            self._process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=variables)
-        while not (found := re.search(r"^Serving .* at (http://\S+/v1)$", log.read_text(), re.MULTILINE)):
-            if self._process.poll() is not None:
-                sys.exit(log.read_text())
-            time.sleep(0.1)
-        self._http = httpx.Client(base_url=found[1], timeout=600, trust_env=False)
-        self._processes = [self._process, *self._process.children()]
-
-    def close(self) -> None:
-        self._http.close()
-        self._process.terminate()
-        self._process.wait()
+        process = stack.enter_context(start_server(model, options, log, variables))
+        self._http = stack.enter_context(
+            httpx.Client(base_url=wait_for_url(process, log), timeout=600, trust_env=False)
+        )
+        server = psutil.Process(process.pid)
+        self._processes = [server, *server.children()]
 
     def turn(self, number: int) -> bool:
-        """Whether it resumed from a state."""
+        """Take a turn in a session, and return whether it resumed from a state."""
         messages = [{"role": "user", "content": f"What comes after {number:05}?"}]
         body = {"session_id": f"s{number}", "messages": messages, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
         usage = self._http.post("/chat/completions", json=body).raise_for_status().json()["usage"]
@@ -111,14 +104,15 @@ def main() -> None:
     arguments = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        few, used, many = (stack.enter_context(closing(Server(arguments.model, folder / name))) for name in "abc")
+        few, used, many = (Server(arguments.model, folder / name, stack) for name in "abc")
         print(f"Budgets: {DEVICE_CACHE // MIB} MiB on the device, {HOST_CACHE // MIB} MiB on the host")
         few.fill(range(FEW))
         used.fill(range(FEW))
         steps = [0, arguments.sessions // 10, arguments.sessions // 2, arguments.sessions]
         for start, stop in pairwise(steps):
             many.fill(range(start, stop))
-        used.fill(crowd := range(FEW, arguments.sessions * 3 // 10))
+        crowd = range(FEW, arguments.sessions * 3 // 10)
+        used.fill(crowd)
         used.erase(crowd)
         compare(few, used, many, arguments.sessions)
 

@@ -31,7 +31,8 @@ until eval "$PROBE" 2>/dev/null; do kill -0 $server; sleep 1; done
 python -c "
 import json, urllib.request as web
 body = {'messages': [{'role': 'user', 'content': 'What is a river?'}], 'session_id': 's', 'temperature': 0}
-print(reply := json.load(web.urlopen('http://127.0.0.1:8000/v1/chat/completions', json.dumps(body).encode())))
+reply = json.load(web.urlopen('http://127.0.0.1:8000/v1/chat/completions', json.dumps(body).encode()))
+print(reply)
 assert 'water' in reply['choices'][0]['message']['content']"
 kill -TERM $server; wait $server
 """
@@ -137,7 +138,8 @@ def run(options: list[str | Path], command: list[str], variables: dict[str, str]
 
 
 def main(base: str, target: str, folder: str) -> None:
-    (work := Path(folder).absolute()).mkdir()
+    work = Path(folder).absolute()
+    work.mkdir()
     stage = Builder(Path(base), work).build(target)
     subprocess.run(["cp", "--archive", stage.root / "data", work / "volume"], check=True)  # as Docker fills a new one
     as_user = ["setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups"]

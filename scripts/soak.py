@@ -12,7 +12,6 @@ import json
 import random
 import re
 import resource
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,9 +20,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 from httptools import HttpResponseParser
+from server_process import start_server, wait_for_url
 
 from rwkv7.bench.client import Stream
 
@@ -87,7 +88,7 @@ class Soak:
         self.sequences: list[float] = []  # running or waiting
 
     async def run(self, streams: int, seconds: float, seed: int) -> dict[str, float]:
-        """Returns the metrics once all is quiet."""
+        """Run the clients, and return the metrics once all is quiet."""
         end = time.monotonic() + seconds
         async with asyncio.TaskGroup() as group:
             for client in range(streams):
@@ -98,7 +99,8 @@ class Soak:
                 for name, process in self._processes.items():
                     self.memory[name].append(process.memory_info().rss / 2**20)
         for _ in range(60):  # sessions read their last replies
-            if not in_engine(metrics := await self._metrics()):
+            metrics = await self._metrics()
+            if not in_engine(metrics):
                 break
             await asyncio.sleep(1)
         return metrics
@@ -111,7 +113,8 @@ class Soak:
                 if chance < LEAVING:
                     await self._leave(rng, request)
                 elif chance < LEAVING + MALFORMED:
-                    status, reply = await self._exchange(request := malformed(rng, path, fields))
+                    request = malformed(rng, path, fields)
+                    status, reply = await self._exchange(request)
                     self._note(f"malformed, {status}", 400 <= status < 500, request, reply)
                 else:
                     status, reply = await self._exchange(request)
@@ -128,8 +131,8 @@ class Soak:
         received = b""
         if stage == "in mid-stream":
             async with asyncio.timeout(PATIENCE_SECONDS):
-                while not re.search(rb'data: |"error"', received) and (data := await reader.read(2**16)):
-                    received += data
+                while not (re.search(rb'data: |"error"', received) or reader.at_eof()):
+                    received += await reader.read(2**16)
         else:
             await asyncio.sleep(rng.random())
         if received.startswith(b"HTTP/1.1 5"):
@@ -138,13 +141,14 @@ class Soak:
         self.outcomes[f"left {stage}"] += 1
 
     async def _exchange(self, request: bytes) -> tuple[int, Stream]:
-        parser = HttpResponseParser(reply := Stream())
+        reply = Stream()
+        parser = HttpResponseParser(reply)
         reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
         with contextlib.closing(writer):
             writer.write(request)
             async with asyncio.timeout(PATIENCE_SECONDS):
-                while not reply.complete and (data := await reader.read(2**16)):
-                    parser.feed_data(data)
+                while not (reply.complete or reader.at_eof()):
+                    parser.feed_data(await reader.read(2**16))
         return parser.get_status_code(), reply
 
     async def _metrics(self) -> dict[str, float]:
@@ -162,24 +166,6 @@ class Soak:
 
 def in_engine(metrics: dict[str, float]) -> float:
     return metrics["rwkv7_requests_running"] + metrics["rwkv7_requests_waiting"]
-
-
-@contextlib.contextmanager
-def serving(folder: Path, streams: int, options: list[str]) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
-    command = [sys.executable, "-P", "-m", "rwkv7", "serve", "--model", "demo", "--port", "0", "--api-key", KEY]
-    # Small caches, so that they are full early, and whatever grows after that is a leak.
-    command += ["--max-batch", str(streams), "--device-cache", "16MiB", "--host-cache", "16MiB"]
-    with (folder / "log").open("wb") as log:
-        process = subprocess.Popen([*command, "--data-dir", str(folder / "data"), *options], stderr=log)
-    try:
-        while not (found := re.search(r"Serving .*:(\d+)/v1", (folder / "log").read_text())):
-            if process.poll() is not None:
-                sys.exit((folder / "log").read_text())
-            time.sleep(0.2)
-        yield int(found[1]), process
-    finally:
-        process.terminate()
-        process.wait()
 
 
 def report(soak: Soak, metrics: dict[str, float]) -> Iterator[str]:
@@ -207,11 +193,16 @@ def main() -> None:
     with contextlib.suppress(ValueError):  # macOS takes no unlimited number
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with tempfile.TemporaryDirectory() as folder:
-        with serving(Path(folder), arguments.streams, options) as (port, process):
+        log = Path(folder, "log")
+        # Small caches, so that they are full early, and whatever grows after that is a leak.
+        sizes = ["--max-batch", str(arguments.streams), "--device-cache", "16MiB", "--host-cache", "16MiB"]
+        with start_server("demo", ["--api-key", KEY, "--data-dir", f"{folder}/data", *sizes, *options], log) as process:
+            port = urlsplit(wait_for_url(process, log)).port
+            assert port
             soak = Soak(port, psutil.Process(process.pid))
             metrics = asyncio.run(soak.run(arguments.streams, arguments.minutes * 60, arguments.seed))
         faults = [*report(soak, metrics), *soak.faults]
-        faults += re.findall(r"(?m)^Traceback.*\n(?: .*\n)*.*", (Path(folder) / "log").read_text())
+        faults += re.findall(r"(?m)^Traceback.*\n(?: .*\n)*.*", log.read_text())
     if process.returncode:
         faults.append(f"the server's exit code was {process.returncode}")
     if faults:

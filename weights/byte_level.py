@@ -14,7 +14,7 @@ def spell(piece: bytes) -> str:
 
 
 def unspell(token: str) -> bytes:
-    """Raises KeyError for a character outside the alphabet."""
+    """Return the bytes that a token spells. Raises KeyError for a character outside the alphabet."""
     return bytes([_BYTE_OF[character] for character in token])
 
 

@@ -13,6 +13,10 @@ def damaged(file: Path, cause: str) -> LoadError:
     return LoadError(f"{file} is cut off or damaged ({cause}); delete {target} and download it again.")
 
 
+def cannot_read(path: object, error: OSError) -> LoadError:
+    return LoadError(f"Cannot read {path} ({brief(error)}); check the path and its permissions.")
+
+
 def brief(error: BaseException) -> str:
     """What a library's error says, cut down to fit inside a one-line message."""
     if isinstance(error, OSError) and error.strerror:

@@ -61,7 +61,7 @@ def _preferred(checkpoints: list[str]) -> list[str]:
     for name in STANDARD_NAMES:
         if name in checkpoints:
             return [name]
-    matches = [match for name in checkpoints if (match := _GGUF_NAME.fullmatch(name))]
+    matches = list(filter(None, map(_GGUF_NAME.fullmatch, checkpoints)))
     if len(matches) == len(checkpoints) and len({match["model"].lower() for match in matches}) == 1:
         for tag in DEFAULT_TAGS:
             if tagged := [name for name in checkpoints if _has_tag(name, tag)]:
@@ -72,13 +72,13 @@ def _preferred(checkpoints: list[str]) -> list[str]:
 def _with_tag(names: list[str], tag: str, place: str) -> list[str]:
     if tagged := [name for name in names if _has_tag(name, tag)]:
         return tagged
-    tags = {match["tag"] or name for name in names if (match := _GGUF_NAME.fullmatch(name))}
+    tags = {match["tag"] or match.string for match in map(_GGUF_NAME.fullmatch, names) if match}
     remedy = f"choose from {some(tags, limit=12)}" if tags else f"it has no GGUF files at all, so leave out :{tag}"
     raise LoadError(f"{place} has no GGUF file of {tag}; {remedy}.")
 
 
 def _has_tag(name: str, tag: str) -> bool:
-    """A tag is a whole word of the path, in any case, so F16 does not find BF16, nor Q4_K Q4_K_M."""
+    """Whether the path has `tag` as a whole word, in any case. So F16 does not match BF16, nor Q4_K match Q4_K_M."""
     return bool(re.search(rf"(^|[-./_]){re.escape(tag)}([-.].*)?\.gguf$", name, re.IGNORECASE))
 
 

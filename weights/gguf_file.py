@@ -40,7 +40,7 @@ class StoredTensor:
 
     @property
     def layout(self) -> GroupLayout | None:
-        """That of `grouped()`. None for a tensor of floats."""
+        """The layout that `grouped()` returns. None for a tensor of floats."""
         return None if self.type in FLOAT_TYPES else BLOCK_TYPES.get(self.type, BLOCK_TYPES[_WIDENED]).layout
 
     @property

@@ -31,9 +31,9 @@ T = TypeVar("T")
 PROBE_BYTES = 2**16  # more than the few packets that some firewalls let through before they stall a connection
 
 
-def fetch_release(size: str, patience: float) -> Path:
+def fetch_release(size: str, timeout: float) -> Path:
     """The newest cached G1 checkpoint of a size, or else the newest on the hub."""
-    repository = Repository(G1_REPOSITORY, patience)
+    repository = Repository(G1_REPOSITORY, timeout)
     cached = {file.name: file for snapshot in repository.snapshots() for file in snapshot.iterdir() if file.is_file()}
     if name := newest_release(cached, size):
         return cached[name]
@@ -43,9 +43,9 @@ def fetch_release(size: str, patience: float) -> Path:
     raise LoadError(f"{G1_REPOSITORY} has no G1 release of size {size}; name a checkpoint as owner/repo/file.")
 
 
-def fetch(repo_id: str, name: str | None, patience: float) -> Path:
+def fetch(repo_id: str, name: str | None, timeout: float) -> Path:
     """Find or download a checkpoint with the files that go with it. `name` is a file, a subfolder or None."""
-    repository = Repository(repo_id, patience)
+    repository = Repository(repo_id, timeout)
     # The one checkpoint in the cache need not be the repository's only one, unless its name says so.
     cached = repository.find_cached(name)
     if cached and (cached.name in STANDARD_NAMES or cached.as_posix().endswith(f"/{name}")):
@@ -61,9 +61,9 @@ def fetch(repo_id: str, name: str | None, patience: float) -> Path:
     return repository.find_cached(name) or repository.download(name, names)
 
 
-def fetch_tagged(repo_id: str, tag: str, patience: float) -> Path:
+def fetch_tagged(repo_id: str, tag: str, timeout: float) -> Path:
     """Find or download the GGUF file of one quantisation, such as Q4_K_M."""
-    repository = Repository(repo_id, patience)
+    repository = Repository(repo_id, timeout)
     for snapshot in repository.snapshots():
         cached = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
         with suppress(LoadError):
@@ -83,11 +83,11 @@ def _choose_in_folder(repo_id: str, folder: str | None, names: list[str]) -> str
 
 
 class Repository:
-    """One model repository. `patience` is how many seconds the hub may take to answer."""
+    """One model repository. `timeout` is how many seconds the hub may take to answer."""
 
-    def __init__(self, repo_id: str, patience: float) -> None:
+    def __init__(self, repo_id: str, timeout: float) -> None:
         self._id = repo_id
-        self._patience = patience
+        self._timeout = timeout
 
     def snapshots(self) -> list[Path]:
         """The cached revisions, the most recently downloaded first."""
@@ -107,7 +107,7 @@ class Repository:
 
     def list_files(self) -> list[str]:
         with self._explaining_failure():
-            info = _within(self._patience, lambda: hf.model_info(self._id, timeout=self._patience))
+            info = _within(self._timeout, lambda: hf.model_info(self._id, timeout=self._timeout))
         return [sibling.rfilename for sibling in info.siblings or []]
 
     def download(self, name: str, available: list[str]) -> Path:
@@ -117,7 +117,7 @@ class Repository:
         folder = PurePosixPath(name).parent
         companions = [str(folder / companion) for companion in (CONFIG, *TOKENIZER_NAMES)]
         with self._explaining_failure():
-            _within(self._patience, lambda: self._probe(name))
+            _within(self._timeout, lambda: self._probe(name))
             log.info("Downloading %s/%s to %s", self._id, name, constants.HF_HUB_CACHE)
             # The weights come last, so that finding them in the cache means that the rest is there too.
             for companion in companions:
@@ -134,7 +134,7 @@ class Repository:
         url = hf.hf_hub_url(self._id, name)
         headers = build_hf_headers() | {"Range": f"bytes=0-{PROBE_BYTES - 1}"}
         session = hf.get_session()
-        with session.stream("GET", url, headers=headers, timeout=self._patience, follow_redirects=True) as reply:
+        with session.stream("GET", url, headers=headers, timeout=self._timeout, follow_redirects=True) as reply:
             hf_raise_for_status(reply)
             next(reply.iter_raw(PROBE_BYTES), None)
 

@@ -48,7 +48,7 @@ class CachedModel:
 
 
 class HubCache:
-    """A file counts as a model only if it opens as a whole RWKV-7 checkpoint, whatever its name."""
+    """The cached models: the files that open as a whole RWKV-7 checkpoint, whatever their names."""
 
     def __init__(self) -> None:
         self._info: HFCacheInfo | None = None

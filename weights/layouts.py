@@ -43,7 +43,7 @@ RWKV_RS_RENAMES = (
 def strip_prefix(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Remove what a trainer's wrappers or Transformers put before the names, such as `_forward_module.model.`."""
     tensors = {WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
-    prefix = min((match[1] for name in tensors if (match := LAYER_PREFIX.match(name))), key=len, default="")
+    prefix = min((match[1] for match in map(LAYER_PREFIX.match, tensors) if match), key=len, default="")
     for part in prefix.split(".")[:-1]:  # a part at a time, because the head may be outside the innermost wrapper
         tensors = {name.removeprefix(f"{part}."): tensor for name, tensor in tensors.items()}
     return tensors
@@ -71,7 +71,8 @@ def from_rwkv_rs(stored: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def has_transposed_low_rank(stored: dict[str, Tensor], origin: str) -> bool:
     """Whether a converter transposed the low-rank matrices under their original names. Only the shapes show it."""
-    first_factors = [stored[name] for c in "wag" if (name := f"blocks.0.att.{c}1") in stored]
+    names = (f"blocks.0.att.{c}1" for c in "wag")
+    first_factors = [stored[name] for name in names if name in stored]
     if not first_factors or "emb.weight" not in stored:
         return False  # not a whole RWKV-7 model, which validation will say
     width = stored["emb.weight"].shape[-1:]

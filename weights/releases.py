@@ -25,5 +25,5 @@ SIZES = {
 def newest_release(names: Iterable[str], size: str) -> str | None:
     """The latest G1 checkpoint of a size among file names such as rwkv7-g1d-0.4b-20260210-ctx8192.pth."""
     pattern = re.compile(rf"rwkv7-g1\w*-{re.escape(size)}-(\d{{8}})-ctx\d+\.pth", re.IGNORECASE)
-    dated = [(match[1], name) for name in names if (match := pattern.fullmatch(name))]
+    dated = [(match[1], match.string) for match in map(pattern.fullmatch, names) if match]
     return max(dated)[1] if dated else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
-from rwkv7.weights.errors import LoadError, brief
+from rwkv7.weights.errors import LoadError, cannot_read
 from rwkv7.weights.folder import CHECKPOINT_SUFFIXES, STANDARD_NAMES, checkpoint_file
 from rwkv7.weights.releases import G1_REPOSITORY, SIZES
 from rwkv7.weights.synthetic import synthetic_checkpoint
@@ -20,8 +20,8 @@ DEMO = Path(__file__).parent / "demo"
 HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.*))?", re.ASCII)
 TAGGED_NAME = re.compile(r"(?P<place>.+):(?P<tag>[\w.-]+)", re.ASCII)  # a folder or repository, and a quantisation
 # Seconds to wait for an answer from the hub. The default model has the demo to fall back on, so it waits less.
-PATIENCE = 20.0
-DEFAULT_PATIENCE = 4.0
+HUB_TIMEOUT = 20.0
+DEFAULT_MODEL_TIMEOUT = 4.0
 _FAMILY = re.compile(r"world|(?<![a-z])g[01]", re.IGNORECASE)
 
 
@@ -50,7 +50,7 @@ def open_model(model: str | None, tokenizer: str | None, device: str) -> ModelSo
         else:
             size = "0.4b" if device == "cpu" else "1.5b"
             try:
-                weights = _release(size, DEFAULT_PATIENCE)
+                weights = _release(size, DEFAULT_MODEL_TIMEOUT)
             except (LoadError, OSError) as error:
                 log.warning("Running the bundled demo model, a toy, in place of the default (%s). %s", size, error)
                 weights, chosen = _demo(), None  # a tokenizer meant for the default cannot fit the demo
@@ -59,8 +59,7 @@ def open_model(model: str | None, tokenizer: str | None, device: str) -> ModelSo
             check_fit(chosen, rows)
         chosen = chosen or weights.checkpoint.tokenizer() or find_tokenizer(rows, weights.folder)
     except OSError as error:
-        unreadable = error.filename or model
-        raise LoadError(f"Cannot read {unreadable} ({brief(error)}); check the path and its permissions.") from error
+        raise cannot_read(error.filename or model, error) from error
     return ModelSource(weights.name, weights.checkpoint, chosen, _full_origin(weights))
 
 
@@ -78,7 +77,7 @@ def _find(model: str, device: str) -> _Weights:
         name = f"synthetic:{size.upper()}"
         return _Weights(name, name, synthetic_checkpoint(size, device), None)
     if model.upper() in SIZES:
-        return _release(model.lower(), PATIENCE)
+        return _release(model.lower(), HUB_TIMEOUT)
     if model and os.path.exists(_absolute(model)):
         return _local(_absolute(model))
     tagged = TAGGED_NAME.fullmatch(model)
@@ -100,7 +99,7 @@ def _find(model: str, device: str) -> _Weights:
 
 
 def _absolute(path: str) -> Path:
-    """Links stay unresolved: in the hub's cache they lead to bare hashes."""
+    """Make a path absolute without resolving links, which in the hub's cache lead to bare hashes."""
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
@@ -122,24 +121,24 @@ def _folder_name(folder: Path) -> str:
     return cached[1].replace("--", "/") if cached else folder.name
 
 
-def _release(size: str, patience: float) -> _Weights:
+def _release(size: str, timeout: float) -> _Weights:
     from rwkv7.weights import hub  # slow to import, and local models do without it
 
-    file = hub.fetch_release(size, patience)
+    file = hub.fetch_release(size, timeout)
     return _Weights(file.stem, f"{G1_REPOSITORY}/{file.name}", open_checkpoint(file), file.parent)
 
 
 def _from_hub_by_tag(repo_id: str, tag: str) -> _Weights:
     from rwkv7.weights import hub
 
-    file = hub.fetch_tagged(repo_id, tag, PATIENCE)
+    file = hub.fetch_tagged(repo_id, tag, HUB_TIMEOUT)
     return _Weights(f"{repo_id}:{tag}", f"{repo_id}/{file.name}", open_checkpoint(file), file.parent)
 
 
 def _from_hub(repo_id: str, name: str | None) -> _Weights:
     from rwkv7.weights import hub
 
-    file = hub.fetch(repo_id, name, PATIENCE)
+    file = hub.fetch(repo_id, name, HUB_TIMEOUT)
     if name is None or name in STANDARD_NAMES:
         short, origin = repo_id, f"{repo_id}/{file.name}"
     elif file.as_posix().endswith(f"/{name}"):

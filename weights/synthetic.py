@@ -66,22 +66,22 @@ class _Random:
 def _block(random: _Random, shape: ModelShape) -> dict[str, Tensor]:
     normal, vector, width = random.normal, random.vector, shape.width
     unit = width**-0.5
-    t = random.norm("ln1") | random.norm("ln2") | random.norm("att.ln_x")
-    t |= {f"att.x_{c}": vector(0, 1) for c in "rwkvag"}
+    block = random.norm("ln1") | random.norm("ln2") | random.norm("att.ln_x")
+    block |= {f"att.x_{c}": vector(0, 1) for c in "rwkvag"}
     for c, rank in zip("wavg", shape.ranks, strict=True):
-        t[f"att.{c}1"] = normal(width, rank, std=unit)
-        t[f"att.{c}2"] = normal(rank, width, std=max(rank, 1) ** -0.5)
-    t |= {"att.w0": vector(-7, 1), "att.a0": vector(-1, 1), "att.v0": vector(-1, 1)}
-    t |= {"att.k_k": vector(0.5, 1), "att.k_a": vector(0.9, 1.1), "att.r_k": normal(width, std=0.05)}
-    t |= {f"att.{m}.weight": normal(width, width, std=unit).bfloat16() for m in ("receptance", "key", "value")}
-    t["att.output.weight"] = normal(width, width, std=0.3 * unit)
+        block[f"att.{c}1"] = normal(width, rank, std=unit)
+        block[f"att.{c}2"] = normal(rank, width, std=max(rank, 1) ** -0.5)
+    block |= {"att.w0": vector(-7, 1), "att.a0": vector(-1, 1), "att.v0": vector(-1, 1)}
+    block |= {"att.k_k": vector(0.5, 1), "att.k_a": vector(0.9, 1.1), "att.r_k": normal(width, std=0.05)}
+    block |= {f"att.{m}.weight": normal(width, width, std=unit).bfloat16() for m in ("receptance", "key", "value")}
+    block["att.output.weight"] = normal(width, width, std=0.3 * unit)
 
     # The channel mix has no bias, so the shift that makes it sparse rides on the norm's bias.
     sign = normal(width, std=1).sign()
     key = normal(shape.hidden, width, std=unit)
-    t["ln2.bias"] = sign
-    t["ffn.key.weight"] = key.addr_((key @ sign + ZERO_THRESHOLD) / width, -sign).bfloat16()
+    block["ln2.bias"] = sign
+    block["ffn.key.weight"] = key.addr_((key @ sign + ZERO_THRESHOLD) / width, -sign).bfloat16()
     del key  # a GPU that just holds the quantised model has little room for these
-    t["ffn.x_k"] = vector(0, 0.1)
-    t["ffn.value.weight"] = normal(width, shape.hidden, std=0.3 * unit)
-    return t
+    block["ffn.x_k"] = vector(0, 0.1)
+    block["ffn.value.weight"] = normal(width, shape.hidden, std=0.3 * unit)
+    return block

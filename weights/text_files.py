@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from rwkv7.weights.errors import LoadError, brief
+from rwkv7.weights.errors import LoadError, brief, cannot_read
 
 
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise LoadError(f"Cannot read {path} ({brief(error)}); check the path and its permissions.") from error
+        raise cannot_read(path, error) from error
     except UnicodeDecodeError as error:
         raise LoadError(f"{path} is not UTF-8 text; check that it is the right file, and save it as UTF-8.") from error
 

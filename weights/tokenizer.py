@@ -17,7 +17,7 @@ class TooManyTokens(Exception):
 
 
 class Tokenizer(ABC):
-    """Safe to share between threads. A pickle holds the vocabulary, from which the receiver builds its own encoder."""
+    """Encodes and decodes text, from any thread. A pickle holds the vocabulary, and its receiver builds an encoder."""
 
     pieces: list[bytes]
     """The bytes of each id: empty for id 0, which ends a text, and for other special tokens."""
@@ -75,7 +75,7 @@ class Tokenizer(ABC):
 
 
 class ByteTokenizer(Tokenizer):
-    """An id is a byte's value, so NUL doubles as the end of a text."""
+    """One token for each byte. An id is the byte's value, so NUL doubles as the end of a text."""
 
     def __init__(self) -> None:
         self.pieces = [b"", *(bytes([byte]) for byte in range(1, 256))]
@@ -88,7 +88,7 @@ class ByteTokenizer(Tokenizer):
 
 
 def _without_surrogates(text: str) -> str:
-    """Lone surrogates are legal in JSON, but have no UTF-8."""
+    """Replace lone surrogates with U+FFFD. They are legal in JSON, but have no UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -76,7 +76,7 @@ def _parse_entry(line: str, expected_id: int) -> bytes:
 
 
 def _word_piece_encoder(pieces: list[bytes]) -> Encoder:
-    """WordPiece over one endless word is greedy longest match. It takes linear time from tokenizers 1.0 on."""
+    """Build the encoder for tokenizers 1.0 on: WordPiece over one endless word, which is greedy longest match."""
     vocab = {spell(piece) or END_OF_TEXT: i for i, piece in enumerate(pieces)}
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordPiece(
@@ -89,7 +89,7 @@ def _word_piece_encoder(pieces: list[bytes]) -> Encoder:
 
 
 def _added_token_encoder(pieces: list[bytes]) -> Encoder:
-    """Before 1.0 only added tokens are matched in linear time, so every entry becomes one, a character per byte."""
+    """Build the encoder for tokenizers before 1.0, of added tokens: only those are matched in linear time there."""
     vocab = {piece.decode("latin-1") or END_OF_TEXT: i for i, piece in enumerate(pieces)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, unk_token=END_OF_TEXT))
     tokenizer.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in vocab if token != END_OF_TEXT])

@@ -22,14 +22,15 @@ class Case(NamedTuple):
 def parse_cases(text: str) -> list[Case]:
     cases = []
     for word in text.split(","):
-        if not (match := re.fullmatch(r"\s*([1-9][0-9]{0,6})[xX×]([1-9][0-9]{0,6})\s*", word)):
+        match = re.fullmatch(r"\s*([1-9][0-9]{0,6})[xX×]([1-9][0-9]{0,6})\s*", word)
+        if not match:
             raise RequestError(f"{word!r} is not a case: write sequences x tokens, as in 1x1,256x1,1x8192.", "cases")
         cases.append(Case(int(match[1]), int(match[2])))
     return cases
 
 
 class LongPrompt(NamedTuple):
-    """One that was read beside all the rounds of a case."""
+    """A long prompt that the server read while all the rounds of a case ran."""
 
     tokens: int
     rounds: int
@@ -49,7 +50,7 @@ class Result:
     peers: dict[str, float] = field(default_factory=dict)  # tokens a second
 
     def as_json(self) -> dict[str, object]:
-        """Figures that do not apply are left out."""
+        """Return the figures by name, less those that do not apply."""
         inputs = ("case", "seconds", "long_prompt")
         figures = {name: value for name, value in asdict(self).items() if value and name not in inputs}
         rate = self.case.total / self.seconds

@@ -15,7 +15,7 @@ from rwkv7.errors import RequestError
 
 
 class Stream:
-    """Takes the parser's callbacks."""
+    """A streamed response, with the time at which each piece arrived. The HTTP parser calls its `on_` methods."""
 
     def __init__(self) -> None:
         self.sent = time.perf_counter()

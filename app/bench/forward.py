@@ -48,12 +48,12 @@ def _run_next(runner: Runner, draws: Iterator[list[list[Feed]]]) -> None:
 
 
 def _passes(runner: Runner, case: Case, seed: int) -> Iterator[list[Feed]]:
-    """A case that is too large for one pass is sliced, as the scheduler would slice it."""
+    """Yield the feeds of each forward pass. A case too large for one is sliced as the scheduler would slice it."""
     tokens = np.random.default_rng(seed).integers(runner.network.shape.vocab, size=case).tolist()
-    room = runner.capacity
-    group = case.sequences if case.tokens == 1 else min(max(room.rows // case.tokens, 1), room.prefills)
+    capacity = runner.capacity
+    group = case.sequences if case.tokens == 1 else min(max(capacity.rows // case.tokens, 1), capacity.prefills)
     for first in range(0, case.sequences, group):
-        for start in range(0, case.tokens, room.rows):
-            end = start + room.rows
+        for start in range(0, case.tokens, capacity.rows):
+            end = start + capacity.rows
             slots = range(first, min(first + group, case.sequences))
             yield [Feed(slot, start, tokens[slot][start:end], predict=end >= case.tokens) for slot in slots]

@@ -29,7 +29,7 @@ def time_server(
 
 
 async def _time(url: str, case: Case, prompt_tokens: int, long_prompt: int | None, key: str | None) -> Result:
-    """Each client sends its next request when the last has ended."""
+    """Time one case. Each client sends its next request when the last has ended."""
 
     async def complete(prompt: list[int], tokens: int) -> Stream:
         return await stream(url, "completions", {"prompt": prompt} | sampled(tokens), key)
@@ -55,6 +55,6 @@ async def _time(url: str, case: Case, prompt_tokens: int, long_prompt: int | Non
 
 
 def _longest_pause_ms(replies: Sequence[Stream], start: float = -math.inf, end: float = math.inf) -> float:
-    """A pause counts whole if any of it lies between `start` and `end`."""
+    """Return the longest gap within a stream. One counts whole if any of it lies between `start` and `end`."""
     pauses = (pause for reply in replies for pause in pairwise(reply.arrivals))
     return 1000 * max((later - earlier for earlier, later in pauses if later > start and earlier < end), default=0)

@@ -19,7 +19,7 @@ _RUNS = 3
 
 
 def llama_cpp_rates(file: Path, device: torch.device, threads: int, case: Case) -> dict[str, float]:
-    """`llama-bench` runs one sequence, and `llama-batched-bench` several."""
+    """Time a case with `llama-bench` for one sequence, or `llama-batched-bench` for several. Empty if that fails."""
     program = "llama-bench" if case.sequences == 1 else "llama-batched-bench"
     if not shutil.which(program):
         log.warning("%s is not on the path, so llama.cpp is not timed at %s.", program, case)

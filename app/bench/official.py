@@ -13,7 +13,7 @@ import torch
 
 
 def official_model(path: Path, strategy: str = "cpu fp32") -> Any:
-    """`path` is a .pth file. The package builds its CUDA kernel only if RWKV_CUDA_ON=1 is set."""
+    """Load a .pth file. The package builds its CUDA kernel only if RWKV_CUDA_ON=1 is set."""
     os.environ["RWKV_V7_ON"] = "1"
     tf32 = torch.backends.cuda.matmul.allow_tf32
     with contextlib.ExitStack() as stack, _output_to_stderr():
@@ -33,7 +33,7 @@ def official_model(path: Path, strategy: str = "cpu fp32") -> Any:
 
 @contextlib.contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """The descriptor too, since the compiler that builds the package's kernel writes straight to that."""
+    """Send standard output to standard error, down to its descriptor, to which the kernel's compiler writes."""
     sys.stdout.flush()
     stdout = os.dup(1)
     try:

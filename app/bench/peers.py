@@ -44,7 +44,7 @@ def forward_rates(
 
 
 def _official_rates(checkpoint: Checkpoint, device: torch.device, cases: Sequence[Case]) -> Iterator[dict[str, float]]:
-    """The `rwkv` package, which runs one sequence."""
+    """Time the `rwkv` package on each case. It runs only one sequence, so the others get no rate."""
     if device.type == "cuda" and os.environ.get("RWKV_CUDA_ON") != "1":
         log.warning("The rwkv package reads prompts far faster with its CUDA kernel: with nvcc, set RWKV_CUDA_ON=1")
     shape = checkpoint.shape
@@ -61,7 +61,7 @@ def _official_rates(checkpoint: Checkpoint, device: torch.device, cases: Sequenc
 
 
 def fla_rates(shape: ModelShape, device: torch.device, case: Case) -> dict[str, float]:
-    """flash-linear-attention's chunked kernel at its fastest setting. Unlike ours, it leaves out gates and norms."""
+    """Time flash-linear-attention's chunked kernel at its fastest setting. Unlike ours, it has no gates or norms."""
     try:
         chunk_rwkv7: Any = import_module("fla.ops.rwkv7").chunk_rwkv7
     except ImportError:

@@ -35,7 +35,8 @@ class Evaluation:
         self._state = options.states[0][0] if options.states else None
         if self._state is None and "" in self._models[0].info.states:
             log.warning("The tuned state that is merged into the checkpoint is left out: this measures the weights.")
-        if options.quantize and (exact := _unquantized(options, self._models[0].backend.on_gpu)):
+        exact = _unquantized(options, self._models[0].backend.on_gpu) if options.quantize else None
+        if exact:
             self._models.append(exact)
         tokenizer = self._models[0].info.tokenizer
         tokens = tokenizer.encode(text)[:max_tokens]

@@ -65,18 +65,18 @@ def split_prefix(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
     return messages, ""
 
 
-def parse_text(content: object, where: str, kinds: Sequence[str] = ("text",)) -> str:
-    """The text of a string, or of a list of parts whose type is among `kinds`."""
+def _parse_text(content: object, where: str) -> str:
+    """The text of a string, or of a list of text parts."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string or a list of text parts", where)
-    return "\n".join(parse_part(part, f"{where}[{index}]", kinds) for index, part in enumerate(content))
+    return "\n".join(_parse_part(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
-def parse_part(part: object, where: str, kinds: Sequence[str] = ("text",)) -> str:
+def _parse_part(part: object, where: str) -> str:
     part = as_object(part, where)
-    if part.get("type") not in kinds:
+    if part.get("type") != "text":
         raise RequestError(f"{where} has type {part.get('type')!r:.40}, but only text is supported", f"{where}.type")
     return string_field(part, "text", where)
 
@@ -121,7 +121,7 @@ def _parse_message(message: object, where: str) -> Message:
     if role == "assistant":
         return _parse_assistant(message, where)
     content = message.get("content")
-    text = "" if content is None and role == "tool" else parse_text(content, f"{where}.content")
+    text = "" if content is None and role == "tool" else _parse_text(content, f"{where}.content")
     if message.get("tool_calls"):
         raise RequestError(f"{where}.tool_calls belongs in an assistant message", f"{where}.tool_calls")
     if role == "tool":
@@ -142,9 +142,9 @@ def _parse_assistant(message: Mapping[str, Any], where: str) -> Message:
             elif part.get("type") == "refusal":
                 texts.append(string_field(part, "refusal", inside))
             else:
-                texts.append(parse_part(part, inside))
+                texts.append(_parse_part(part, inside))
     elif content is not None:
-        texts.append(parse_text(content, f"{where}.content"))
+        texts.append(_parse_text(content, f"{where}.content"))
     text = "\n".join(texts) or string_field(message, "refusal", where, "")
     reasoning = _first_string(message, "reasoning_content", "reasoning") or "\n".join(filter(None, thoughts))
     calls = enumerate(as_list(message.get("tool_calls") or (), f"{where}.tool_calls"))

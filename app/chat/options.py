@@ -26,7 +26,7 @@ class ToolChoice(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyOptions:
-    """The fields have OpenAI's names and JSON values. The methods check them."""
+    """Thinking, tools and format of a reply, under OpenAI's names and as unchecked JSON. The methods check them."""
 
     reasoning_effort: object = None
     thinking_budget: object = None

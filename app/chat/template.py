@@ -57,9 +57,13 @@ class Preamble:
         """Return `text` without the preamble, and what may still come of it: None once the reply's text has begun."""
         literal = self.literal
         while text and literal:
-            text, literal = (text[1:], literal[1:]) if text[0] == literal[0] else (text, "")
+            if text[0] == literal[0]:
+                text, literal = text[1:], literal[1:]
+            else:
+                literal = ""
         if text and self.single_blank:
-            return text[1:] if text[0] in self.blanks else text, None
+            rest = text[1:] if text[0] in self.blanks else text
+            return rest, None
         text = text.lstrip(self.blanks)
         return text, None if text else replace(self, literal=literal)
 

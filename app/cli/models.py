@@ -53,12 +53,12 @@ def list_(engine: Annotated[EngineOptions, "device"], as_json: JsonFlag = False)
 def pull(names: _Names, engine: Annotated[EngineOptions, "tokenizer"]) -> None:
     """Download models, and check that they open. A size gets its newest release."""
     from rwkv7.weights.hub import Repository
-    from rwkv7.weights.source import PATIENCE, open_model
+    from rwkv7.weights.source import HUB_TIMEOUT, open_model
 
     for name in names:
         model = name
         if name.upper() in SIZES:  # --model would make do with an older release in the cache
-            newest = newest_release(Repository(G1_REPOSITORY, PATIENCE).list_files(), name)
+            newest = newest_release(Repository(G1_REPOSITORY, HUB_TIMEOUT).list_files(), name)
             model = f"{G1_REPOSITORY}/{newest}" if newest else name
         source = open_model(model, engine.tokenizer, "cpu")
         notice(f"{source.name} is ready: rwkv7 chat --model {name}")

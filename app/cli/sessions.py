@@ -1,7 +1,6 @@
 """`rwkv7 sessions`. None of these loads a model."""
 
 import json
-import re
 import sys
 import time
 from contextlib import closing, suppress
@@ -17,6 +16,7 @@ from rwkv7.cli.transcript import count, transcript
 from rwkv7.errors import RequestError
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.private_files import make_descriptor_private, private_opener
+from rwkv7.server.keys import OWNER_NAME
 from rwkv7.sessions.records import LOCAL, DamagedSession, Session, make_key
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _DAMAGED = "(damaged: it can only be deleted)"
 
 
 def _parse_owner(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9._:@-]{1,128}", name):
+    if not OWNER_NAME.fullmatch(name):
         raise BadParameter("it must be 1 to 128 letters, digits and ._:@-")
     return name
 

@@ -1,4 +1,4 @@
-"""Generated text goes to standard output, and everything else to standard error."""
+"""Printing replies, tables and notices. Results go to standard output, and everything else to standard error."""
 
 import io
 import logging

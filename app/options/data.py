@@ -1,15 +1,18 @@
 """How a data file is read, and how a state is tuned on it. These belong to one run, so they have no variables."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rwkv7.errors import RequestError
 from rwkv7.options.declare import option
 from rwkv7.options.values import COUNT, INTEGER, RATE, integer, text
 
+_option = partial(option, has_variable=False)
+
 
 def _column(role: str, holds: str) -> Any:
-    return option(text("NAME"), f"The column or field with {holds}.", flag=f"{role}-column", has_variable=False)
+    return _option(text("NAME"), f"The column or field with {holds}.", flag=f"{role}-column")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,16 +36,10 @@ class ColumnNames:
 
 @dataclass(frozen=True, kw_only=True)
 class TuneOptions:
-    steps: int | None = option(COUNT, "By default three passes over the data, and at least 40.", has_variable=False)
-    learning_rate: float = option(
-        RATE, "The largest step, as a share of a typical state's size.", "0.3", has_variable=False
+    steps: int | None = _option(COUNT, "By default three passes over the data, and at least 40.")
+    learning_rate: float = _option(RATE, "The largest step, as a share of a typical state's size.", "0.3")
+    batch_tokens: int | None = _option(COUNT, "Tokens a step: by default 4096 on a GPU and 512 on a CPU.")
+    held_out: int | None = _option(
+        integer(0), "Examples that choose the best state and are not learnt from. By default a tenth, up to 100."
     )
-    batch_tokens: int | None = option(
-        COUNT, "Tokens a step: by default 4096 on a GPU and 512 on a CPU.", has_variable=False
-    )
-    held_out: int | None = option(
-        integer(0),
-        "Examples that choose the best state and are not learnt from. By default a tenth, up to 100.",
-        has_variable=False,
-    )
-    seed: int = option(INTEGER, "Decides the order, and what is held out.", "0", has_variable=False)
+    seed: int = _option(INTEGER, "Decides the order, and what is held out.", "0")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _KEY = re.compile(r"[!-~]+")
-_OWNER = re.compile(r"[A-Za-z0-9._:@-]{1,128}")
+OWNER_NAME = re.compile(r"[A-Za-z0-9._:@-]{1,128}")
 _SHORTEST_KEY = 16  # in a file
 _E_MAIL = re.compile(r"[\w.+-]+@[\w-]+(\.[\w-]+)*\.[A-Za-z]+")
 _OWN_OWNER = re.compile(r"key-[0-9a-f]{24}")
@@ -76,7 +76,7 @@ def read_owners(path: Path) -> Iterator[tuple[str, str]]:
 
 def _fault(words: list[str]) -> str | None:
     """Say what is wrong with a line. An owner is logged and stored, so a key must never pass for one."""
-    if not (len(words) == 2 and _OWNER.fullmatch(words[0]) and _KEY.fullmatch(words[1])):
+    if not (len(words) == 2 and OWNER_NAME.fullmatch(words[0]) and _KEY.fullmatch(words[1])):
         return "must be an owner of up to 128 letters, digits and ._:@-, a space, and a key in ASCII"
     owner, key = words
     remedy = "write an owner and then a random key, such as `openssl rand -hex 24` gives"

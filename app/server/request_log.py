@@ -75,7 +75,7 @@ class RequestLog:
                     data = data[os.write(self._descriptor, data) :]
 
 
-class _Notices(io.StringIO):
+class _LogStream(io.StringIO):
     def __init__(self, log: RequestLog) -> None:
         super().__init__()
         self._log = log
@@ -90,7 +90,7 @@ def on_standard_error() -> Iterator[RequestLog]:
     """Log requests to standard error, and send all other messages the same way, or a full pipe would hang them."""
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(contextlib.closing(RequestLog(_STANDARD_ERROR)))
-        notices = stack.enter_context(contextlib.redirect_stderr(_Notices(log)))  # for other packages' messages
+        notices = stack.enter_context(contextlib.redirect_stderr(_LogStream(log)))  # for other packages' messages
         for handler in logging.getLogger("rwkv7").handlers:
             if type(handler) is logging.StreamHandler:
                 stack.callback(handler.setStream, handler.setStream(notices))

@@ -55,9 +55,10 @@ class Lexicon:
 
     def value(self, kind: str, random: Random) -> str:
         """A value of this kind. Some are made up or of another kind, so that they can only be copied, not guessed."""
-        while is_held_out(value := self._any_value(kind, random)) != self.held_out:
-            pass
-        return value
+        while True:
+            value = self._any_value(kind, random)
+            if is_held_out(value) == self.held_out:
+                return value
 
     def _any_value(self, kind: str, random: Random) -> str:
         if kind == "number":

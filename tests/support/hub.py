@@ -157,7 +157,7 @@ def _open_model(model, tokenizer, device, patience, offline):
     summary = error = None
     notices = BufferingHandler(capacity=100)
     with (
-        mock.patch.multiple(source, PATIENCE=patience, DEFAULT_PATIENCE=patience),
+        mock.patch.multiple(source, HUB_TIMEOUT=patience, DEFAULT_MODEL_TIMEOUT=patience),
         mock.patch.object(constants, "HF_HUB_OFFLINE", offline),
         mock.patch.object(logging.getLogger("rwkv7"), "handlers", [notices]),
         redirect_stdout(StringIO()) as stdout,

@@ -5,8 +5,9 @@ llguidance has a converter too, but it mistranslates `.` and `\\u` escapes, and 
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 _TOKEN = re.compile(
@@ -34,7 +35,7 @@ def is_gbnf(grammar: str) -> bool:
 
 
 def gbnf_to_lark(grammar: str) -> str:
-    """Raises ValueError for a grammar that is not well formed.
+    """Translate a grammar, or raise ValueError if it is not well formed.
 
     A grammar without recursion becomes one terminal, which is a regular expression: exact, and quick to follow. In any
     other, the parser has to take one character at a time.
@@ -72,18 +73,14 @@ def _rules(grammar: str) -> dict[str, list[_Token]]:
 
 def _without_recursion(uses: dict[str, set[str]]) -> set[str]:
     """The rules that lead to no cycle."""
-    users = defaultdict(list)
-    for name, used in uses.items():
-        for other in used:
-            users[other].append(name)
-    unresolved = {name: len(used) for name, used in uses.items()}
-    found = [name for name, count in unresolved.items() if not count]
-    for name in found:  # the list grows meanwhile
-        for user in users[name]:
-            unresolved[user] -= 1
-            if not unresolved[user]:
-                found.append(user)
-    return set(found)
+    sorter = TopologicalSorter(uses)
+    with suppress(CycleError):  # it still yields every rule that comes before a cycle
+        sorter.prepare()
+    found: set[str] = set()
+    while ready := sorter.get_ready():
+        found.update(ready)
+        sorter.done(*ready)
+    return found
 
 
 def _translate(body: list[_Token], names: dict[str, str], regular: bool) -> Iterator[str]:

@@ -55,7 +55,7 @@ class _RuleWriter:
         return "any_value"
 
     def _object(self, node: Schema) -> str:
-        """The rules' parameter has a bit for each key that has been written, the required ones first."""
+        """Write an object's rules. Their parameter has a bit for each key written so far, the required ones first."""
         properties, required = node["properties"], node["required"]
         names = [name for name in dict.fromkeys([*required, *properties]) if properties[name] != NOTHING]
         members = [f"{literal(_json(name))} COLON {self.symbol(properties[name])}" for name in names]

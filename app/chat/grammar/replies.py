@@ -14,7 +14,7 @@ from rwkv7.chat.messages import compact_json
 from rwkv7.chat.tools import CALL_OPENINGS, FENCED, CallForm, Tool
 from rwkv7.errors import RequestError
 
-_MAX_TOOLS_COST = 50_000  # of all of a request's tools, in the units of `schemas`
+_MAX_TOOLS_COST = 50_000  # of all of a request's tools, in the units of `Simplified.cost`
 _TOOL_COST = 10  # beside that of its schema
 _MAX_NAMES_LENGTH = 2**18
 _ADDS_PROPERTIES = {
@@ -24,7 +24,7 @@ _ADDS_PROPERTIES = {
 
 
 class CallRules(NamedTuple):
-    """Each defines the rule `call`."""
+    """Two sets of Lark rules for a tool call. Each defines the rule `call`."""
 
     rules: str
     fallback: str | None  # leaves open the arguments of tools that are not strict
@@ -41,7 +41,7 @@ _ANY_ARGUMENTS = _Arguments("any_object")
 
 
 def text_grammar(text_format: ResponseFormat, preamble: str | None, may_call: bool = False) -> str:
-    """`preamble` and a blank, then text in the format or the opening of a call. Raw text has no preamble."""
+    """The grammar of `preamble` and a blank, then formatted text or a call's opening. Raw text has no preamble."""
     start = literal(preamble) if preamble else ""
     if text_format.is_json:
         start += r" /[ \n]{1,2}/?"
@@ -52,7 +52,7 @@ def text_grammar(text_format: ResponseFormat, preamble: str | None, may_call: bo
 
 
 def calls_grammar(form: CallForm, rules: str, parallel: bool) -> str:
-    """One call or several, from the end of the form's opening."""
+    """The grammar of one call or several, from the end of the form's opening."""
     call = f"{literal(form.separator)} call {literal(form.closing)}"
     if parallel and form is not FENCED:
         # A model that is done writes a blank line. Without that way out, its newline would commit it to another call.

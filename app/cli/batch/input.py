@@ -17,6 +17,7 @@ from rwkv7.options.data import ColumnNames
 from rwkv7.options.engine import EngineOptions
 from rwkv7.options.server import Limits
 from rwkv7.sampling_params import SamplingParams
+from rwkv7.server.protocols.aliases import as_integer
 from rwkv7.server.protocols.generation_body import GenerationBody
 from rwkv7.server.protocols.openai.body import ChatBody, CompletionBody
 from rwkv7.server.protocols.openai.input import chat_messages
@@ -151,20 +152,15 @@ def _refuse_any(names: Collection[str], fields: RowFields, needed: str) -> None:
 
 
 def _settings(fields: RowFields, row: DataRow) -> Json:
-    """Return the line's other fields, typed as JSON."""
-    return {name: _typed(value) if row.from_table else _whole(value) for name, value in fields.rest.items()}
+    """Return the line's other fields, typed as JSON. pandas writes 32 as 32.0 when its column has gaps."""
+    return {name: _typed(value) if row.from_table else as_integer(value) for name, value in fields.rest.items()}
 
 
 def _typed(cell: str) -> Any:
     try:
-        return _whole(json.loads(cell.lower() if cell.lower() in ("true", "false") else cell))
+        return as_integer(json.loads(cell.lower() if cell.lower() in ("true", "false") else cell))
     except (ValueError, RecursionError):
         return cell
-
-
-def _whole(value: Any) -> Any:
-    """Turn 32.0 into 32. pandas writes whole numbers so when their column has gaps."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _parse(route: type[GenerationBody], request: Json, options: BatchOptions) -> GenerationBody:

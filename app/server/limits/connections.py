@@ -117,9 +117,12 @@ class BoundedConnection(HttpToolsProtocol):
     def _check(self) -> None:
         unsent = self.transport.get_write_buffer_size()
         # A request that is pipelined behind another is not read until that one has its response.
-        their_turn = unsent or (self._receiving and not self.flow.read_paused)
-        before, self._seen = self._seen, (self._moves, unsent and unsent + self._held_by_system())
-        self._quiet_checks = self._quiet_checks + 1 if their_turn and self._seen == before else 0
+        waits_for_client = unsent or (self._receiving and not self.flow.read_paused)
+        if unsent:
+            unsent += self._held_by_system()
+        is_quiet = waits_for_client and (self._moves, unsent) == self._seen
+        self._seen = (self._moves, unsent)
+        self._quiet_checks = self._quiet_checks + 1 if is_quiet else 0
         if self._quiet_checks >= _CHECKS:
             self.transport.abort()
         else:

@@ -1,4 +1,4 @@
-"""Responses and Messages both send a reply as blocks, each of which is opened, filled and closed in turn."""
+"""Writing a reply as blocks that are opened, filled and closed in turn, as Responses and Messages both do."""
 
 from abc import abstractmethod
 from typing import Literal, NamedTuple
@@ -46,7 +46,8 @@ class BlockWriter(ResponseWriter):
             for _, call, first in reply.take_calls():
                 if first:
                     events += self._next(reply, ContentBlock("call", "", call))
-                events += self._fill(reply, "call", call.arguments) if call.arguments else ""
+                if call.arguments:
+                    events += self._fill(reply, "call", call.arguments)
         if reply.finish_reason:
             if self._kind is None:
                 events += self._next(reply, ContentBlock("text", ""))

@@ -39,7 +39,8 @@ def part_text(part: object, where: str, *, from_tool: bool = False) -> str | Non
     if isinstance(part, str):
         return part
     part = as_object(part, where)
-    match kind := part.get("type"):
+    kind = part.get("type")
+    match kind:
         case "text" | "input_text" | "output_text":
             return string_field(part, "text", where)
         case "refusal":
@@ -88,7 +89,9 @@ def _file_text(file: Mapping[str, Any], where: str) -> str:
 
 def _decode(encoded: str, where: str) -> str:
     """Return the text of a file that is given in Base64, or as a data URL."""
-    header, _, payload = encoded.partition(",") if encoded.startswith("data:") else (";base64", "", encoded)
+    header, payload = ";base64", encoded
+    if encoded.startswith("data:"):
+        header, _, payload = encoded.partition(",")
     try:
         if header.endswith(";base64"):
             data = base64.b64decode(payload.replace("\r", "").replace("\n", ""), validate=True)

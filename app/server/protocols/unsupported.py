@@ -39,7 +39,7 @@ def _order_matters(_: object, request: RequestFields) -> bool:
 
 
 def _puts_temperature_late(order: object, request: RequestFields) -> bool:
-    """KoboldCpp numbers its samplers: 5 is the temperature, and 2 is top-p."""
+    """Whether `order` changes the answer by a late temperature. In KoboldCpp's numbers that is 5, and top-p is 2."""
     if not isinstance(order, list):
         return _order_matters(order, request)
     relevant = [sampler for sampler in order if sampler in ("temperature", 5, "top_p", "min_p", 2)]
@@ -53,7 +53,7 @@ def _varies_temperature(highest: object, request: RequestFields) -> bool:
 
 
 def _starts_a_new_turn(_: object, request: RequestFields) -> bool:
-    """A final assistant message is always continued, and any other is always answered."""
+    """Whether the reply is a new turn. A final assistant message is always continued, and any other answered."""
     match request.get("messages"):
         case [*_, {"role": "assistant"}]:
             return False

@@ -90,12 +90,10 @@ class ResponsesWriter(BlockWriter):
     def _fill(self, reply: Reply, kind: BlockKind, text: str) -> str:
         if self._in_custom_call:
             return ""  # its input comes in one piece, at the end, when the JSON around it can be taken off
-        logprobs = ""
-        if kind == "text":
-            logprobs = ',"logprobs":' + (
-                compact(chat_logprobs(reply.take_scores(), self._pieces)) if self._pieces else "[]"
-            )
-        return self._delta(text, logprobs)
+        if kind != "text":
+            return self._delta(text, "")
+        logprobs = compact(chat_logprobs(reply.take_scores(), self._pieces)) if self._pieces else "[]"
+        return self._delta(text, f',"logprobs":{logprobs}')
 
     def _delta(self, text: str, logprobs: str) -> str:
         self._sequence += 1
