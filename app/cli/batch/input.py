@@ -119,7 +119,9 @@ def _take_prompt(fields: RowFields, row: DataRow, columns: ColumnNames) -> Any:
         case {"prompt": _}:
             return fields.rest.pop("prompt")
     if fields.has_question():
-        if isinstance(fields.rest.get("text"), str) and not fields.has_answer():  # so no rendering of the pair
+        # Beside messages or an answer, a text is only data, such as the same conversation rendered.
+        is_only_data = "messages" in fields.rest or fields.has_answer()
+        if isinstance(fields.rest.get("text"), str) and not is_only_data:
             raise RequestError('has both a question and "text": join them, or give --question-column or --text-column')
         return None
     return "" if row.fields.get("prompt") == "" else fields.text()
