@@ -35,7 +35,7 @@ class BaseModel:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "BaseModel":
-        """Raises ValueError if `text` is not a record."""
+        """Parse what `to_json` wrote. Raises ValueError if `text` is not a record."""
         try:
             record = json.loads(text)
             return cls(str(record["name"]), {name: list(map(float, row)) for name, row in record["samples"].items()})

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rwkv7.weights import layouts
 from rwkv7.weights.config import check_config
-from rwkv7.weights.errors import LoadError, brief
+from rwkv7.weights.errors import LoadError, cannot_read
 from rwkv7.weights.folder import CONFIG, checkpoint_file
 from rwkv7.weights.formats import is_gguf, is_pickle, map_tensors
 from rwkv7.weights.grouped import Grouped, GroupLayout
@@ -78,8 +78,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
         original = _in_original_layout(stored, file)
         shape, tensors = validate(original, str(file))
     except OSError as error:
-        unreadable = error.filename or path
-        raise LoadError(f"Cannot read {unreadable} ({brief(error)}); check the path and its permissions.") from error
+        raise cannot_read(error.filename or path, error) from error
     if layouts.is_fla(stored) and shape.head_size != 64:
         log.warning(
             "%s has heads of %d, for which flash-linear-attention scales the group norm's epsilon. "

@@ -11,6 +11,7 @@ from rwkv7.weights.shape import ModelShape, Ranks
 from rwkv7.weights.tuned_format import NOT_FINITE, STATE_NAME, layers_of
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_LAYER_NUMBER = re.compile(r"blocks\.(\d+)\.")
 # Layer 0 is the source of the value residual and never mixes it in. Some files carry these all the same.
 UNUSED = frozenset(f"blocks.0.att.v{i}" for i in range(3))
 # Other networks, by a tensor name that gives each away. The first match counts.
@@ -49,7 +50,7 @@ def large_matrices(shape: ModelShape) -> dict[str, tuple[int, ...]]:
 def validate(tensors: Mapping[str, Tensor], origin: str) -> tuple[ModelShape, dict[str, Tensor]]:
     """Read a model's sizes off its tensors, check every tensor against them, and flatten the vectors."""
     _refuse_other_kinds(tensors.keys(), origin)
-    layers = len({match[1] for name in tensors if (match := re.match(r"blocks\.(\d+)\.", name))})
+    layers = len({match[1] for match in map(_LAYER_NUMBER.match, tensors) if match})
     _check_names(tensors.keys(), layers, origin)
     shape = _measure(tensors, layers, origin)
     checked = {}

@@ -15,7 +15,7 @@ import torch
 from rwkv7.private_files import private_opener
 from rwkv7.weights.base_model import BaseModel
 from rwkv7.weights.checkpoint import Checkpoint
-from rwkv7.weights.errors import LoadError, brief
+from rwkv7.weights.errors import LoadError, brief, cannot_read
 from rwkv7.weights.folder import INDEX_SUFFIX
 from rwkv7.weights.formats import is_pickle, map_tensors
 from rwkv7.weights.schema import stack_state
@@ -66,7 +66,7 @@ def _read(file: Path, shape: ModelShape) -> torch.Tensor:
     try:
         wkv = stack_state(map_tensors(file), shape, str(file))
     except OSError as error:
-        raise LoadError(f"Cannot read {file} ({brief(error)}); check the path and its permissions.") from error
+        raise cannot_read(file, error) from error
     if wkv is None:
         raise LoadError(f"{file} {NO_STATE}.")
     # The web-rwkv and Ai00 converters, which write the safetensors ones, swap the last two axes.

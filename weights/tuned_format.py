@@ -30,7 +30,7 @@ Layer = TypeVar("Layer", bound=_Shaped)
 
 def layers_of(tensors: Mapping[str, Layer], shape: ModelShape, origin: str) -> list[Layer]:
     """Return a file's `time_state` tensors in the order of the layers. It must have none, or all in the right size."""
-    layers = {int(match[1]): tensor for name, tensor in tensors.items() if (match := STATE_NAME.fullmatch(name))}
+    layers = {int(match[1]): tensors[match.string] for match in map(STATE_NAME.fullmatch, tensors) if match}
     if not layers:
         return []
     size = (shape.heads, shape.head_size, shape.head_size)

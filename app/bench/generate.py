@@ -22,7 +22,7 @@ def sampled(tokens: int) -> dict[str, Any]:
 
 
 def random_prompt(length: int) -> list[int]:
-    """Ids that every vocabulary has. It starts with token 0, so that none is added."""
+    """Return a prompt of ids that every vocabulary has. It starts with token 0, so that none is added."""
     return [0, *random.choices(range(1, 256), k=length - 1)]
 
 

@@ -16,6 +16,7 @@ from rwkv7.chat.tools import Tool, render_call, render_result, render_tools
 from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.errors import RequestError
 from rwkv7.sampling_params import Sampling
+from rwkv7.weights.errors import LoadError
 from rwkv7.weights.tokenizer import Tokenizer
 
 END_OF_TURN = "\n\nUser:"
@@ -143,6 +144,13 @@ TEMPLATES = {
     ),
     "world": Template("world", new_reply=GenerationPrompt("Assistant:", Preamble(blanks=_BLANKS))),
 }
+
+
+def named_template(name: str | None) -> Template | None:
+    """The template that `--template` names, if it is given."""
+    if name is not None and name not in TEMPLATES:
+        raise LoadError(f"Unknown template {name!r}: use {' or '.join(TEMPLATES)}.")
+    return TEMPLATES[name] if name else None
 
 
 def template_for(origin: str) -> Template:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Self
 
 from rwkv7 import offload
-from rwkv7.chat.template import TEMPLATES, Template, template_for
+from rwkv7.chat.template import Template, named_template, template_for
 from rwkv7.engine.client import Engine
 from rwkv7.engine.initial_state import InitialState
 from rwkv7.engine.messages import Readout
@@ -32,7 +32,6 @@ from rwkv7.sessions.records import Session, make_key
 from rwkv7.sessions.responses import NewResponse, Responses
 from rwkv7.sessions.states import LiveStates
 from rwkv7.sessions.stores import open_store
-from rwkv7.weights.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
@@ -61,15 +60,13 @@ class Service:
     @classmethod
     def load(cls, options: EngineOptions, sessions: SessionOptions = _IN_MEMORY, *, isolated: bool = False) -> Self:
         """Start an engine: on a thread, or if `isolated` in a process of its own."""
-        template = options.template
-        if template is not None and template not in TEMPLATES:
-            raise LoadError(f"Unknown template {template!r}: use {' or '.join(TEMPLATES)}.")
+        template = named_template(options.template)
         if sessions.state_folder:
             options = replace(options, state_folder=sessions.state_folder)
         engine = Engine(options, isolated=isolated)
-        chosen = TEMPLATES[template] if template else template_for(engine.origin)
-        logger.info("Chat template: %s", chosen.name)
-        return cls(engine, chosen, sessions)
+        template = template or template_for(engine.origin)
+        logger.info("Chat template: %s", template.name)
+        return cls(engine, template, sessions)
 
     def close(self) -> None:
         if self._expiry:

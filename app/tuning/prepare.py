@@ -9,7 +9,7 @@ from random import Random
 
 import torch
 
-from rwkv7.chat.template import TEMPLATES, template_for
+from rwkv7.chat.template import named_template, template_for
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.backends.choice import choose_backend
 from rwkv7.model.device import choose_device
@@ -43,13 +43,12 @@ def open_trainer(
     examples: Sequence[Example], output: Path, engine: EngineOptions, options: TuneOptions
 ) -> Iterator[tuple[Trainer, bool]]:
     """Yield a trainer that writes its best state to `output`, and whether it checks on held-out samples."""
-    if engine.template is not None and engine.template not in TEMPLATES:
-        raise LoadError(f"Unknown template {engine.template!r}: use {' or '.join(TEMPLATES)}.")
+    template = named_template(engine.template)
     check_replaceable(output)
     device = choose_device(engine.device)
     format = choose_format(engine.dtype, None, device)
     source = open_model(engine.model, engine.tokenizer, str(device))
-    template = TEMPLATES[engine.template] if engine.template else template_for(source.origin)
+    template = template or template_for(source.origin)
 
     default_tokens = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
     tokens, random = options.batch_tokens or default_tokens, Random(options.seed)
