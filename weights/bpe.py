@@ -8,7 +8,7 @@ import tokenizers
 
 from rwkv7.weights.byte_level import missing_bytes, unspell
 from rwkv7.weights.errors import LoadError, brief
-from rwkv7.weights.text_files import read_json
+from rwkv7.weights.sidecar_files import read_json
 from rwkv7.weights.tokenizer import Tokenizer
 
 COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # tokenizers 1.0 and later

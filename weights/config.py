@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from rwkv7.weights.errors import LoadError
-from rwkv7.weights.text_files import read_json
+from rwkv7.weights.sidecar_files import read_json
 
 STANDARD_SETTINGS = {
     "attn": None,

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from rwkv7.weights.errors import LoadError, some
-from rwkv7.weights.text_files import read_json
+from rwkv7.weights.sidecar_files import read_json
 
 INDEX_SUFFIX = ".index.json"
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".st", ".gguf")

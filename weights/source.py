@@ -12,7 +12,7 @@ from rwkv7.weights.folder import CHECKPOINT_SUFFIXES, STANDARD_NAMES, checkpoint
 from rwkv7.weights.releases import G1_REPOSITORY, SIZES
 from rwkv7.weights.synthetic import synthetic_checkpoint
 from rwkv7.weights.tokenizer import Tokenizer
-from rwkv7.weights.vocabulary import check_fit, find_tokenizer, open_tokenizer
+from rwkv7.weights.tokenizer_choice import check_fit, find_tokenizer, open_tokenizer
 
 log = logging.getLogger(__name__)
 

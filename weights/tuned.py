@@ -17,9 +17,9 @@ from rwkv7.weights.base_model import BaseModel
 from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.errors import LoadError, brief, cannot_read
 from rwkv7.weights.folder import INDEX_SUFFIX
-from rwkv7.weights.formats import is_pickle, map_tensors
 from rwkv7.weights.schema import stack_state
 from rwkv7.weights.shape import ModelShape
+from rwkv7.weights.tensor_files import is_pickle, map_tensors
 from rwkv7.weights.tuned_format import BASE_MODEL, NO_STATE, STATE_NAME, check_base_model
 
 log = logging.getLogger(__name__)

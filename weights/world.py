@@ -11,7 +11,7 @@ import tokenizers
 from rwkv7.weights.byte_level import missing_bytes, spell
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.folder import WORLD_VOCABULARY
-from rwkv7.weights.text_files import read_text
+from rwkv7.weights.sidecar_files import read_text
 from rwkv7.weights.tokenizer import Tokenizer
 
 Encoder = Callable[[str], list[int]]

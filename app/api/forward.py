@@ -10,7 +10,7 @@ from rwkv7.engine.initial_state import InitialState
 from rwkv7.engine.messages import Readout
 from rwkv7.engine.token_ids import checked_ids
 from rwkv7.errors import RequestError
-from rwkv7.service.readout import ReadoutReply
+from rwkv7.service.forward_reply import ReadoutReply
 from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
 

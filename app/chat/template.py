@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from rwkv7.chat.message_text import clean_answer, clean_prose, without_turn_breaks
 from rwkv7.chat.messages import Message
+from rwkv7.chat.text_cleaning import clean_answer, clean_prose, without_turn_breaks
 from rwkv7.chat.tools import Tool, render_call, render_result, render_tools
 from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.errors import RequestError

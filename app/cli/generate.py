@@ -11,7 +11,7 @@ from typer import Argument, Option
 from rwkv7.cli.flags import MODEL, EncodingFlag, names_state, with_states
 from rwkv7.cli.terminal import decode_input, print_reply
 from rwkv7.errors import RequestError
-from rwkv7.options.data import ColumnNames
+from rwkv7.options.datasets import ColumnNames
 from rwkv7.options.engine import EngineOptions
 from rwkv7.sampling_params import SamplingParams
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from rwkv7.cli.flags import EncodingFlag
 from rwkv7.cli.progress import TuneProgress
 from rwkv7.cli.terminal import notice
-from rwkv7.options.data import ColumnNames, TuneOptions
+from rwkv7.options.datasets import ColumnNames, TuneOptions
 from rwkv7.options.engine import EngineOptions
 
 if TYPE_CHECKING:

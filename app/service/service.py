@@ -14,12 +14,12 @@ from rwkv7.errors import RequestError
 from rwkv7.options.engine import EngineOptions
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.sampling_params import SamplingParams
+from rwkv7.service.forward_reply import ReadoutReply
 from rwkv7.service.generation import Generation
 from rwkv7.service.prompt import build_prompts, first_setup
-from rwkv7.service.readout import ReadoutReply
+from rwkv7.service.prompt_logprob_cache import ScoreCache
 from rwkv7.service.request import GenerationRequest
 from rwkv7.service.resent import without_transcript
-from rwkv7.service.scored_prompts import ScoreCache
 from rwkv7.service.scoring import Scoring, parse_texts
 from rwkv7.service.sessionless import Choice, Sessionless
 from rwkv7.service.tuned_states import TunedStates

@@ -11,8 +11,8 @@ from rwkv7.engine.messages import EngineRequest
 from rwkv7.sampling_params import Sampling
 from rwkv7.service.prefix_cache import PrefixStates
 from rwkv7.service.prompt import Prompt, build_prompts, first_setup
+from rwkv7.service.prompt_logprob_cache import LinkedReply, Scope, ScoreCache, ScoredPrompt
 from rwkv7.service.request import GenerationRequest
-from rwkv7.service.scored_prompts import LinkedReply, Scope, ScoreCache, ScoredPrompt
 from rwkv7.sessions.history import HistoryEncoder
 from rwkv7.states.names import prefix_group
 

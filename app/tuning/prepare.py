@@ -19,7 +19,7 @@ from rwkv7.model.formats.dense import FLOAT32
 from rwkv7.model.loader import load_network
 from rwkv7.model.memory import free_memory
 from rwkv7.model.training.objective import Objective
-from rwkv7.options.data import TuneOptions
+from rwkv7.options.datasets import TuneOptions
 from rwkv7.options.engine import EngineOptions
 from rwkv7.tuning.batches import hold_out, pack, shuffled_batches
 from rwkv7.tuning.examples import Example

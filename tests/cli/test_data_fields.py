@@ -7,7 +7,7 @@ import pytest
 from rwkv7.chat.messages import Message
 from rwkv7.cli.datafiles.examples import read_examples
 from rwkv7.errors import RequestError
-from rwkv7.options.data import ColumnNames
+from rwkv7.options.datasets import ColumnNames
 
 USER, REPLY = {"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Ada"}
 SYSTEM = {"role": "system", "content": "Be brief."}

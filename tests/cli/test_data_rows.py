@@ -6,7 +6,7 @@ import pytest
 
 from rwkv7.cli.datafiles.fields import read_data_file
 from rwkv7.errors import RequestError
-from rwkv7.options.data import ColumnNames
+from rwkv7.options.datasets import ColumnNames
 
 ROWS = [{"question": "Café, or thé?", "answer": 'A "small"\none; black'}, {"question": "2 + 2", "answer": "4"}]
 CSV = 'question,answer\n"Café, or thé?","A ""small""\none; black"\n2 + 2,4\n'

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from rwkv7.engine.detokenizer import Detokenizer
-from rwkv7.weights.vocabulary import open_tokenizer
+from rwkv7.weights.tokenizer_choice import open_tokenizer
 
 
 def test_any_ids_stream_as_they_decode_at_once():

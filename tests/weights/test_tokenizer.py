@@ -15,7 +15,7 @@ from model_files import bpe_definition, refused, write_json, write_vocabulary
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
 from rwkv7.weights.tokenizer import WINDOW, TooManyTokens
-from rwkv7.weights.vocabulary import open_tokenizer
+from rwkv7.weights.tokenizer_choice import open_tokenizer
 
 TEXT = "hello hello,   café <é> 汉字 🦜\r\n\n\t\x7f\x85\u2028"
 

@@ -13,7 +13,7 @@ from rwkv7.chat.prompts import parse_prompts
 from rwkv7.cli.datafiles.fields import RowFields, read_data_file
 from rwkv7.cli.datafiles.rows import DataRow, Json
 from rwkv7.errors import RequestError
-from rwkv7.options.data import ColumnNames
+from rwkv7.options.datasets import ColumnNames
 from rwkv7.options.engine import EngineOptions
 from rwkv7.options.server import Limits
 from rwkv7.sampling_params import SamplingParams

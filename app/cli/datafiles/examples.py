@@ -9,7 +9,7 @@ from rwkv7.chat.messages import parse_messages
 from rwkv7.cli.datafiles.fields import RowFields, as_text, read_data_file, to_messages
 from rwkv7.cli.datafiles.rows import Json
 from rwkv7.errors import RequestError
-from rwkv7.options.data import ColumnNames
+from rwkv7.options.datasets import ColumnNames
 from rwkv7.tuning.examples import Example, parse_conversation, refuse_unread
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from rwkv7.chat.messages import as_list, as_object
 from rwkv7.cli.datafiles.rows import DataRow, Json, read_rows
 from rwkv7.cli.datafiles.tables import plain_name
 from rwkv7.errors import RequestError
-from rwkv7.options.data import ColumnNames
+from rwkv7.options.datasets import ColumnNames
 from rwkv7.tuning.examples import THOUGHT_NAMES
 
 _CONVERSATION_NAMES = ("messages", "conversations", "conversation")

@@ -6,7 +6,7 @@ from pathlib import Path
 from rwkv7.weights.bpe import bpe_tokenizer, is_bpe
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.folder import TOKENIZER_NAMES
-from rwkv7.weights.text_files import read_json
+from rwkv7.weights.sidecar_files import read_json
 from rwkv7.weights.tokenizer import ByteTokenizer, Tokenizer
 from rwkv7.weights.world import world_tokenizer
 
