@@ -43,14 +43,15 @@ def test_forward_passes_vary_their_tokens_by_sequence_and_by_pass(options, monke
 
 
 def test_generation_samples_every_token_that_it_counts(options, monkeypatch):
-    replies = []
+    replies, real_generate = [], LLM.generate
 
     def spy(llm, prompts, params):
         assert uses_the_whole_sampler(vars(params))
-        replies.extend(completions := LLM.generate(llm, prompts, params))
+        completions = real_generate(llm, prompts, params)
+        replies.extend(completions)
         return completions
 
-    monkeypatch.setattr(generate._Timed, "generate", spy)
+    monkeypatch.setattr(LLM, "generate", spy)
     monkeypatch.setattr(generate, "time", SimpleNamespace(perf_counter=lambda: len(replies)))
     (result,) = generate.time_generation(options, [Case(2, 5)], prompt_tokens=7)
     found = [(reply.prompt_tokens, reply.cached_tokens, len(reply.token_ids)) for reply in replies]

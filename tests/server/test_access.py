@@ -60,7 +60,7 @@ def test_only_routes_without_anyones_data_are_open(http):
         method, path = re.sub(r"\{\w+\}", "x", route).split()
         if http.request(method, path).status_code != 401:
             opened.add(path)
-    assert opened == {"/", "/web/main.js", "/docs", "/openapi.json", "/health", "/metrics"}
+    assert opened == {"/", "/web/main.js", "/docs", "/openapi.json", "/health", "/metrics", "/version"}
     assert http.get("/web/%2e%2e/v1/sessions").status_code == 404
 
 
