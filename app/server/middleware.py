@@ -21,7 +21,7 @@ from rwkv7.server.request_log import RequestLog
 from rwkv7.server.request_record import RequestRecord
 
 _GIVEN_ID = re.compile(rb"[\w.:-]{1,128}")
-_PROBES = ("/health", "/metrics")
+_POLLS = (("/health", 200), ("/metrics", 200), ("/v1/sessions", 304))  # they would flood the log
 _ANTHROPIC_PATHS = "/v1/messages"
 _EXPOSED_HEADERS = ("content-disposition", "request-id", "retry-after", "x-request-id", "x-should-retry")
 
@@ -69,7 +69,7 @@ class Middleware:
         finally:
             record.end()
             self._metrics.count(record, scope["route"].path_format if "route" in scope else "other")
-            if self._log and not (record.status == 200 and scope["path"] in _PROBES):
+            if self._log and (scope["path"], record.status) not in _POLLS:
                 self._log.add(record)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -16,7 +16,9 @@ export async function ownerOf(key) {
 }
 
 export class Api {
+  isLockedOut = false; // the last request was refused for its key
   #key;
+  #listed = {}; // the first page of the list, with its ETag
 
   constructor(key) {
     this.#key = key;
@@ -26,13 +28,17 @@ export class Api {
     return (await this.#json("GET", "v1/models")).data;
   }
 
-  sessions(query = {}) {
+  sessions(query) {
     return this.#json("GET", listPath(query));
   }
 
-  /** Like `sessions`, but never asks for a key. */
-  async pollSessions() {
-    return (await request(this.#key.value, "GET", listPath({}))).json();
+  /** The first page of the list, which the server sends only if it has changed. */
+  async latestSessions({ inBackground }) {
+    const { etag, page } = this.#listed;
+    const response = await this.#send("GET", listPath({}), undefined, { etag, inBackground });
+    if (response.status === 304) return page;
+    this.#listed = { etag: response.headers.get("ETag"), page: await response.json() };
+    return this.#listed.page;
   }
 
   /** A session with its turns from `fromTurn` on, or null if there is none. */
@@ -71,7 +77,7 @@ export class Api {
   /** The chunks of a streamed reply. It ends without an error only if the server sent all of it. */
   async *chat(body, signal) {
     const streamed = { ...body, stream: true, stream_options: { include_usage: true }, return_progress: true };
-    const response = await this.#send("POST", "v1/chat/completions", streamed, signal);
+    const response = await this.#send("POST", "v1/chat/completions", streamed, { signal });
     for await (const line of lines(response.body)) {
       if (!line.startsWith("data:")) continue;
       const data = line.slice("data:".length).trim();
@@ -87,14 +93,17 @@ export class Api {
     return (await this.#send(method, path, body)).json();
   }
 
-  /** Asks for a key for as long as the server wants one. */
-  async #send(method, path, body, signal) {
+  /** Asks for a key for as long as the server wants one, unless it is `inBackground`. */
+  async #send(method, path, body, options = {}) {
     for (;;) {
       const key = this.#key.value;
       try {
-        return await request(key, method, path, body, signal);
+        const response = await request(key, method, path, body, options);
+        this.isLockedOut = false;
+        return response;
       } catch (error) {
-        if (error.status !== 401) throw error;
+        this.isLockedOut = error.status === 401;
+        if (!this.isLockedOut || options.inBackground) throw error;
         if (key === this.#key.value && !(await this.#key.ask(error.message))) throw error;
       }
     }
@@ -102,17 +111,18 @@ export class Api {
 }
 
 /** `body` is a file, or a value to send as JSON. */
-async function request(key, method, path, body, signal) {
+async function request(key, method, path, body, { signal, etag } = {}) {
   const isFile = body instanceof Blob;
   const headers = {
     ...(key && { Authorization: `Bearer ${key}` }),
+    ...(etag && { "If-None-Match": etag }),
     ...(body && { "Content-Type": isFile ? "application/octet-stream" : "application/json" }),
   };
   const options = { method, headers, body: isFile ? body : JSON.stringify(body), signal, cache: "no-store" };
   const response = await fetch(path, options).catch(() => {
     throw new ApiError("The server cannot be reached.");
   });
-  if (response.ok) return response;
+  if (response.ok || response.status === 304) return response;
   if (response.status === 401) {
     throw new ApiError(key ? "The server did not accept this key." : "This server needs a key.", 401);
   }

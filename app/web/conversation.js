@@ -68,13 +68,14 @@ export class Conversation {
     });
   }
 
-  /** Change the `title`, `system` or `state`, once the reply under way has ended. `setup` is that of a new session. */
-  update(changes, setup) {
+  /** Change the `title`, `system` or `state`, once the reply under way has ended. `settings` are for a new session. */
+  update(changes, settings) {
     this.#newTitle = changes.title;
     this.#listener(this);
     return this.#inOrder(async () => {
       try {
-        await (this.session ? this.#api.update(this.id, changes) : this.#api.create(this.id, { ...setup, ...changes }));
+        if (this.session) await this.#api.update(this.id, changes);
+        else await this.#api.create(this.id, { system: settings.system, ...changes });
         await this.#catchUp();
       } finally {
         this.#newTitle = null;
@@ -90,14 +91,14 @@ export class Conversation {
     });
   }
 
-  /** Send the draft. This and the next three resolve to the turn. `setup` is that of a new session. */
-  send(fields, setup) {
+  /** Send the draft. This and the next three resolve to the turn. `settings` are for a new session. */
+  send(fields, settings) {
     const { text, documents } = this.draft;
     const messages = documents.map(documentMessage);
     if (text.trim()) messages.push({ role: "user", content: text.trim() });
     const title = documents.length ? summary(this.draft) : undefined; // the server's own would be the document's start
     this.draft.set({ text: "", documents: [], sent: this.#sent({ text, documents }, messages, this.#saved.length) });
-    return this.#ask(messages, fields, { setup, title });
+    return this.#ask(messages, fields, { settings, title });
   }
 
   /** Answer `text` in place of the message at `position` in a turn. */
@@ -132,14 +133,14 @@ export class Conversation {
     return result;
   }
 
-  #ask(messages, fields, { replaces, setup, title }) {
+  #ask(messages, fields, { replaces, settings, title }) {
     const turn = Turn.asking(messages);
     const abort = new AbortController();
     this.#pending = { turn, replaces, abort };
     this.#listener(this);
     return this.#inOrder(async () => {
       try {
-        await (replaces === undefined ? this.#catchUpOrCreate(setup, title) : this.#catchUpUnchanged());
+        await (replaces === undefined ? this.#catchUpOrCreate(settings, title) : this.#catchUpUnchanged());
         const kept = replaces ?? this.#saved.length;
         const where = { session_id: this.id, session_turn: kept, keep_alternatives: true, keep_partial: true };
         await this.#stream(turn, kept, { ...fields, messages, ...where }, abort.signal);
@@ -216,10 +217,10 @@ export class Conversation {
     }
   }
 
-  async #catchUpOrCreate(setup, title) {
+  async #catchUpOrCreate(settings, title) {
     await this.#catchUp();
     if (this.deleted) throw new ApiError("This conversation has been deleted.");
-    if (!this.session) await this.#api.create(this.id, { ...setup, title });
+    if (!this.session) await this.#api.create(this.id, { system: settings.system, title });
     else if (title && !this.session.title) await this.#api.update(this.id, { title });
     else return;
     await this.#catchUp();

@@ -4,8 +4,10 @@ import { editFields } from "./dialog.js";
 import { documentIn } from "./documents.js";
 import { byId, element } from "./dom.js";
 
-/** `setup` is what the chat starts with, if it has no session yet. */
-export async function editDetails(api, conversation, setup) {
+const unsaved = new WeakMap(); // the changes to a conversation that the server did not take
+
+/** `settings` have the system message of a chat that has no session yet. */
+export async function editDetails(api, conversation, settings) {
   const [models] = await Promise.all([api.models(), conversation.refresh()]);
   const { session } = conversation;
   const state = session?.state ?? "";
@@ -18,11 +20,18 @@ export async function editDetails(api, conversation, setup) {
   byId("export-markdown").onclick = () => download(new Blob([asMarkdown(conversation)]), conversation.title, "md");
   byId("export-session").onclick = () => exportSession(api, conversation);
 
-  const values = { title: session?.title, system: session ? conversation.system : setup.system, state };
-  const answer = editFields(byId("details"), values);
+  const values = { title: session?.title, system: session ? conversation.system : settings.system, state };
+  const earlier = unsaved.get(conversation);
+  unsaved.delete(conversation);
+  const answer = editFields(byId("details"), { ...values, ...earlier });
   byId("chat-title").select();
-  const changes = await answer;
-  if (changes && Object.keys(changes).length) await conversation.update(changes, setup);
+  const edited = await answer;
+  const changes = { ...earlier, ...edited };
+  if (!edited || !Object.keys(changes).length) return;
+  await conversation.update(changes, settings).catch((error) => {
+    unsaved.set(conversation, changes);
+    throw error;
+  });
 }
 
 /** It can take as long as reading the conversation, if the server has to rebuild the state. */

@@ -14,6 +14,7 @@ const isEmpty = (value) => !value || value.length === 0;
 export class DraftStore {
   #database = null;
   #owner = null; // nothing is written without one
+  #tabs = new BroadcastChannel("rwkv7.drafts"); // they share a draft, or each would overwrite the other's
   #opened = this.#open().catch(() => {});
 
   /** Start writing for `owner`, and resolve to a map of the parts that are stored for each conversation. */
@@ -28,8 +29,14 @@ export class DraftStore {
     return drafts;
   }
 
-  put(id, parts) {
+  /** `listener` gets the `id`, `parts` and `isErasure` of what another tab of the same owner puts. */
+  onChangedElsewhere(listener) {
+    this.#tabs.onmessage = ({ data }) => data.owner === this.#owner && listener(data);
+  }
+
+  put(id, parts, isErasure) {
     if (!this.#database || this.#owner === null) return;
+    this.#tabs.postMessage({ owner: this.#owner, id, parts, isErasure });
     const transaction = this.#database.transaction(STORE, "readwrite");
     for (const [part, value] of Object.entries(parts)) {
       const key = [this.#owner, id, part];
@@ -82,9 +89,9 @@ export class Draft {
     return this.text.trim() !== "" || this.documents.length > 0;
   }
 
-  set(parts) {
+  set(parts, { isErasure = false } = {}) {
     Object.assign(this, parts);
-    this.#store.put(this.#id, parts);
+    this.#store.put(this.#id, parts, isErasure);
   }
 
   /** Put text and documents before what is in the message box. */
@@ -94,6 +101,6 @@ export class Draft {
   }
 
   clear() {
-    this.set({ text: "", documents: [], sent: null });
+    this.set({ text: "", documents: [], sent: null }, { isErasure: true });
   }
 }

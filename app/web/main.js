@@ -32,7 +32,7 @@ class Page {
     erase: (id, title) => attempt(() => this.#erase(id, title)),
   });
   #composer = new Composer({
-    send: () => this.#answer((chat, fields) => chat.send(fields, this.#setup)),
+    send: () => this.#answer((chat, fields) => chat.send(fields, this.#settings)),
     attach: (files) => this.#attach(files),
     changed: (conversation) => this.#changed(conversation),
     editLast: () => this.#current.busy || this.#transcript.editLast(this.#current),
@@ -57,6 +57,7 @@ class Page {
     addEventListener("beforeunload", (event) => this.#hasWorkUnderWay() && event.preventDefault());
     addEventListener("focus", () => this.#poll());
     document.addEventListener("visibilitychange", () => this.#poll());
+    this.#workspace.drafts.onChangedElsewhere((change) => this.#draftChangedElsewhere(change));
     setInterval(() => this.#poll(), POLL);
     byId("new-chat").addEventListener("click", () => this.#go(this.#workspace.conversation()));
     byId("sessions").addEventListener("click", (event) => event.target.closest("a") && this.#drawer.close());
@@ -70,23 +71,32 @@ class Page {
     this.#openAddress(this.#connect());
   }
 
-  /** What a new chat starts with. */
-  get #setup() {
-    return { system: this.#settings.system };
+  async #sync({ inBackground }) {
+    await this.#workspace.sync(this.#current, { inBackground });
+    this.#settings.setOwner(this.#workspace.owner);
   }
 
   #connect() {
     return attempt(async () => {
-      await this.#workspace.sync(this.#current, { inBackground: false });
-      this.#settings.setOwner(this.#workspace.owner);
+      await this.#sync({ inBackground: false });
       byId("model").textContent = (await this.#api.models())[0].id;
       return true;
     });
   }
 
   #poll() {
-    if (document.hidden || this.#restarting) return;
-    this.#workspace.sync(this.#current, { inBackground: true }).catch(() => {}); // the user's next action reports it
+    if (document.hidden || this.#restarting || this.#api.isLockedOut) return;
+    this.#sync({ inBackground: true }).catch(() => {}); // the user's next action reports it
+  }
+
+  /** A delete in another tab does not take away the text that the user is looking at. */
+  #draftChangedElsewhere({ id, parts, isErasure }) {
+    const conversation = this.#workspace.conversation(id);
+    if (isErasure && conversation === this.#current) return;
+    const { sent, ...written } = parts;
+    Object.assign(conversation.draft, written);
+    if (sent === null && !conversation.busy) conversation.draft.sent = null; // the tab that sent it has settled it
+    this.#changed(conversation);
   }
 
   #changeKey() {
@@ -239,7 +249,7 @@ class Page {
 
   async #editDetails(conversation) {
     await attempt(async () => {
-      await editDetails(this.#api, conversation, this.#setup);
+      await editDetails(this.#api, conversation, this.#settings);
       await this.#search.run();
     });
   }

@@ -6,12 +6,13 @@ import { load, onStoredElsewhere, store } from "./storage.js";
 
 export class Settings {
   #values = {};
+  #owner; // of this tab's key. Another tab may have stored the system message of another.
 
   constructor() {
     byId("effort").addEventListener("change", ({ target }) => this.#save({ effort: target.value }));
     byId("open-settings").addEventListener("click", async () => {
-      const changes = await editFields(byId("settings"), this.#values);
-      if (changes) this.#save(changes);
+      const changes = await editFields(byId("settings"), { ...this.#values, system: this.system });
+      if (changes) this.#save("system" in changes ? { ...changes, owner: this.#owner } : changes);
     });
     onStoredElsewhere("settings", () => this.#show(load("localStorage", "settings")));
     this.#show(load("localStorage", "settings"));
@@ -19,7 +20,8 @@ export class Settings {
 
   /** The system message that a new chat starts with. */
   get system() {
-    return this.#values.system?.trim() ?? "";
+    const { system = "", owner } = this.#values;
+    return !owner || owner === this.#owner ? system.trim() : "";
   }
 
   /** The fields of a chat request. Those left empty are the server's to choose. */
@@ -31,6 +33,8 @@ export class Settings {
 
   /** The system message is an owner's own text, so it does not pass to the next one. */
   setOwner(owner) {
+    if (owner === this.#owner) return;
+    this.#owner = owner;
     const before = this.#values.owner;
     if (owner !== before) this.#save(before ? { owner, system: "" } : { owner });
   }

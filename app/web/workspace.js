@@ -30,7 +30,7 @@ export class Workspace {
   /** Fetch the list, and what has changed elsewhere in `current` and in the conversations that have work under way. */
   async sync(current, { inBackground }) {
     const changes = this.#changes;
-    const page = await (inBackground ? this.#api.pollSessions() : this.#api.sessions());
+    const page = await this.#api.latestSessions({ inBackground });
     const isFirst = this.owner === null;
     if (isFirst) await this.#restoreDrafts(page.owner);
     if (isFirst || changes === this.#changes) this.#takeFirstPage(page);

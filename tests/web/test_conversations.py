@@ -1,9 +1,11 @@
 """Alternatives, titles, search, export and import, each chat's setup, and other devices."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 from chat_page import ChatPage, session_ids, transcript, write_turn
+from server import serve_scripted
 
 pytestmark = pytest.mark.browser
 
@@ -116,3 +118,21 @@ def test_what_another_device_does_appears_without_a_reload(new_page, expect, htt
     page.clock.fast_forward(5000)
     expect(chat.problem).to_contain_text("has been deleted")
     expect(chat.listed).to_have_count(1)
+
+
+def test_an_idle_page_adds_nothing_to_the_request_log(new_page, expect, engine):
+    logged = []
+    log = SimpleNamespace(add=lambda record: logged.append((record.scope["path"], record.status)))
+    with serve_scripted(engine, log=log) as http:
+        write_turn(http, "old", "One", "First")
+        page = new_page(http)
+        page.clock.install()
+        chat = ChatPage(page, expect, "/#old")
+        expect(chat.replies).to_have_text(["First"])
+        for _ in range(3):
+            with page.expect_response("**/v1/sessions?*"):
+                page.clock.fast_forward(5000)
+        assert [status for path, status in logged if path == "/v1/sessions"] == [200]
+        write_turn(http, "old", "Two", "Second")
+        page.clock.fast_forward(5000)
+        expect(chat.replies).to_have_text(["First", "Second"])

@@ -65,6 +65,30 @@ def test_a_second_tab_does_not_take_a_running_turn_for_a_failed_one(chat, expect
     expect(other.box).to_have_value("")
 
 
+def test_two_tabs_share_a_chats_draft_so_neither_overwrites_the_others(chat, expect):
+    other = chat.another_tab("/#old")
+    expect(other.replies).to_have_text(["First"])
+    chat.box.fill("Begun here")
+    expect(other.box).to_have_value("Begun here")
+    other.say("Begun here, and sent there")
+    expect(chat.box).to_have_value("")
+
+    other.button("New chat").click()
+    other.box.fill("Regretted")
+    expect(chat.listed).to_have_count(2)
+    other.delete("Regretted")
+    expect(chat.listed).to_have_count(1)
+
+
+def test_a_system_message_that_could_not_be_saved_is_offered_again(chat, expect, http):
+    chat.page.route("**/v1/sessions/old", lambda route: route.abort(), times=1)
+    chat.set("This chat", system="Long in the writing")
+    expect(chat.problem).to_contain_text("cannot be reached")
+    chat.set("This chat")
+    expect(chat.page.locator("#transcript")).to_contain_text("Long in the writing")
+    assert transcript(http, "old")[0] == "Long in the writing"
+
+
 def test_two_tabs_keep_each_others_settings(chat, expect, engine, http):
     other = chat.another_tab()
     other.button("Settings").click()  # before the first tab saves, so its fields are out of date
@@ -163,6 +187,44 @@ def test_the_next_owner_finds_nothing_that_a_closed_tab_left(new_page, expect, l
     later.enter_key("bobs")
     expect(later.page.get_by_text("will be listed here")).to_be_visible()
     assert "Secret" not in later.stored_in_browser()
+
+
+def test_a_default_system_message_reaches_no_other_owner(new_page, expect, locked):
+    http = locked[1]
+    ada = ChatPage(new_page(http), expect)
+    ada.enter_key("right")
+    expect(ada.listed).to_have_count(1)
+    ada.set(system="Ada's own")
+    bob = ada.another_tab()
+    expect(bob.dialog).to_contain_text("needs a key")
+    bob.page.keyboard.press("Escape")
+    bob.button("Settings").click()
+    expect(bob.dialog.locator("[name=system]")).to_have_value("")
+    bob.button("Cancel").click()
+    bob.send("Sent before the key")
+    bob.enter_key("bobs")
+    expect(bob.replies).to_have_text(["Hello"])
+    bob.wait()
+    bobs = http.get(f"/v1/sessions/{bob.session_id}", **BOB).json()
+    http.delete(f"/v1/sessions/{bob.session_id}", **BOB)
+    assert bobs["messages"][0]["content"] == "Sent before the key"
+
+    bob.set(system="Bob's own")
+    ada.say("Hi")
+    assert transcript(http, ada.session_id) == ["Hi", "Hello"]
+
+
+def test_a_refused_key_is_not_tried_every_five_seconds(new_page, expect, locked):
+    page = new_page(locked[1])
+    page.clock.install()
+    chat = ChatPage(page, expect)
+    expect(chat.dialog).to_contain_text("needs a key")
+    asked = []
+    page.on("request", lambda request: asked.append(request.headers.get("authorization")))
+    page.clock.fast_forward(5000)
+    chat.enter_key("right")
+    expect(chat.listed).to_have_count(1)
+    assert set(asked) == {"Bearer right"}
 
 
 @pytest.mark.parametrize("key", ["bobs", ""], ids=["another owner's", "none"])

@@ -1,5 +1,6 @@
 """The routes that read, change, move and erase sessions."""
 
+import hashlib
 from typing import Annotated, ClassVar
 
 from fastapi import APIRouter, Depends, Path, Query, Response
@@ -100,6 +101,7 @@ async def list_sessions(
     """List or search sessions.
 
     A search adds an `excerpt` to each. It looks for about a second, so its page may be empty while `has_more` is true.
+    With an earlier answer's `ETag` in `If-None-Match`, the answer is 304 if nothing has changed.
     """
     sessions, owner = request.service.sessions, request.owner
     start = make_key(owner, after, "after") if after else None
@@ -112,7 +114,12 @@ async def list_sessions(
             data, last = [session.describe() for session in listed], listed[-1].key if listed else None
         return {"object": "list", "owner": owner, "data": data, "has_more": more, "last_id": last.id if last else None}
 
-    return await answer_on_thread(page)
+    response = await answer_on_thread(page)
+    etag = f'"{hashlib.sha256(response.body).hexdigest()[:32]}"'
+    if etag in request.headers.get("if-none-match", ""):
+        response = Response(status_code=304)
+    response.headers["etag"] = etag
+    return response
 
 
 @router.post("", openapi_extra=documented(_SESSION, CreateBody, {"Create": {"id": "grace", "system": "Be brief."}}))
