@@ -16,6 +16,7 @@ from rwkv7.kernels.language import cuda, tl, triton
 
 # With more rows the gaps between kernels no longer matter, and programs that start early only take up room.
 _MOST_OVERLAPPED_ROWS = 128
+_RTX_SHARED_MEMORY = 99 * 1024
 _PREFETCH = tl.constexpr("""{
     .reg .b32 thread;
     .reg .pred first;
@@ -35,6 +36,11 @@ class Gpu:
     def of(cls, device: torch.device) -> Gpu:
         properties: Any = torch.cuda.get_device_properties(device)
         return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
+
+    @property
+    def multiplies_from_shared_memory(self) -> bool:
+        """Whether the tensor cores read an operand from there: on Hopper and after, but not on RTX cards."""
+        return self.has_hopper_features and self.shared_memory > _RTX_SHARED_MEMORY
 
     def overlap(self, rows: int) -> dict[str, bool]:
         """Return the launch arguments for a kernel that takes `OVERLAP`."""

@@ -1,6 +1,7 @@
 """Reading a checkpoint's tensors onto the device, in the model's format."""
 
 import hashlib
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,16 @@ _CHECKSUM_BYTES = 2**15
 class WeightReader:
     """Hands out copies of a checkpoint's tensors by name, and takes the model's fingerprint from them as they pass."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, format: Format, vector_dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        format: Format,
+        vector_dtype: torch.dtype,
+        arrange: Callable[[Matrix], Matrix] = lambda matrix: matrix,
+    ) -> None:
+        """`arrange` gives a large matrix the layout of the backend's kernels."""
+        self._arrange, self._tensor = arrange, format.tensors(checkpoint, device)
         self.shape, self.format = checkpoint.shape, format
         self._checkpoint, self._device, self._vector_dtype = checkpoint, device, vector_dtype
         self._checksums: dict[str, torch.Tensor] = {}
@@ -30,8 +40,8 @@ class WeightReader:
     def matrix(self, name: str, outputs: int = 0, inputs: int = 0) -> Matrix:
         """Return a large matrix in the model's format, padded to at least that many outputs and inputs."""
         if grouped := self.grouped(name):
-            return grouped.padded(outputs, inputs)
-        return self.format.matrix(pad(self.tensor(name), outputs, inputs))
+            return self._arrange(grouped.padded(outputs, inputs))
+        return self._arrange(self.format.matrix(pad(self.tensor(name), outputs, inputs)))
 
     def grouped(self, name: str) -> GroupedMatrix | None:
         """Return a large matrix if the format groups it: as the checkpoint has it, or else quantised here."""
@@ -64,7 +74,7 @@ class WeightReader:
         return digest.hexdigest()[:32]
 
     def _read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        stored = torch.zeros(self._absent[name]) if name in self._absent else self._checkpoint.tensor(name)
+        stored = torch.zeros(self._absent[name]) if name in self._absent else self._tensor(name)
         # Moved first, because a GPU converts far faster than the host.
         tensor = stored.to(self._device).to(dtype, copy=True, memory_format=torch.contiguous_format)
         self._checksums[name] = _checksums(tensor.to(self.format.dense_dtype))

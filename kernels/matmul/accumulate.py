@@ -1,4 +1,4 @@
-"""x += inputs @ weight: a product that is added to the residual stream."""
+"""x += inputs @ weightᵀ: a product that is added to the residual stream."""
 
 from __future__ import annotations
 
@@ -32,16 +32,16 @@ def _accumulate(
 
 
 def accumulate(gpu: Gpu, scratch: SplitKScratch, inputs: torch.Tensor, weight: torch.Tensor, x: torch.Tensor) -> None:
-    """inputs: (rows, inputs); weight: fp16 (inputs, width), in either memory order; x: (rows, width)."""
+    """inputs: (rows, inputs); weight: fp16 (width, inputs), in either memory order; x: (rows, width)."""
     rows, width = x.shape
-    count = len(weight)
+    count = weight.shape[1]
     if rows > _MOST_ROWS:
-        x.addmm_(inputs, weight)
+        x.addmm_(inputs, weight.T)
         return
     # The result has too few tiles to keep every SM reading, so each tile's sum is split.
     columns, depth = 64, min(128, count & -count)
     splits = next(size for size in (4, 3, 2, 1) if count // depth % size == 0)
     _accumulate[(width // columns, splits)](
-        inputs, weight, x, scratch, rows, count // splits, *weight.stride(),
+        inputs, weight, x, scratch, rows, count // splits, *weight.T.stride(),
         _MOST_ROWS, columns, depth, splits, num_stages=4, **gpu.overlap(rows),
     )  # fmt: skip

@@ -1,10 +1,12 @@
 """Products for a row or two, which are bound by reading the weights and by the gaps between launches.
 
-Each program holds a few whole rows of the matrix in registers, loaded while the kernel before it still runs.
+Each program holds a few whole rows of the matrix, loaded while the kernel before it still runs. Grouped rows are so
+short that a program takes several rounds of them, which queue in shared memory.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,13 +14,16 @@ import torch
 from rwkv7.kernels.gpu import Gpu, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.matmul.projection import Projection, activate, find_tile
+from rwkv7.kernels.matmul.rows import load_rows, multiply_rows, prepare_vector
 from rwkv7.kernels.norm.layer_norm import layer_norm
 from rwkv7.kernels.norm.token_shift import TokenShift
-from rwkv7.kernels.quant.convert import RAISED_BY, to_float
-from rwkv7.kernels.quant.eight_bit import Weight, values_and_scales
+from rwkv7.kernels.quant.eight_bit import Quantized
+from rwkv7.kernels.quant.operand import Weight, operand
+from rwkv7.kernels.quant.planes import Planes
 
-_OUTPUTS = 8  # a program: enough to spread the cost of its layer norm
-_EIGHT_BIT_ROUNDS = 2  # eight-bit rows are half as long, so a program takes that many twice
+_OUTPUTS = 8  # a round: in fp16, enough to spread the cost of a program's layer norm
+_QUEUED = 2  # rounds in shared memory
+_QUEUED_REGISTERS = 128  # so that an SM holds four programs, whose arithmetic hides each other's waits
 
 
 class PendingShift(NamedTuple):
@@ -29,6 +34,14 @@ class PendingShift(NamedTuple):
     slots: torch.Tensor
 
 
+class _Plan(NamedTuple):
+    """How a program goes through its outputs."""
+
+    outputs: int  # a round
+    rounds: int
+    queued: int = 0  # rounds that wait in shared memory; with none, the next one waits in registers
+
+
 @triton.jit
 def finish_shift(pending, row, slot, column, WIDTH: tl.constexpr):
     normed = tl.load(pending.normed + row * WIDTH + column)
@@ -36,91 +49,85 @@ def finish_shift(pending, row, slot, column, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _load_rows(weight, rows, k, COUNT: tl.constexpr):
-    """Load whole rows, eight weights at a time like the fp16 vector. Sixteen would be reshuffled in shared memory."""
-    at = tl.max_contiguous(rows[:, None] * COUNT + k, (1, 8))
-    return tl.load(weight + at, k < COUNT, 0.0, eviction_policy="evict_first")
-
-
-@triton.jit
-def _excess(matrix, vector):
-    """Return what `to_float` adds to each row's product."""
-    return RAISED_BY * tl.sum(vector) if matrix.dtype == tl.int8 else 0.0
-
-
-@triton.jit
-def _shift_tile(
-    tile, x, norm, mixes, pending, weight, scales, out,
-    PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, ROUNDS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):  # fmt: skip
+def _mix(x, norm, mix, pending, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    """Wait for x, and return this program's row of it, normalised and mixed with the token before: fp32 (1, BLOCK)."""
     row = tl.program_id(0)
-    first, _, source, activation = find_tile(tile, PARTS, OUTPUTS * ROUNDS)
-    output = first + tl.arange(0, OUTPUTS)
     k = tl.arange(0, BLOCK)[None, :]
     inside = k < WIDTH
     slot = tl.load(pending.slots + row)
-    matrix = _load_rows(weight, output, k, WIDTH)
-    row_scales = 1.0 if scales is None else tl.load(scales + output)
     scale, bias = tl.load(norm.weight + k, inside, 0.0), tl.load(norm.bias + k, inside, 0.0)
-    mix = tl.load(mixes + source * WIDTH + k, inside, 0.0)
+    mix = tl.load(mix + k, inside, 0.0)
     previous = tl.load(pending.state + slot.to(tl.int64) * WIDTH + k, k < tl.where(slot >= 0, WIDTH, 0), 0.0)
     wait_for_inputs(OVERLAP)
 
     u = layer_norm(tl.load(x + row * WIDTH + k, inside, 0.0), scale, bias, inside, WIDTH)
     if tl.program_id(1) == 0:
         tl.store(pending.normed + row * WIDTH + k, u, inside)
-    mixed = u + (previous.to(tl.float32) - u) * mix.to(tl.float32)
-    excess = _excess(matrix, mixed)
-    for _ in tl.static_range(ROUNDS - 1):  # each loads the next rows while it multiplies
-        following = _load_rows(weight, output + OUTPUTS, k, WIDTH)
-        following_scales = tl.load(scales + output + OUTPUTS)
-        tl.store(out + output, activate((tl.sum(to_float(matrix) * mixed, 1) - excess) * row_scales, activation))
-        matrix, row_scales, output = following, following_scales, output + OUTPUTS
-    tl.store(out + output, activate((tl.sum(to_float(matrix) * mixed, 1) - excess) * row_scales, activation))
+    return u + (previous.to(tl.float32) - u) * mix.to(tl.float32)
+
+
+@triton.jit
+def _shift_tile(
+    tile, x, norm, mixes, pending, weight, out,
+    PARTS: tl.constexpr, PLAN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    OUTPUTS: tl.constexpr = PLAN[0]
+    ROUNDS: tl.constexpr = PLAN[1]
+    QUEUED: tl.constexpr = PLAN[2]
+    first, _, source, activation = find_tile(tile, PARTS, OUTPUTS * ROUNDS)
+    output, mix = tl.multiple_of(first, OUTPUTS) + tl.arange(0, OUTPUTS), mixes + source * WIDTH
+    if QUEUED:
+        mixed = prepare_vector(weight, tl.zeros((1, BLOCK), tl.float32))
+        for done in tl.range(ROUNDS, num_stages=QUEUED + 1):
+            rows = load_rows(weight, output + done * OUTPUTS, WIDTH, BLOCK)
+            if done == 0:  # within the loop, so that the queue fills before the wait
+                mixed = prepare_vector(weight, _mix(x, norm, mix, pending, WIDTH, BLOCK, OVERLAP))
+            tl.store(out + output + done * OUTPUTS, activate(multiply_rows(weight, rows, mixed), activation))
+    else:
+        rows = load_rows(weight, output, WIDTH, BLOCK)
+        mixed = prepare_vector(weight, _mix(x, norm, mix, pending, WIDTH, BLOCK, OVERLAP))
+        for _ in tl.static_range(ROUNDS - 1):  # each loads the next rows while it multiplies
+            following = load_rows(weight, output + OUTPUTS, WIDTH, BLOCK)
+            tl.store(out + output, activate(multiply_rows(weight, rows, mixed), activation))
+            rows, output = following, output + OUTPUTS
+        tl.store(out + output, activate(multiply_rows(weight, rows, mixed), activation))
 
 
 @kernel()
 def _shift_matvec(
-    x, norm, mixes, pending, weight, scales, low_rank, out,
-    PARTS: tl.constexpr, LOW_RANK_PARTS: tl.constexpr, LOW_RANK_TILES: tl.constexpr, WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, ROUNDS: tl.constexpr, OVERLAP: tl.constexpr,
+    x, norm, mixes, pending, out, weight, PARTS: tl.constexpr, PLAN: tl.constexpr,
+    second, SECOND_PARTS: tl.constexpr, SECOND_PLAN: tl.constexpr, SECOND_TILES: tl.constexpr,
+    SECOND_START: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
     tile = tl.program_id(1)
     out += tl.program_id(0) * STRIDE
-    if low_rank is None:
-        _shift_tile(tile, x, norm, mixes, pending, weight, scales, out, PARTS, WIDTH, BLOCK, OUTPUTS, ROUNDS, OVERLAP)
-    elif tile < LOW_RANK_TILES:
-        out += 3 * WIDTH
-        _shift_tile(
-            tile, x, norm, mixes, pending, low_rank, None, out, LOW_RANK_PARTS, WIDTH, BLOCK, OUTPUTS, 1, OVERLAP
-        )
+    if SECOND_TILES == 0:
+        _shift_tile(tile, x, norm, mixes, pending, weight, out, PARTS, PLAN, WIDTH, BLOCK, OVERLAP)
+    elif tile < SECOND_TILES:
+        out += SECOND_START
+        _shift_tile(tile, x, norm, mixes, pending, second, out, SECOND_PARTS, SECOND_PLAN, WIDTH, BLOCK, OVERLAP)
     else:
-        tile -= LOW_RANK_TILES
-        _shift_tile(tile, x, norm, mixes, pending, weight, scales, out, PARTS, WIDTH, BLOCK, OUTPUTS, ROUNDS, OVERLAP)
+        _shift_tile(tile - SECOND_TILES, x, norm, mixes, pending, weight, out, PARTS, PLAN, WIDTH, BLOCK, OVERLAP)
 
 
 @kernel()
 def _add_matvec(
-    inputs, weight, scales, x, pending,
+    inputs, weight, x, pending,
     COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
     row = tl.program_id(0)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     k = tl.arange(0, BLOCK)[None, :]
-    inside = k < COUNT
-    matrix = _load_rows(weight, output, k, COUNT)
-    row_scales = 1.0 if scales is None else tl.load(scales + output)
+    rows = load_rows(weight, output, COUNT, BLOCK)
     wait_for_inputs(OVERLAP)
 
     x += row * WIDTH + output
-    vector, before = tl.load(inputs + row * COUNT + k, inside, 0.0), tl.load(x)
+    vector, before = tl.load(inputs + row * COUNT + k, k < COUNT, 0.0), tl.load(x)
     if pending is not None:
         finish_shift(pending, row, tl.load(pending.slots + row), output, WIDTH)
-    vector = vector.to(tl.float32)
-    tl.store(x, before.to(tl.float32) + (tl.sum(to_float(matrix) * vector, 1) - _excess(matrix, vector)) * row_scales)
+    tl.store(x, before.to(tl.float32) + multiply_rows(weight, rows, prepare_vector(weight, vector.to(tl.float32))))
 
 
 def shift_matvec(
@@ -128,37 +135,55 @@ def shift_matvec(
     x: torch.Tensor,
     shift: TokenShift,
     pending: PendingShift,
-    projection: Projection[Weight],
+    projections: Sequence[Projection[Weight]],
     out: torch.Tensor,
-    low_rank: Projection[Weight] | None = None,
 ) -> None:
-    """`norm_shift` and `project` in one launch, for a batch of decodes, leaving the state's update `pending`.
+    """`norm_shift` and `project` for a batch of decodes, leaving the state's update `pending`.
 
-    The outputs of `low_rank` follow r, k and v.
+    The projections' outputs lie side by side. One launch takes two of them, which is all that most layers have.
     """
     rows, width = x.shape
-    matrix, scales = values_and_scales(projection.weight)
-    block = triton.next_power_of_2(width)
-    rounds = 1 if scales is None else _EIGHT_BIT_ROUNDS
-    table, tiles = (low_rank.table(), low_rank.tiles(_OUTPUTS)) if low_rank else (None, 0)
-    _shift_matvec[(rows, tiles + projection.tiles(_OUTPUTS * rounds))](
-        x, shift.norm, shift.mixes, pending, matrix, scales, low_rank and low_rank.weight, out,
-        projection.table(), table, tiles, width, out.stride(0), block, _OUTPUTS, rounds,
-        num_warps=_warps(block), **gpu.overlap(rows),
+    block, pair = triton.next_power_of_2(width), projections[:2]
+    queues = any(isinstance(projection.weight, Planes) for projection in pair)
+    plans = [_queued_plan(gpu, projection, block) if queues else _plan(projection) for projection in pair]
+    tiles = [projection.tiles(plan.outputs * plan.rounds) for projection, plan in zip(pair, plans, strict=True)]
+    first, second = pair[0], (None, None, None, 0)
+    if len(pair) == 2:
+        second = operand(pair[1].weight), pair[1].table(), tuple(plans[1]), tiles[1]
+    _shift_matvec[(rows, sum(tiles))](
+        x, shift.norm, shift.mixes, pending, out, operand(first.weight), first.table(), tuple(plans[0]),
+        *second, first.outputs, width, out.stride(0), block,
+        num_warps=_warps(block), maxnreg=_QUEUED_REGISTERS if queues else None, **gpu.overlap(rows),
     )  # fmt: skip
+    if rest := projections[2:]:
+        shift_matvec(gpu, x, shift, pending, rest, out[:, first.outputs + pair[1].outputs :])
+
+
+def _plan(projection: Projection[Weight]) -> _Plan:
+    """Eight-bit rows are half as long as fp16 ones, so a program takes twice as many."""
+    return _Plan(_OUTPUTS, rounds=2 if isinstance(projection.weight, Quantized) else 1)
+
+
+def _queued_plan(gpu: Gpu, projection: Projection[Weight], block: int) -> _Plan:
+    """Plan for grouped rows, or for the fp16 ones beside them, whose rounds take about as many bytes."""
+    weight = projection.weight
+    if not isinstance(weight, Planes):
+        return _Plan(_OUTPUTS // 4, rounds=4, queued=_QUEUED)
+    fills_gpu = 2 * projection.tiles(4 * _OUTPUTS) >= 3 * gpu.sm_count
+    fitting = int(0.9 * gpu.shared_memory / (_OUTPUTS * block * weight.loaded_bytes))
+    return _Plan(_OUTPUTS, rounds=4 if fills_gpu else 2, queued=min(_QUEUED, fitting))
 
 
 def add_matvec(
     gpu: Gpu, inputs: torch.Tensor, weight: Weight, x: torch.Tensor, pending: PendingShift | None = None
 ) -> None:
-    """`accumulate` for a weight whose columns are contiguous."""
-    rows, width = x.shape
-    matrix, scales = values_and_scales(weight)
-    block = triton.next_power_of_2(len(matrix))
-    outputs = _OUTPUTS if len(matrix) == width else _OUTPUTS // 2
+    """`accumulate` for an output-major weight."""
+    rows, (width, count) = len(x), weight.shape
+    block = triton.next_power_of_2(count)
+    outputs = _OUTPUTS if count == width else _OUTPUTS // 2
     _add_matvec[(rows, width // outputs)](
-        inputs, matrix, scales, x, pending,
-        len(matrix), width, block, outputs, num_warps=min(_warps(block), 8), **gpu.overlap(rows),
+        inputs, operand(weight), x, pending,
+        count, width, block, outputs, num_warps=min(_warps(block), 8), **gpu.overlap(rows),
     )  # fmt: skip
 
 

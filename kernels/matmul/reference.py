@@ -2,6 +2,8 @@
 
 import torch
 
+from rwkv7.kernels.quant.operand import Weight
+
 _MOST_HALF_ROWS = 3  # up to here, a pass over fp16 weights for each row beats converting them once
 BLOCK = 2**22  # weights converted at a time, which bounds the memory and lets the allocator reuse it
 
@@ -21,7 +23,7 @@ def multiply(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return products[0] if len(products) == 1 else torch.cat(products, 1)
 
 
-def block_rows(weight: torch.Tensor) -> int:
+def block_rows(weight: Weight) -> int:
     """Return how many of its rows to convert at a time."""
     return max(BLOCK // weight.shape[1], 1)
 

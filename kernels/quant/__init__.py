@@ -1,1 +1,1 @@
-"""Quantising to eight bits, and products with quantised weights."""
+"""Quantised weights and activations: their layouts, conversions and products."""

@@ -26,6 +26,10 @@ class Quantized(NamedTuple):
     scales: torch.Tensor  # fp32, of size 1 along the summed axis
 
     @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    @property
     def T(self) -> Quantized:
         return Quantized(self.codes.T, self.scales.T)
 
@@ -36,11 +40,8 @@ class Quantized(NamedTuple):
         return self.codes.float() * self.scales
 
 
-Weight = torch.Tensor | Quantized
-
-
 def values_and_scales(matrix: torch.Tensor | Quantized) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Return the two arguments of a kernel that is compiled for both dense and eight-bit matrices."""
+    """Return the two arguments of a kernel that is compiled for both fp16 and eight-bit activations."""
     return (matrix.codes, matrix.scales) if isinstance(matrix, Quantized) else (matrix, None)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from rwkv7.kernels.batch import Batch, Capacity
 from rwkv7.kernels.sample import SamplerState
-from rwkv7.model.formats.base import Format, Linear
+from rwkv7.model.formats.base import Format, Linear, Matrix
 from rwkv7.model.layers.base import Layer
 from rwkv7.model.layers.rwkv7 import Rwkv7Layer
 from rwkv7.model.network import Network
@@ -62,6 +62,13 @@ class Backend(ABC):
         return None
 
     # Loading
+
+    def arrange(self, matrix: Matrix) -> Matrix:
+        """Return a large matrix in the layout that the kernels read."""
+        return matrix
+
+    def weight_bytes(self, shape: ModelShape) -> int:
+        return self.format.weight_bytes(shape)
 
     def load_layer(self, reader: WeightReader, index: int) -> Layer:
         return Rwkv7Layer.load(reader, index)

@@ -12,7 +12,6 @@ from rwkv7.model.backends.base import Backend
 from rwkv7.model.backends.reference import ReferenceBackend
 from rwkv7.model.backends.triton.backend import TritonBackend
 from rwkv7.model.formats.base import Format
-from rwkv7.model.formats.grouped import GroupedFormat
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.shape import ModelShape
 
@@ -45,7 +44,7 @@ def _cpu_backend_type(shape: ModelShape, format: Format) -> type[Backend]:
         return ReferenceBackend
     try:
         from rwkv7.model.backends.cpu.backend import CpuBackend
-    except ImportError as error:  # Numba is missing, or refuses this version of NumPy
+    except (ImportError, OSError) as error:  # Numba is missing, refuses this NumPy, or cannot load LLVM
         missing: str | None = f"Numba ({error})"
     else:
         missing = CpuBackend.missing_in(shape)
@@ -58,8 +57,6 @@ def _cpu_backend_type(shape: ModelShape, format: Format) -> type[Backend]:
 def _missing_in_model(shape: ModelShape, format: Format) -> str | None:
     if format.dense_dtype != torch.float16:
         return "float16 weights"
-    if isinstance(format, GroupedFormat):
-        return "weights in float16, int8 or FP8"
     if shape.head_size != HEAD_SIZE:
         return f"heads of size {HEAD_SIZE}"
     return None

@@ -26,7 +26,10 @@ from rwkv7.weights.shape import ModelShape
 
 
 class ReferenceOperations(Operations):
-    """With an `input_dtype`, the inputs of the large matrices are rounded to it, as the Triton kernels round them."""
+    """With an `input_dtype`, the inputs of the large matrices are rounded to it, as the Triton kernels round them.
+
+    Those that the kernels rotate first stay as they are: the results would differ as much either way.
+    """
 
     def __init__(self, batch: Batch, sampled: Tensor, input_dtype: torch.dtype | None) -> None:
         self._batch, self._sampled, self._input_dtype = batch, sampled, input_dtype
@@ -69,7 +72,7 @@ class ReferenceOperations(Operations):
         return hidden if self._hidden_scales is None else round_reference(hidden, self._hidden_scales, FP8).float()
 
     def add_product(self, x: Tensor, y: Tensor, matrix: Matrix) -> Tensor:
-        return x.add_(matrix.multiply(self._rounded(y)))
+        return x.add_(matrix.multiply(self._rounded(y) if self._input_dtype == FP8 else y))
 
     def add_sparse_product(self, x: Tensor, hidden: Tensor, matrix: Matrix) -> Tensor:
         return x.add_(matrix.multiply_sparse(hidden))

@@ -1,17 +1,21 @@
 """What layers and backends ask of a weight matrix, and what the loader asks of a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
+from rwkv7.kernels.batch import Batch
+from rwkv7.kernels.embed import embed
 from rwkv7.kernels.gpu import Gpu
 from rwkv7.kernels.matmul.projection import Projection, ProjectionPart, activate_reference
 from rwkv7.kernels.matmul.split_k import SplitKScratch
-from rwkv7.kernels.quant.eight_bit import Quantized, Weight
+from rwkv7.kernels.quant.eight_bit import Quantized
+from rwkv7.kernels.quant.operand import Weight
+from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.grouped import GroupLayout
 from rwkv7.weights.shape import ModelShape
 
@@ -29,7 +33,8 @@ class LaunchContext(NamedTuple):
 
     gpu: Gpu
     split_k: SplitKScratch
-    dequantized: Tensor  # fp16 room for one matrix, or empty
+    converted: Tensor  # room for one matrix in fp16, or empty
+    side_stream: torch.cuda.Stream | None = None  # for a small product to run on beside a large one
 
 
 class Matrix(ABC):
@@ -75,9 +80,16 @@ class Matrix(ABC):
             out[:, span] = self.rows(span).multiply(inputs[part.source])
             activate_reference(out[:, span], part.activation)
 
-    # The products in Triton. Only a format that has an `input_dtype` is given eight-bit inputs or outputs.
+    def for_triton(self) -> "Matrix":
+        """Return the matrix in a layout that the Triton kernels read. Only such a one has the methods that follow."""
+        return self
 
-    @abstractmethod
+    # Only a format that has an `input_dtype` is given eight-bit inputs or outputs.
+
+    def look_up(self, context: LaunchContext, sampled: Tensor, batch: Batch, x: Tensor) -> None:
+        """Launch x = the row of each token."""
+        embed(context.gpu, self.stored, sampled, batch, x)
+
     def project(
         self,
         context: LaunchContext,
@@ -86,10 +98,11 @@ class Matrix(ABC):
         out: Tensor | Quantized,
     ) -> None:
         """Launch `multiply_parts`."""
+        raise NotImplementedError
 
-    @abstractmethod
     def accumulate(self, context: LaunchContext, inputs: Tensor | Quantized, x: Tensor) -> None:
         """Launch x += inputs @ selfᵀ."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -100,11 +113,15 @@ class Format(ABC):
     bytes_per_weight: float
     dense_dtype: torch.dtype = torch.float16  # of the other matrices
     input_dtype: torch.dtype | None = None  # what large batches round the inputs of the layers' large matrices to
-    quantizes_hidden: bool = False  # whether that includes relu², whose outliers leave int8 no steps for the rest
+    quantizes_hidden: bool = False  # whether that includes relu² and the WKV output as they are, outliers and all
 
     @abstractmethod
     def matrix(self, weight: Tensor) -> Matrix:
         """Convert a contiguous matrix of `dense_dtype`."""
+
+    def tensors(self, checkpoint: Checkpoint, device: torch.device) -> Callable[[str], Tensor]:
+        """Return what reads the tensors that are to be converted."""
+        return checkpoint.tensor
 
     def layout(self, name: str, inputs: int) -> GroupLayout | None:
         """Return a large matrix's layout if it is to be grouped. Otherwise `matrix` or `embedding` converts it."""
@@ -128,3 +145,7 @@ class Format(ABC):
         large = shape.layers * shape.width * (4 * shape.width + 2 * shape.hidden) + shape.vocab * shape.width
         small = shape.parameters - large - shape.vocab * shape.width
         return self.embedding_bytes(shape) + int(large * self.bytes_per_weight) + small * self.dense_dtype.itemsize
+
+    def triton_bytes(self, shape: ModelShape) -> int:
+        """Return the same after `Matrix.for_triton`."""
+        return self.weight_bytes(shape)

@@ -44,7 +44,7 @@ class DenseMatrix(Matrix):
         project(context.gpu, inputs, Projection(self.stored, parts), out)
 
     def accumulate(self, context: LaunchContext, inputs: Any, x: Tensor) -> None:
-        accumulate(context.gpu, context.split_k, inputs, self.stored.T, x)
+        accumulate(context.gpu, context.split_k, inputs, self.stored, x)
 
 
 class Dense(Format):

@@ -1,25 +1,25 @@
 """Weights in int8 or FP8, with a scale for each output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from rwkv7.kernels.matmul.projection import Projection, ProjectionPart
 from rwkv7.kernels.matmul.reference import block_rows, multiply
-from rwkv7.kernels.quant.dequantize import FEWEST_ROWS, dequantize
-from rwkv7.kernels.quant.eight_bit import FP8, Quantized, quantize_reference
+from rwkv7.kernels.quant.eight_bit import FP8, LARGEST, SMALLEST_SCALE, Quantized, quantize_reference, round_reference
 from rwkv7.kernels.quant.fp8_scale import measure_key
-from rwkv7.kernels.quant.matmul import accumulate_quantized, project_quantized
-from rwkv7.model.formats.base import Format, LaunchContext, Matrix
-from rwkv7.model.formats.dense import DenseMatrix
+from rwkv7.kernels.quant.rotate import rotate_reference
+from rwkv7.model.formats.balance import BalancedTensors
+from rwkv7.model.formats.base import Format, Matrix
+from rwkv7.model.formats.quantized import QuantizedMatrix
+from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.shape import ModelShape
 
 
 @dataclass(frozen=True)
-class EightBitMatrix(Matrix):
+class EightBitMatrix(QuantizedMatrix):
     stored: Quantized
 
     @classmethod
@@ -39,28 +39,6 @@ class EightBitMatrix(Matrix):
     def multiply(self, x: Tensor) -> Tensor:
         return multiply(x, self.stored.codes).mul_(self.stored.scales.T)
 
-    def project(
-        self,
-        context: LaunchContext,
-        inputs: Tensor | Quantized,
-        parts: tuple[ProjectionPart, ...],
-        out: Tensor | Quantized,
-    ) -> None:
-        if self._is_faster_dense(context, inputs):
-            DenseMatrix(dequantize(self.stored, context.dequantized)).project(context, inputs, parts, out)
-        else:
-            project_quantized(context.gpu, inputs, Projection(self.stored, parts), out)
-
-    def accumulate(self, context: LaunchContext, inputs: Tensor | Quantized, x: Tensor) -> None:
-        if self._is_faster_dense(context, inputs):
-            DenseMatrix(dequantize(self.stored, context.dequantized)).accumulate(context, inputs, x)
-        else:
-            accumulate_quantized(context.gpu, context.split_k, inputs, self.stored.T, x)
-
-    def _is_faster_dense(self, context: LaunchContext, inputs: Tensor | Quantized) -> bool:
-        many_fp16_rows = isinstance(inputs, Tensor) and inputs.shape[-2] >= FEWEST_ROWS
-        return many_fp16_rows and self.stored.codes.numel() <= len(context.dequantized)
-
 
 @dataclass(frozen=True)
 class EightBit(Format):
@@ -78,9 +56,25 @@ class EightBit(Format):
         return shape.vocab * (shape.width + 4 * shape.heads)
 
 
+class W8A8(EightBit):
+    """int8 weights that are made ready to meet int8 activations."""
+
+    def tensors(self, checkpoint: Checkpoint, device: torch.device) -> Callable[[str], Tensor]:
+        return BalancedTensors(checkpoint, device)
+
+    def matrix(self, weight: Tensor) -> Matrix:
+        """Quantise with scales that hold each row both as it is and rotated: see `kernels/quant/rotate.py`."""
+        blocks = []
+        for rows in weight.split(block_rows(weight)):
+            largest = torch.maximum(rows.abs(), rotate_reference(rows).abs_()).amax(1, keepdim=True)
+            scales = (largest / LARGEST[torch.int8]).clamp_(min=SMALLEST_SCALE)
+            blocks.append(EightBitMatrix(round_reference(rows.float(), scales, torch.int8)))
+        return EightBitMatrix.stack(blocks)
+
+
 EIGHT_BIT_FORMATS = (
     EightBit("int8", bytes_per_weight=1),
-    EightBit("w8a8", bytes_per_weight=1, input_dtype=torch.int8),
+    W8A8("w8a8", bytes_per_weight=1, input_dtype=torch.int8),
     EightBit("fp8", bytes_per_weight=1, input_dtype=FP8, quantizes_hidden=True, code_dtype=FP8),
 )
 

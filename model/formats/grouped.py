@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rwkv7.kernels.matmul.projection import ProjectionPart
 from rwkv7.kernels.matmul.reference import multiply
 from rwkv7.kernels.norm.layer_norm import Norm, layer_norm_reference
 from rwkv7.kernels.quant.grouped import GroupedWeight, dequantize_reference
-from rwkv7.model.formats.base import Format, LaunchContext, Matrix
+from rwkv7.kernels.quant.planes import BUNDLE, to_planes
+from rwkv7.model.formats.base import Format, Matrix
 from rwkv7.model.formats.dense import DenseMatrix
 from rwkv7.model.formats.grouped_quantizer import quantize_grouped
+from rwkv7.model.formats.planar import PlanarEmbedding, PlanarMatrix
 from rwkv7.weights.grouped import EIGHT_BITS, FIVE_BITS, FOUR_BITS, RUN, SIX_BITS, Grouped, GroupLayout, GroupValues
 from rwkv7.weights.schema import large_matrices
 from rwkv7.weights.shape import ModelShape
@@ -83,11 +84,9 @@ class GroupedMatrix(Matrix):
         chunks = map(self.rows, _chunks(*self.stored.shape, x.device))
         return torch.cat([multiply(x, chunk.dequantize()) for chunk in chunks], 1)
 
-    def project(self, context: LaunchContext, inputs: Any, parts: tuple[ProjectionPart, ...], out: Any) -> None:
-        self.multiply_parts(inputs, parts, out)
-
-    def accumulate(self, context: LaunchContext, inputs: Any, x: Tensor) -> None:
-        x += self.multiply(inputs)
+    def for_triton(self) -> PlanarMatrix:
+        chunks = _chunks(*self.stored.shape, self.stored.packed.device)
+        return PlanarMatrix.stack([PlanarMatrix(to_planes(self.rows(rows).stored)) for rows in chunks])
 
 
 @dataclass(frozen=True)
@@ -98,6 +97,9 @@ class GroupedEmbedding(GroupedMatrix):
 
     def dequantize(self) -> Tensor:
         return layer_norm_reference(super().dequantize(), self.norm)
+
+    def for_triton(self) -> PlanarMatrix:
+        return PlanarEmbedding(super().for_triton().stored, self.norm)
 
 
 class Recipe(NamedTuple):
@@ -145,6 +147,14 @@ class GroupedFormat(Format):
         small = shape.parameters - sum(outputs * inputs for outputs, inputs in large.values())
         return sum(self._bytes(name, *size) for name, size in large.items()) + small * self.dense_dtype.itemsize
 
+    def triton_bytes(self, shape: ModelShape) -> int:
+        """The kernels take each group's scale and minimum in fp16, where blocks have multipliers of a byte."""
+        total = self.weight_bytes(shape)
+        for name, size in large_matrices(shape).items():
+            if layout := self.layout(name, size[1]):
+                total += layout._replace(block_size=None).nbytes(*size) - layout.nbytes(*size)
+        return total
+
     def _bytes(self, name: str, outputs: int, inputs: int) -> int:
         layout = self.layout(name, inputs)
         return layout.nbytes(outputs, inputs) if layout else outputs * inputs * self.dense_dtype.itemsize
@@ -157,5 +167,5 @@ GROUPED_FORMATS = (
 
 
 def _chunks(outputs: int, inputs: int, device: torch.device) -> list[slice]:
-    size = max((_CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK) // inputs, 1)
+    size = max((_CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK) // inputs // BUNDLE, 1) * BUNDLE
     return [slice(first, first + size) for first in range(0, outputs, size)]

@@ -85,7 +85,8 @@ def launch_everything(gpu, size, modes):
         runner = one_layer(gpu, size, mode)
         for sequences in sizes_of_batches:
             decode(runner, sequences)
-    decode(one_layer(gpu, "7.2B", "int8"), 1)  # wide enough to prefetch
+    for mode in ("int8", "int6"):
+        decode(one_layer(gpu, "7.2B", mode), 1)  # wide enough to prefetch, and for the longest rows
     rows = torch.empty(6, 64, shape.heads, 64, device="meta", requires_grad=True)
     recurrence(RecurrenceInputs(*rows), torch.empty(1, shape.heads, 64, 64, device="meta"), [64], fused=True)[
         0
@@ -105,8 +106,8 @@ if __name__ == "__main__":
     capability, shared_memory = int(sys.argv[1]), int(sys.argv[2])
     WeightReader.fingerprint = lambda self: ""  # there are no values to hash
     kernels = compile_instead_of_launching(capability)
-    modes = {"int8": (1, 32, 1024), "fp8" if capability >= 89 else "w8a8": (1024,)}
-    if capability == 100:  # whose int8 tensor cores are programmed in a new way
-        modes["w8a8"] = (1024,)
+    modes = {"int8": (1, 32, 256, 1024), "w8a8": (1024,), "int4": (1, 32, 64, 256, 1024), "int6": (1, 64, 256)}
+    if capability >= 89:
+        modes["fp8"] = (1024,)
     launch_everything(Gpu(132, shared_memory, has_hopper_features=capability >= 90), sys.argv[3], modes)
     print(json.dumps([describe(kernel) for kernel in kernels]))

@@ -37,8 +37,11 @@ def test_all_kernels_compile_and_fit(capability):
     done = compile_for(capability)
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
-    too_large = set() if capability in (90, 100) else {"_project_tma"}
-    assert {kernel["name"] for kernel in kernels} == launched_in_the_source() - too_large
+    unused = set() if capability in (90, 100) else {"_project_tma"}  # too large for the others
+    if capability < 89:
+        unused.add("_quantize")  # to FP8
+    assert {kernel["name"] for kernel in kernels} == launched_in_the_source() - unused
     assert [kernel["name"] for kernel in kernels if not kernel["fuses"]] == []
     assert [kernel for kernel in kernels if kernel["shared_memory"] > SHARED_MEMORY[capability]] == []
-    assert [kernel["name"] for kernel in kernels if kernel["prefetches"]] == ["_sparse_matvec"] * (capability >= 90)
+    prefetching = {kernel["name"] for kernel in kernels if kernel["prefetches"]}
+    assert prefetching == ({"_sparse_matvec"} if capability >= 90 else set())

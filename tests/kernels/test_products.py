@@ -79,8 +79,8 @@ def test_expand(gpu, rows):
 @pytest.mark.parametrize("rows", ROWS)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_accumulate(gpu, scratch, rows, transposed):
-    weight = normal(192, 192, std=0.1).T if transposed else normal(768, 192, std=0.1)
-    inputs, x = normal(rows, len(weight)), normal(rows + 1, 192)
+    weight = normal(768, 192, std=0.1).T if transposed else normal(192, 192, std=0.1)
+    inputs, x = normal(rows, weight.shape[1]), normal(rows + 1, 192)
     expected = x.float()
     for _ in range(2):  # the second launch depends on the first having reset its counters
         accumulate(gpu, scratch, inputs, weight, x[:rows])
@@ -91,11 +91,11 @@ def test_accumulate(gpu, scratch, rows, transposed):
 
 @pytest.mark.parametrize("rows", [3, 9, 60])
 def test_accumulate_sparse(gpu, scratch, rows):
-    hidden, weight, x = (normal(rows, 1152) - 1).relu(), normal(1152, 192, std=0.1), normal(rows, 192)
+    hidden, weight, x = (normal(rows, 1152) - 1).relu(), normal(1152, 192, std=0.1).T, normal(rows, 192)
     hidden[1] = 0
-    expected, reference = x.double() + hidden.double() @ weight.double(), x.float()
+    expected, reference = x.double() + hidden.double() @ weight.double().T, x.float()
     (sparse_matvec if rows <= MOST_SPARSE_ROWS else accumulate)(gpu, scratch, hidden, weight, x)
-    reference += as_matrix(weight.T).multiply_sparse(hidden)
+    reference += as_matrix(weight).multiply_sparse(hidden)
     assert error(x, expected) < LIMIT
     assert error(reference, expected) < LIMIT
 
@@ -118,7 +118,7 @@ def test_project_tma(gpu):
 
 
 def test_add_matvec(gpu):
-    inputs, weight, x = normal(2, 192), normal(192, 192, std=0.1).T, normal(2, 192)
+    inputs, weight, x = normal(2, 192), normal(192, 192, std=0.1), normal(2, 192)
     expected = x.float()
     add_matvec(gpu, inputs, weight, x)
     accumulate_reference(inputs, weight, expected)
@@ -128,10 +128,10 @@ def test_add_matvec(gpu):
 @pytest.mark.parametrize("zeros", [0.0, 0.88, 1.0])
 def test_sparse_matvec_reads_only_active_rows(gpu, scratch, zeros):
     active = (torch.rand(1152) >= zeros).to(DEVICE)
-    hidden, weight, x = normal(2, 1152).abs() * active, normal(1152, 192, std=0.1), normal(2, 192)
+    hidden, weight, x = normal(2, 1152).abs() * active, normal(1152, 192, std=0.1).T, normal(2, 192)
     expected = x.float()
     accumulate_reference(hidden, weight, expected)
-    weight[~active] = torch.nan
+    weight[:, ~active] = torch.nan
     pending = PendingShift(poisoned(3, 192), normal(2, 192), make_batch([1, 1], [2, 0])[0].slots)
     sparse_matvec(gpu, scratch, hidden, weight, x, pending)
     assert error(x, expected) < LIMIT

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from recurrence import hadamard
 from rig import (
     DEVICE,
     GPUS,
@@ -29,7 +30,9 @@ from rwkv7.kernels.quant.dequantize import dequantize
 from rwkv7.kernels.quant.eight_bit import FP8, Quantized, quantize, quantize_reference, round_reference
 from rwkv7.kernels.quant.fp8_scale import hidden_scales_reference
 from rwkv7.kernels.quant.matmul import accumulate_quantized, project_quantized
-from rwkv7.model.formats.eight_bit import quantize_fp8_key
+from rwkv7.kernels.quant.rotate import rotate_inputs, rotate_reference, rotate_weight
+from rwkv7.model.formats.choice import QUANTIZED_FORMATS
+from rwkv7.model.formats.eight_bit import EightBitMatrix, quantize_fp8_key
 
 DTYPES = [torch.int8, *[FP8] * HAS_FP8]
 pytestmark = [needs_triton, pytest.mark.parametrize("gpu", GPUS)]
@@ -63,8 +66,8 @@ def with_outliers(rows, size):
     return hidden
 
 
-def by_rows(weight):
-    return Quantized(weight.codes.T.contiguous(), weight.scales.T)
+def input_major(weight):
+    return EightBitMatrix(weight).input_major().stored
 
 
 def limit(inputs):
@@ -92,12 +95,34 @@ def test_quantize(gpu, dtype):
     assert not reference.scales[4:].isfinite().any()
 
 
-def test_dequantize_in_every_layout(gpu):
-    weight = quantized(normal(75, 192), torch.int8)
-    for laid_out in (weight, weight.T, by_rows(weight)):
-        buffer = poisoned(75 * 192 + 64)
-        assert torch.equal(dequantize(laid_out, buffer), laid_out.float().half())
-        assert buffer[75 * 192 :].isnan().all()
+def test_dequantize_in_either_order(gpu):
+    for weight in (quantized(normal(75, 192), torch.int8), input_major(quantized(normal(192, 96), torch.int8))):
+        buffer = poisoned(weight.codes.numel() + 64)
+        assert torch.equal(dequantize(weight, buffer), weight.float().half())
+        assert buffer[-64:].isnan().all()
+
+
+@pytest.mark.parametrize("size", [192, 1152])
+def test_rotate_inputs(gpu, size):
+    inputs = with_outliers(4, size)
+    inputs[2], inputs[3, 5] = 0, torch.nan
+    out, exact = empty_like(inputs, torch.int8), inputs[:3].double() @ hadamard(size).to(DEVICE)
+    rotate_inputs(inputs, out)
+    assert error(rotate_reference(inputs[:3]), exact) < 1e-6
+    assert_same_rounding(out.at(slice(3)), quantize_reference(exact, torch.int8))
+    assert not out.scales[3].isfinite()
+
+
+@pytest.mark.parametrize("outputs", [192, 512])
+def test_rotate_weight_keeps_within_the_scales(gpu, outputs):
+    weight = normal(outputs, 192)
+    weight[0], weight[1], weight[2, 7] = 1, weight[1].sign(), 100  # the first two grow when rotated
+    matrix = QUANTIZED_FORMATS["w8a8"].matrix(weight)
+    exact = matrix.dequantize().double() @ hadamard(192).to(DEVICE)
+    for ordered in (matrix, matrix.input_major()):
+        rotated = rotate_weight(ordered.stored, poisoned(outputs * 96))
+        assert ((rotated.float() - exact).abs() < 1.6 * rotated.scales).all()
+        assert ((rotated.float() - exact).abs() / rotated.scales).mean() < 0.26  # rounding alone makes a quarter
 
 
 @each_dtype
@@ -168,7 +193,7 @@ def test_accumulate_with_outliers(gpu, scratch, rows, eight_bit, dtype, pairs):
     weight, x = quantized(normal(192, 1024, std=0.01), dtype), normal(rows + 1, 192)
     inputs = quantized(with_outliers(rows, 1024) / 8, dtype) if eight_bit else with_outliers(rows, 1024)
     exact, reference = x[:rows].double() + 2 * inputs.float().double() @ weight.float().double().T, x.float()
-    weight = by_rows(weight) if pairs else weight.T
+    weight = input_major(weight) if pairs else weight
     for _ in range(2):  # the second launch depends on the first having reset its counters
         accumulate_quantized(gpu, scratch, inputs, weight, x[:rows])
         accumulate_reference(inputs, weight, reference[:rows])
@@ -185,7 +210,7 @@ def test_long_sums_of_widened_weights_repeat(gpu, scratch, rows, pairs):
     weight, inputs = quantized(normal(4096, 4096, std=0.01), torch.int8), normal(rows, 4096)
     results = torch.zeros(20, rows, 4096, dtype=torch.float16, device=DEVICE)
     for x in results:
-        accumulate_quantized(gpu, scratch, inputs, by_rows(weight) if pairs else weight.T, x)
+        accumulate_quantized(gpu, scratch, inputs, input_major(weight) if pairs else weight, x)
     assert error(results[0], inputs.double() @ weight.float().double().T) < LIMIT
     assert all(identical(x, results[0]) for x in results)
 
@@ -196,12 +221,12 @@ def test_matvecs(gpu, dtype):
     x, state, shift = normal(2, 192), normal(3, 192), TokenShift(Norm(normal(192), normal(192)), normal(3, 192))
     projection = Projection(quantized(normal(576, 192, std=0.1), dtype), RKV)
     out, expected = poisoned(2, 2, 576, dtype=torch.float32)
-    shift_matvec(gpu, x, shift, PendingShift(state, poisoned(2, 192), batch.slots), projection, out)
+    shift_matvec(gpu, x, shift, PendingShift(state, poisoned(2, 192), batch.slots), [projection], out)
     mixed = norm_shift_reference(x, shift, state.float(), batch)
     project_reference(mixed, projection, expected)
     assert error(out, expected) < LIMIT
 
-    inputs, weight, expected = normal(2, 192), projection.weight.at(slice(192)).T, x.float()
+    inputs, weight, expected = normal(2, 192), projection.weight.at(slice(192)), x.float()
     add_matvec(gpu, inputs, weight, x)
     accumulate_reference(inputs, weight, expected)
     assert error(x, expected) < LIMIT
@@ -211,7 +236,7 @@ def test_matvecs(gpu, dtype):
 @pytest.mark.parametrize("width", [192, 256])
 def test_channel_mix_of_a_few_rows(gpu, scratch, dtype, width):
     weight = quantized(normal(width, 1152, std=0.01), dtype)
-    weight = by_rows(weight) if dtype == torch.int8 else weight.T
+    weight = input_major(weight) if dtype == torch.int8 else weight
     hidden, x = with_outliers(2, 1152), normal(2, width)
     hidden[1] = normal(1152).abs()
     expected = x.float()
@@ -238,7 +263,7 @@ def test_shift_matvec_puts_the_low_rank_parts_after_the_others(gpu, dtype):
     low_rank = Projection(normal(96, 64, std=0.1), (ProjectionPart(32, 3, TANH), ProjectionPart(64, 2)))
     out, expected = poisoned(2, 2, 288, dtype=torch.float32)
     pending = PendingShift(state, poisoned(2, 64), batch.slots)
-    shift_matvec(gpu, x, shift, pending, rkv, out, low_rank)
+    shift_matvec(gpu, x, shift, pending, [rkv, low_rank], out)
     mixed = norm_shift_reference(x, shift, after := state.float(), batch)
     project_reference(mixed, rkv, expected[:, :192])
     project_reference(mixed, low_rank, expected[:, 192:])

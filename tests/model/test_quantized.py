@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import recurrence
 import torch
-from models import CPU, CPU_HALF, FORMATS, TRITON, make_runner, quantized, read
+from models import CPU, CPU_HALF, EXACT, FORMATS, TRITON, make_runner, quantized, read
 from random_model import random_weights, write_random_model
 from recurrence import rounded
 from rig import DEVICE, GPUS, HAS_FP8, error, needs_triton
@@ -13,6 +13,7 @@ from rig import DEVICE, GPUS, HAS_FP8, error, needs_triton
 from rwkv7.kernels.feed import Feed
 from rwkv7.model.backends.reference import ReferenceBackend
 from rwkv7.model.formats.choice import choose_format
+from rwkv7.model.loader import load_network
 from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.synthetic import synthetic_checkpoint
@@ -106,6 +107,62 @@ def test_outliers_after_relu_squared_do_not_drown_the_other_activations(tmp_path
     runner = make_runner(checkpoint, quantized(backend, mode), rows=80)
     runner.pool.clear([0])
     assert error(read(runner, tokens), rounded_logits(checkpoint, mode, tokens)[-1]) < QUANTIZED_INPUT_LIMITS[mode]
+
+
+def enlarge_a_channel(weights, block, name):
+    """Make one input of those matrices a thousand times the rest, and its weights that much smaller."""
+
+    def scale(part, index, factor):
+        weights[f"{block}.{part}"][index] *= factor
+
+    if name == "att.output":
+        scale("att.g2", (..., 5), 1000)
+    elif name == "ffn.value":
+        scale("ffn.key.weight", 5, 1000**0.5)
+    else:
+        for part in ("weight", "bias"):
+            scale(f"{'ln2' if name == 'ffn.key' else 'ln1'}.{part}", 5, 1000)
+    for matrix in ("att.receptance", "att.key", "att.value") if name == "att" else (name,):
+        scale(f"{matrix}.weight", (..., 5), 1 / 1000)
+    for gate in "wavg" * (name == "att"):
+        if f"{block}.att.{gate}1" in weights:
+            scale(f"att.{gate}1", 5, 1 / 1000)
+
+
+def w8a8_error(path, weights, backend, length):
+    """Of one layer's output for every token of a prompt, as the head sees it, against float32."""
+    torch.save(weights, path)
+    tokens, outputs = torch.randint(256, (length,), generator=torch.Generator().manual_seed(0)).tolist(), []
+    for each in (quantized(backend, "w8a8"), EXACT):
+        runner = make_runner(open_checkpoint(path), each, rows=length, capture=False)
+        runner.pool.clear([0])
+        read(runner, tokens)
+        outputs.append(runner.logits_at(slice(length)))
+    return error(*outputs)
+
+
+@pytest.mark.parametrize(
+    ("backend", "length"),
+    [(REFERENCE, 70), *(pytest.param(TRITON, length, marks=pytest.mark.gpu) for length in (1, 80, 1024))],
+)
+@pytest.mark.parametrize("name", ["att", "att.output", "ffn.key", "ffn.value"])
+def test_one_enormous_input_at_most_doubles_w8a8_s_error(tmp_path, backend, length, name):
+    weights = {key: tensor.float() for key, tensor in random_weights(layers=1).items()}
+    usual = w8a8_error(tmp_path / "usual.pth", weights, backend, length)
+    enlarge_a_channel(weights, "blocks.0", name)
+    assert (
+        w8a8_error(tmp_path / "uneven.pth", weights, backend, length) < 2 * usual < 2 * QUANTIZED_INPUT_LIMITS["w8a8"]
+    )
+
+
+def test_a_state_is_not_shared_with_a_model_whose_channels_are_scaled(tmp_path):
+    """Its token-shift state is scaled too, so one that was stored without the scaling has to miss."""
+    weights = {key: tensor.float() for key, tensor in random_weights(layers=1).items()}
+    enlarge_a_channel(weights, "blocks.0", "ffn.key")
+    torch.save(weights, tmp_path / "model.pth")
+    unscaled = replace(FORMATS["int8"], name="w8a8")
+    backends = [replace(REFERENCE, format=format) for format in (FORMATS["w8a8"], unscaled)]
+    assert len({load_network(open_checkpoint(tmp_path / "model.pth"), each).fingerprint for each in backends}) == 2
 
 
 def large_inputs_that_the_key_hardly_reads(weight, bias, key, value):

@@ -63,7 +63,7 @@ def test_a_faulty_kernel_gives_way_to_the_references(few_batches, monkeypatch, c
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", [None, "int8", "w8a8", *["fp8"] * HAS_FP8])
+@pytest.mark.parametrize("mode", [None, "int8", "w8a8", "int6", "int4", *["fp8"] * HAS_FP8])
 @pytest.mark.parametrize("size", ["0.1B", "7.2B"])
 def test_published_shapes_pass(size, mode, caplog):
     backend = replace(TRITON, format=FORMATS[mode])

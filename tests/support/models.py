@@ -30,12 +30,12 @@ def quantized(backend, mode):
     return replace(backend, format=FORMATS[mode])
 
 
-def make_runner(checkpoint, backend, slots=4, sequences=4, rows=320):
+def make_runner(checkpoint, backend, slots=4, sequences=4, rows=320, capture=True):
     """Every slot starts as NaN, so that reading one that was not cleared shows."""
     pool = StatePool(checkpoint.shape, backend, slots)
     for tensor in pool.tensors.values():
         tensor.fill_(torch.nan)
-    return Runner(load_network(checkpoint, backend), pool, sequences, rows)
+    return Runner(load_network(checkpoint, backend), pool, sequences, rows, capture)
 
 
 def read(runner, tokens, slot=0, position=0):

@@ -30,9 +30,21 @@ def wkv(state, r, k, v, first_v, gates, vectors, epsilon=64e-5):
     return (F.group_norm(torch.stack(ys), heads[1], weight, bias, eps=epsilon) + bonus) * gates[:, 3], state
 
 
+def hadamard(size):
+    """Sylvester's construction, for each 64 of `size` inputs."""
+    matrix = torch.ones(1, 1, dtype=torch.float64)
+    for _ in range(6):
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+    return torch.block_diag(*[matrix / 8] * (size // 64))
+
+
 def rounded(rows, mode):
-    """To eight bits and back, with a scale for each row."""
-    scale = rows.abs().amax(-1, keepdim=True) / (448 if mode == "fp8" else 127)
+    """To eight bits and back, with a scale for each row. In w8a8, it has to hold the rotated row too."""
+    largest = rows.abs().amax(-1, keepdim=True)
+    if mode == "w8a8":
+        blocks = F.pad(rows, (0, -rows.shape[1] % 64)).unflatten(1, (-1, 64))
+        largest = largest.maximum((blocks @ hadamard(64).to(rows)).abs().amax((1, 2))[:, None])
+    scale = largest / (448 if mode == "fp8" else 127)
     return scale * ((rows / scale).to(torch.float8_e4m3fn).float() if mode == "fp8" else (rows / scale).round())
 
 

@@ -54,7 +54,7 @@ def project_reference(inputs, projection, out):
 
 
 def accumulate_reference(inputs, weight, x):
-    x += as_matrix(weight.T).multiply(inputs.float())
+    x += as_matrix(weight).multiply(inputs.float())
 
 
 def make_batch(lengths, slots, positions=None, padding=0):

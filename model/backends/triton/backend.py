@@ -11,19 +11,22 @@ from rwkv7.kernels.copy_slots import copy_slots
 from rwkv7.kernels.gpu import Gpu
 from rwkv7.kernels.matmul.projection import ProjectionPart
 from rwkv7.kernels.norm.layer_norm import norm_rows
+from rwkv7.kernels.quant.eight_bit import FP8
 from rwkv7.kernels.sample import sample
 from rwkv7.model.backends.base import Backend, Size, Workspace
 from rwkv7.model.backends.reference import ReferenceBackend
 from rwkv7.model.backends.triton import buckets
 from rwkv7.model.backends.triton.buffers import MOST_FUSED_ROWS, Buffers
 from rwkv7.model.backends.triton.graphs import capture_graphs
-from rwkv7.model.backends.triton.operations import EightBitOperations, FusedOperations, TritonOperations
+from rwkv7.model.backends.triton.operations import Fp8Operations, FusedOperations, Int8Operations, TritonOperations
 from rwkv7.model.formats.base import LaunchContext, Matrix
 from rwkv7.model.layers.rwkv7 import Rwkv7Layer
 from rwkv7.model.network import Network
 from rwkv7.model.operations import Operations
 from rwkv7.model.state import StatePool
 from rwkv7.weights.shape import ModelShape
+
+_OPERATIONS = {None: TritonOperations, torch.int8: Int8Operations, FP8: Fp8Operations}  # by the products' inputs
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,12 @@ class TritonBackend(Backend):
 
     def fallback(self) -> Backend:
         return ReferenceBackend(self.device, self.format, self.state_dtype)
+
+    def arrange(self, matrix: Matrix) -> Matrix:
+        return matrix.for_triton()
+
+    def weight_bytes(self, shape: ModelShape) -> int:
+        return self.format.triton_bytes(shape)
 
     def workspace(self, network: Network, pool: StatePool, capacity: Capacity) -> Workspace:
         return TritonWorkspace(network, pool, capacity, self.gpu)
@@ -64,7 +73,8 @@ class TritonWorkspace:
         self._network, self._sampled, self._head = network, pool.sampled, cast(Matrix, network.head)
         self._states = [layer.state(pool) for layer in network.layers]
         self._buffers = Buffers(network.shape, network.backend.format, capacity, network.backend.device)
-        self._context = LaunchContext(gpu, self._buffers.split_k, self._buffers.dequantized)
+        side_stream = torch.cuda.Stream(network.backend.device) if network.backend.on_gpu else None
+        self._context = LaunchContext(gpu, self._buffers.split_k, self._buffers.converted, side_stream)
         later_layers = cast(Sequence[Rwkv7Layer], network.layers[1:])
         self._next_matrices = [*(layer.time_mix.projections[0].weight for layer in later_layers), self._head]
         self.x = self._buffers.x
@@ -81,6 +91,4 @@ class TritonWorkspace:
         rows, arguments = len(batch.tokens), (self._context, self._buffers, batch, self._sampled)
         if rows <= MOST_FUSED_ROWS and not len(batch.prefill_slots):
             return FusedOperations(*arguments, self._next_matrices)
-        if self._network.backend.format.input_dtype_for(rows):
-            return EightBitOperations(*arguments)
-        return TritonOperations(*arguments)
+        return _OPERATIONS[self._network.backend.format.input_dtype_for(rows)](*arguments)

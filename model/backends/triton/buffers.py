@@ -30,7 +30,7 @@ class Activations(NamedTuple):
 class QuantizedActivations(NamedTuple):
     mixed: Quantized
     y: Quantized
-    hidden: Quantized | None  # if the format quantises it
+    hidden: Quantized
 
 
 class Buffers:
@@ -57,10 +57,11 @@ class Buffers:
         self.prefill_scratch = PrefillScratch(queries, local, bonus, transitions, states, self._decays, selectors)
 
         quantized_rows = rows if format.input_dtype else 0
-        self._codes = empty(QUANTIZED_MIXES, quantized_rows, width, dtype=format.input_dtype or torch.int8)
+        codes_per_row = max(QUANTIZED_MIXES * width, 0 if format.quantizes_hidden else hidden)
+        self._codes = empty(quantized_rows * codes_per_row, dtype=format.input_dtype or torch.int8)
         self._scales = empty(QUANTIZED_MIXES, quantized_rows, 1, dtype=torch.float32)
-        dequantizes = format.is_quantized and not format.quantizes_hidden and rows >= dequantize.FEWEST_ROWS
-        self.dequantized = empty(width * max(3 * width, hidden) if dequantizes else 0)
+        converts = format.is_quantized and not format.quantizes_hidden and rows >= dequantize.FEWEST_ROWS
+        self.converted = empty(width * max(3 * width, hidden) if converts else 0)
 
     @property
     def nbytes(self) -> int:
@@ -87,7 +88,10 @@ class Buffers:
         return self.activations(rows)._replace(projected=projected, first_projected=first_projected)
 
     def quantized_activations(self, rows: int) -> QuantizedActivations:
-        mixed = Quantized(self._codes[:, :rows], self._scales[:, :rows])
-        codes = self._gates_or_hidden.view(mixed.codes.dtype)[: rows * self._hidden]
-        hidden = Quantized(codes.view(rows, self._hidden), mixed.scales[1])  # the channel mix has only one mix
-        return QuantizedActivations(mixed, y=mixed.at(0), hidden=hidden if self._quantizes_hidden else None)
+        all_rows, width = self.x.shape
+        mixes = self._codes[: QUANTIZED_MIXES * all_rows * width].view(QUANTIZED_MIXES, all_rows, width)
+        mixed = Quantized(mixes[:, :rows], self._scales[:, :rows])
+        # relu² is rounded either by the product that reads the mix, or afterwards from fp16.
+        room = self._gates_or_hidden.view(mixes.dtype) if self._quantizes_hidden else self._codes
+        hidden = Quantized(room[: rows * self._hidden].view(rows, self._hidden), mixed.scales[1])
+        return QuantizedActivations(mixed, y=mixed.at(0), hidden=hidden)

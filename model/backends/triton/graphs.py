@@ -47,6 +47,20 @@ def capture_graphs(run: Callable[[Size], None], sizes: Sequence[Size]) -> Callab
     return replay
 
 
+@contextlib.contextmanager
+def alongside(stream: torch.cuda.Stream | None, launch: Callable[[], None]) -> Iterator[None]:
+    """Run what `launch` launches at the same time as the body's launches. Without a stream, it follows them."""
+    if stream is None:
+        yield
+        launch()
+        return
+    stream.wait_stream(torch.cuda.current_stream())
+    yield
+    with torch.cuda.stream(stream):
+        launch()
+    torch.cuda.current_stream().wait_stream(stream)
+
+
 def with_progress(sizes: Sequence[Size]) -> Iterator[Size]:
     """Yield the sizes, and log every few seconds how many are done."""
     reported = time.monotonic()

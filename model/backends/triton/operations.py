@@ -1,23 +1,27 @@
-"""The operations as Triton launches, in three forms: for any batch, for eight-bit inputs, and for a row or two."""
+"""The operations as Triton launches, for any batch, for eight-bit inputs, and for a row or two."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 from torch import Tensor
 
 from rwkv7.kernels.batch import Batch
-from rwkv7.kernels.embed import embed
 from rwkv7.kernels.matmul.expand import Expansion, expand
 from rwkv7.kernels.matmul.matvec import PendingShift, add_matvec, shift_matvec
 from rwkv7.kernels.matmul.projection import Projection
-from rwkv7.kernels.matmul.sparse_matvec import MOST_SPARSE_ROWS, can_skip_inputs, sparse_matvec
+from rwkv7.kernels.matmul.sparse_matvec import MOST_SPARSE_ROWS, sparse_matvec
 from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift
-from rwkv7.kernels.quant.eight_bit import quantize
+from rwkv7.kernels.quant.dequantize import FEWEST_ROWS
+from rwkv7.kernels.quant.eight_bit import Quantized, quantize
+from rwkv7.kernels.quant.matmul import accumulate_quantized
+from rwkv7.kernels.quant.operand import is_input_major
+from rwkv7.kernels.quant.rotate import rotate_inputs, rotate_weight
 from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights
 from rwkv7.kernels.wkv.decode import wkv_decode
 from rwkv7.kernels.wkv.fused_decode import expand_decode
 from rwkv7.kernels.wkv.prefill import wkv_prefill
 from rwkv7.model.backends.triton.buffers import Buffers
+from rwkv7.model.backends.triton.graphs import alongside
 from rwkv7.model.formats.base import LaunchContext, Matrix
 from rwkv7.model.operations import Intermediate, Operations
 
@@ -31,7 +35,7 @@ class TritonOperations(Operations):
         self._prefill_scratch = buffers.prefill_scratch
 
     def embed(self, table: Matrix) -> Tensor:
-        embed(self._gpu, table.stored, self._sampled, self._batch, self._out.x)
+        table.look_up(self._context, self._sampled, self._batch, self._out.x)
         return self._out.x
 
     def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor) -> Intermediate:
@@ -44,9 +48,19 @@ class TritonOperations(Operations):
         return out
 
     def _project(self, mixed: Intermediate, projections: Sequence[Projection[Matrix]], out: Tensor) -> None:
-        columns = out.split([projection.outputs for projection in projections], 1)
-        for (matrix, parts), target in zip(projections, columns, strict=True):
-            matrix.project(self._context, mixed, parts, target)
+        """The first projection takes `mixed`, and any others the fp16 mixes."""
+        first, *others = projections
+        target, *other_targets = out.split([projection.outputs for projection in projections], 1)
+
+        def launch_others() -> None:
+            for (matrix, parts), other_target in zip(others, other_targets, strict=True):
+                matrix.project(self._context, self._out.mixed, parts, other_target)
+
+        # The low-rank products fit on the SMs that r, k and v leave idle. With more rows none is, and any of the
+        # products may need the buffer for converted weights.
+        stream = self._context.side_stream if others and len(out) < FEWEST_ROWS else None
+        with alongside(stream, launch_others):
+            first.weight.project(self._context, mixed, first.parts, target)
 
     def expand(self, inner: Tensor, expansion: Expansion) -> Intermediate:
         expand(self._gpu, inner, expansion, self._out.gates)
@@ -71,8 +85,8 @@ class TritonOperations(Operations):
         return x
 
     def add_sparse_product(self, x: Tensor, hidden: Intermediate, matrix: Matrix) -> Tensor:
-        if len(x) <= MOST_SPARSE_ROWS and can_skip_inputs(matrix.stored.T):
-            sparse_matvec(self._gpu, self._context.split_k, hidden, matrix.stored.T, x)
+        if len(x) <= MOST_SPARSE_ROWS and is_input_major(matrix.stored):
+            sparse_matvec(self._gpu, self._context.split_k, hidden, matrix.stored, x)
         else:
             matrix.accumulate(self._context, hidden, x)
         return x
@@ -87,19 +101,35 @@ class EightBitOperations(TritonOperations):
 
     def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor) -> Intermediate:
         mixed, _, hidden = self._quantized
-        hidden_scales = hidden.scales if hidden and shift.key_columns is not None else None
+        hidden_scales = None if shift.key_columns is None else hidden.scales
         norm_shift(self._gpu, x, shift, state, self._batch, self._out.mixed, mixed, hidden_scales)
         return mixed
 
-    def _project(self, mixed: Intermediate, projections: Sequence[Projection[Matrix]], out: Tensor) -> None:
-        rkv, low_rank = projections
-        rkv.weight.project(self._context, mixed, rkv.parts, out[:, : rkv.outputs])
-        low_rank.weight.project(self._context, self._out.mixed, low_rank.parts, out[:, rkv.outputs :])
+
+class Int8Operations(EightBitOperations):
+    """The WKV output and relu² have outliers, so they are rotated before they are rounded, if that pays at all."""
+
+    def add_product(self, x: Tensor, y: Tensor, matrix: Matrix) -> Tensor:
+        return self._add_rotated(x, y, self._quantized.y, matrix)
+
+    def add_sparse_product(self, x: Tensor, hidden: Intermediate, matrix: Matrix) -> Tensor:
+        return self._add_rotated(x, hidden, self._quantized.hidden, matrix)
+
+    def _add_rotated(self, x: Tensor, inputs: Tensor, rotated: Quantized, matrix: Matrix) -> Tensor:
+        if len(x) < FEWEST_ROWS:
+            return super().add_product(x, inputs, matrix)
+        rotate_inputs(inputs, rotated)
+        weight = rotate_weight(cast(Quantized, matrix.stored), self._context.converted)
+        accumulate_quantized(self._gpu, self._context.split_k, rotated, weight, x)
+        return x
+
+
+class Fp8Operations(EightBitOperations):
+    """FP8 has the range for outliers, so the WKV output and relu² are rounded as they are."""
 
     def relu_squared(self, mixed: Intermediate, key: Projection[Matrix]) -> Intermediate:
-        hidden = self._quantized.hidden or self._out.hidden
-        key.weight.project(self._context, mixed, key.parts, hidden)
-        return hidden
+        key.weight.project(self._context, mixed, key.parts, self._quantized.hidden)
+        return self._quantized.hidden
 
     def add_product(self, x: Tensor, y: Tensor, matrix: Matrix) -> Tensor:
         quantize(self._gpu, y, self._quantized.y)
@@ -130,8 +160,8 @@ class FusedOperations(TritonOperations):
 
     def _project(self, mixed: Intermediate, projections: Sequence[Projection[Matrix]], out: Tensor) -> None:
         x, shift = mixed
-        stored: list[Projection[Any]] = [Projection(matrix.stored, parts) for matrix, parts in projections]
-        shift_matvec(self._gpu, x, shift, self._pending, stored[0], out, *stored[1:])
+        stored = [Projection(matrix.stored, parts) for matrix, parts in projections]
+        shift_matvec(self._gpu, x, shift, self._pending, stored, out)
 
     def expand(self, inner: Tensor, expansion: Expansion) -> Intermediate:
         return expansion
@@ -144,12 +174,12 @@ class FusedOperations(TritonOperations):
         return self._out.y
 
     def add_product(self, x: Tensor, y: Tensor, matrix: Matrix) -> Tensor:
-        add_matvec(self._gpu, y, matrix.stored.T, x)
+        add_matvec(self._gpu, y, matrix.stored, x)
         return x
 
     def add_sparse_product(self, x: Tensor, hidden: Intermediate, matrix: Matrix) -> Tensor:
-        weight, following = matrix.stored.T, next(self._next_matrices).stored
-        if can_skip_inputs(weight):
+        weight, following = matrix.stored, next(self._next_matrices).stored
+        if is_input_major(weight):
             sparse_matvec(self._gpu, self._context.split_k, hidden, weight, x, self._pending, following)
         else:
             add_matvec(self._gpu, hidden, weight, x, self._pending)
