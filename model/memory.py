@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -11,6 +11,7 @@ import torch
 
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.formats.base import Format
+from rwkv7.model.formats.choice import WIDEST_FIRST
 from rwkv7.model.state import StatePool
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.shape import ModelShape
@@ -41,25 +42,14 @@ def plan_memory(
     """Divide `free` bytes. By default sequences get up to half of what the weights leave, the cache half the rest."""
     if sequences is not None and not (isinstance(sequences, int) and 1 <= sequences <= _MOST_SEQUENCES):
         raise LoadError(f"The largest batch must be a whole number from 1 to {_MOST_SEQUENCES}, not {sequences!r}.")
-    weights = backend.format.weight_bytes(shape)
-    spare = free - weights - (_GPU_RESERVE if backend.on_gpu else _CPU_RESERVE)
-    state = backend.state_layout(shape).nbytes
-    spare -= (named_states + 1) * state  # the cache always has one slot
-    running = state + 3 * 4 * shape.vocab  # with its logits, penalty counts and biases
-    most_sequences, rows = backend.largest_batch()
-
-    while rows > _FEWEST_ROWS and backend.workspace_bytes(shape, rows) > spare // 4:
-        rows //= 2
-    count = sequences or max(min(spare // 2 // running, most_sequences, rows // 2), 1)
-    rows = max(rows, 2 * count)  # prompts are still read while every slot decodes
-    spare -= backend.workspace_bytes(shape, rows) + count * running
+    count, rows, spare = _divide(shape, backend, free, sequences, named_states)
     if spare < 0:
-        one_would_fit = count > 1 and spare + (count - 1) * running > 0
-        remedy = "Lower --max-batch" if one_would_fit else _smaller_weights(backend.format)
+        weights, remedy = backend.weight_bytes(shape), _remedy(shape, backend, free, sequences, named_states)
         raise LoadError(
             f"Not enough memory on {backend.device}: {weights / 1e9:.1f} GB of weights and a batch of {count} need "
             f"{(free - spare) / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {remedy}, or free some memory."
         )
+    state = backend.state_layout(shape).nbytes
     if cache_bytes is None:
         fills_gpu = backend.on_gpu and not sequences
         wanted = count if fills_gpu else count * _CACHE_PER_SEQUENCE // state
@@ -73,11 +63,40 @@ def plan_memory(
     return MemoryPlan(count, max(cache_bytes // state, 1), rows)
 
 
-def _smaller_weights(format: Format) -> str:
-    if format.is_quantized:
+def _divide(
+    shape: ModelShape, backend: Backend, free: int, sequences: int | None, named_states: int
+) -> tuple[int, int, int]:
+    """Return the numbers of sequences and rows, and the bytes that are then left, or lacking."""
+    spare = free - backend.weight_bytes(shape) - (_GPU_RESERVE if backend.on_gpu else _CPU_RESERVE)
+    state = backend.state_layout(shape).nbytes
+    spare -= (named_states + 1) * state  # the cache always has one slot
+    running = state + 3 * 4 * shape.vocab  # with its logits, penalty counts and biases
+    most_sequences, rows = backend.largest_batch()
+
+    while rows > _FEWEST_ROWS and backend.workspace_bytes(shape, rows) > spare // 4:
+        rows //= 2
+    count = sequences or max(min(spare // 2 // running, most_sequences, rows // 2), 1)
+    rows = max(rows, 2 * count)  # prompts are still read while every slot decodes
+    return count, rows, spare - backend.workspace_bytes(shape, rows) - count * running
+
+
+def _remedy(shape: ModelShape, backend: Backend, free: int, sequences: int | None, named_states: int) -> str:
+    """Name the least that has to change: the batch, or else the widest mode that fits, or else the model."""
+
+    def fits(format: Format, batch: int | None) -> bool:
+        return _divide(shape, replace(backend, format=format), free, batch, named_states)[2] >= 0
+
+    if fits(backend.format, None):
+        return "Lower --max-batch"
+    widest = next((format for format in WIDEST_FIRST if fits(format, None)), None)
+    if widest is None:
         return "Choose a smaller model"
-    option = "float16" if format.dense_dtype == torch.float32 else "--quantize int8"
-    return f"Choose a smaller model, use {option}"
+    option = f"--quantize {widest.name}" if widest.is_quantized else f"--dtype {widest.name}"
+    if backend.format.dense_dtype != widest.dense_dtype:
+        option += " in place of --dtype float32"
+    if not fits(widest, sequences):
+        option += " and a lower --max-batch"
+    return f"The widest mode that fits is {widest.name}: use {option}"
 
 
 def host_budget(pool: StatePool, plan: MemoryPlan, asked: int | None) -> int:

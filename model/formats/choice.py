@@ -18,6 +18,7 @@ from rwkv7.weights.schema import large_matrices
 log = logging.getLogger(__name__)
 
 QUANTIZED_FORMATS: dict[str, Format] = {format.name: format for format in (*EIGHT_BIT_FORMATS, *GROUPED_FORMATS)}
+WIDEST_FIRST = (FLOAT16, *(QUANTIZED_FORMATS[name] for name in ("int8", "int6", "int4")))  # that run on any device
 _DTYPES = {"float16": torch.float16, "float32": torch.float32}
 _FOUR_BIT_BYTES = 5 / 8  # for each weight, with its share of the scales: Q4_1 takes the most
 _SMALL_MODEL = 5e9  # parameters: between 2.9B, and 7.2B, which four bits are published to cost little

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -5,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import FORMATS
+from models import EXACT, FORMATS
 
 from rwkv7.kernels.gpu import Gpu
 from rwkv7.kernels.quant.eight_bit import FP8, Quantized
@@ -31,15 +32,30 @@ def test_more_free_memory_gives_more_slots_and_all_of_them_fit():
 
 
 @pytest.mark.parametrize(
-    ("free", "batch", "remedy"), [(12e9, None, "smaller model"), (24e9, 1000, "Lower --max-batch")]
+    ("mode", "free", "batch", "remedy"),
+    [
+        (None, 24e9, 1000, "Lower --max-batch"),
+        (None, 12e9, None, "The widest mode that fits is int8: use --quantize int8"),
+        (None, 12e9, 1000, "The widest mode that fits is int8: use --quantize int8 and a lower --max-batch"),
+        ("fp8", 7.8e9, None, "The widest mode that fits is int6: use --quantize int6"),
+        ("int6", 6.7e9, None, "The widest mode that fits is int4: use --quantize int4"),
+        ("int4", 5e9, None, "Choose a smaller model"),
+    ],
 )
-def test_too_little_memory_names_the_remedy(free, batch, remedy):
-    with pytest.raises(LoadError, match=f"^Not enough memory on cuda: 14.4 GB of weights.*{remedy}.*$"):
-        plan_memory(LARGE, GPU, int(free), batch)
+def test_too_little_memory_names_the_remedy(mode, free, batch, remedy):
+    with pytest.raises(LoadError, match=f"^Not enough memory on cuda: .* is free. {remedy}, or free some memory.$"):
+        plan_memory(LARGE, replace(GPU, format=FORMATS[mode]), int(free), batch)
+    if named := re.search(r"--quantize (\w+)", remedy):
+        assert plan_memory(LARGE, replace(GPU, format=FORMATS[named[1]]), int(free)).sequences > 1
+
+
+def test_float32_gives_way_to_float16():
+    with pytest.raises(LoadError, match="use --dtype float16 in place of --dtype float32"):
+        plan_memory(LARGE, EXACT, int(20e9))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", [None, "int8"])
+@pytest.mark.parametrize("mode", [None, "int8", "int4"])
 def test_a_gpu_keeps_little_more_than_the_planned_weights(mode):
     whole, backend = synthetic_checkpoint("7.2B", "cuda"), replace(GPU, format=FORMATS[mode])
     shape = replace(whole.shape, layers=8)
@@ -48,7 +64,7 @@ def test_a_gpu_keeps_little_more_than_the_planned_weights(mode):
     before = torch.cuda.memory_reserved()
     network = load_network(Checkpoint(shape, whole.tensor), backend)
     release_memory(GPU.device)
-    assert torch.cuda.memory_reserved() - before < 1.02 * backend.format.weight_bytes(network.shape)
+    assert torch.cuda.memory_reserved() - before < 1.02 * backend.weight_bytes(network.shape)
 
 
 def test_the_arena_keeps_values_types_and_layouts_of_layers_that_differ_in_size():
