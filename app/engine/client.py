@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import itertools
 import logging
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -60,6 +61,7 @@ class Engine:
         self.name, self.origin, self.tokenizer, self.shape, self.fingerprint, self.states, *_ = self.info
         self.vocab_size = self.shape.vocab
         self._store = StateStore(options.state_folder, options.disk_cache) if options.state_folder else None
+        self._pid = os.getpid()
         self._ids = itertools.count()
         self._lock = threading.Lock()  # held while sending too, so that no command outlives a restart
         self._listeners: dict[int, Deliver] = {}
@@ -96,6 +98,7 @@ class Engine:
 
     def submit_all(self, requests: Sequence[EngineRequest], deliver: Deliver) -> list[int]:
         """Start all of the requests, or none. Those that share a prompt object go on sharing one array."""
+        self._check_process()
         for request in requests:
             self._check(request)
         for param in ("logit_bias", "stop_token_ids"):
@@ -177,6 +180,8 @@ class Engine:
     def close(self) -> None:
         """Stop the engine. Blocks until durable states are in their files, except those a minute's prefill misses."""
         atexit.unregister(self.close)
+        if os.getpid() != self._pid:
+            return
         with self._lock:
             self._closed = True
             self._unavailable = _CLOSED
@@ -187,6 +192,11 @@ class Engine:
             self._worker.kill()
         for thread in self._threads:
             thread.join()
+
+    def _check_process(self) -> None:
+        """Refuse a forked process: it has no copy of the engine's threads, so it would wait forever."""
+        if os.getpid() != self._pid:
+            raise EngineError("a model cannot be used after a fork: start the process with 'spawn', and load it there")
 
     def _check(self, request: EngineRequest) -> None:
         if not len(request.prompt) and (request.sampling.max_tokens or request.readout):
@@ -199,6 +209,7 @@ class Engine:
             checked_ids(request.readout.candidates, self.vocab_size, "continuations")
 
     def _query(self, command: Callable[[int], Command]) -> Any:
+        self._check_process()
         with self._lock:
             if self._unavailable:
                 raise EngineError(self._unavailable)

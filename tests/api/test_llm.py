@@ -1,6 +1,7 @@
 """The Python API on real models, in float32 on a CPU, where batching and caching must not change a token."""
 
 import gc
+import multiprocessing
 import random
 import signal
 import subprocess
@@ -265,3 +266,15 @@ def test_a_program_can_exit_in_mid_stream(model):
 def test_numpys_numbers_are_numbers(llm):
     params = SamplingParams(max_tokens=np.int64(12), temperature=np.float32(0), seed=np.uint64(1), ignore_eos=np.True_)
     assert llm.generate("a", params).token_ids == llm.generate("a", GREEDY).token_ids
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_forked_process_is_told_to_load_its_own_model(llm):
+    def generate():
+        with pytest.raises(EngineError, match="spawn"):
+            llm.generate([1, 2, 3], GREEDY)
+
+    child = multiprocessing.get_context("fork").Process(target=generate, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
