@@ -42,7 +42,8 @@ def wkv7(
     count, heads, size = r.shape
     if not count or sum(lengths) != count or min(lengths) < 0:
         raise ValueError(f"lengths must add up to the {count} tokens, of which there must be some: {lengths!r:.100}")
-    if state.shape != (expected := (len(lengths), heads, size, size)):
+    expected = (len(lengths), heads, size, size)
+    if state.shape != expected:
         raise ValueError(f"state must be {expected}, not {tuple(state.shape)}")
     if any(x.device != r.device or not x.is_floating_point() for x in (*tokens, state)):
         raise ValueError("all tensors must hold floating-point numbers, on one device")

@@ -142,7 +142,7 @@ class Sampling(_Fields[Never]):
                 values[name] = field.default
 
 
-READ_ONLY = Sampling(max_tokens=0)
+PREFILL_ONLY = Sampling(max_tokens=0)
 
 
 @dataclass(frozen=True, kw_only=True)

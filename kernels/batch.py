@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 
 CHUNK = 64
 LONGEST_TAIL = 8

@@ -10,7 +10,7 @@ import torch
 
 from rwkv7.kernels.norm.layer_norm import Norm, layer_norm_reference
 from rwkv7.model.formats.base import Linear, Matrix
-from rwkv7.model.layers.base import Layer, Stream
+from rwkv7.model.layers.base import Layer, ResidualStream
 from rwkv7.model.operations import Operations
 from rwkv7.weights.shape import ModelShape
 
@@ -30,7 +30,7 @@ class Network:
 
     def forward(self, ops: Operations, states: Sequence[Any]) -> torch.Tensor:
         """Read the batch that `ops` was made for, and advance each layer's state. Returns x: (tokens, width)."""
-        stream = Stream(ops.embed(self.embedding))
+        stream = ResidualStream(ops.embed(self.embedding))
         for layer, state in zip(self.layers, states, strict=True):
             stream = layer.forward(ops, stream, state)
         return stream.x

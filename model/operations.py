@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from rwkv7.kernels.matmul.expand import Expansion
-from rwkv7.kernels.matmul.projection import Projection
+from rwkv7.kernels.matmul.stacked_weights import Projection
 from rwkv7.kernels.norm.token_shift import TokenShift
 from rwkv7.kernels.wkv.common import WkvWeights
 from rwkv7.model.formats.base import Matrix

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from rwkv7.kernels.batch import NONE, Capacity, pack
-from rwkv7.kernels.feed import Feed
 from rwkv7.kernels.norm.layer_norm import layer_norm_reference
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.model.network import Network
 from rwkv7.model.reader import round_up
 from rwkv7.model.state import StatePool

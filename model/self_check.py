@@ -12,8 +12,8 @@ from random import Random
 
 import torch
 
-from rwkv7.kernels.feed import Feed
 from rwkv7.kernels.sample import SamplerState, Settings
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.loader import load_network
 from rwkv7.model.memory import release_memory

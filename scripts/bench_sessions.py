@@ -20,7 +20,7 @@ from uuid import uuid4
 import httpx
 from server_process import start_server, wait_for_url
 
-from rwkv7.bench.client import Stream, stream
+from rwkv7.bench.client import TimedResponse, stream
 from rwkv7.bench.generate import sampled
 from rwkv7.states.cache import WRITE_DELAY
 
@@ -33,7 +33,7 @@ def message(tokens: int = TOKENS_IN) -> dict[str, str]:
     return {"role": "user", "content": " ".join(random.choices(WORDS, k=tokens))}
 
 
-async def say(url: str, messages: list[dict[str, str]], tokens: int = TOKENS_OUT, **fields: Any) -> Stream:
+async def say(url: str, messages: list[dict[str, str]], tokens: int = TOKENS_OUT, **fields: Any) -> TimedResponse:
     return await stream(url, "chat/completions", {"messages": messages, **sampled(tokens), **fields})
 
 

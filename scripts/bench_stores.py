@@ -23,13 +23,13 @@ from rwkv7.chat.messages import Message
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.messages import Update
 from rwkv7.sessions.recorded_reply import record
-from rwkv7.sessions.records import Bookmark, Key, Receipt, Session, Setup, Turn, title_of
+from rwkv7.sessions.records import Bookmark, Key, Receipt, Session, SessionSetup, Turn, title_of
 from rwkv7.sessions.stores.base import Commit
 from rwkv7.sessions.stores.valkey import ValkeyStore
 from rwkv7.states.file import StoredState
+from rwkv7.states.file_store import StateStore
 from rwkv7.states.s3_process import S3Process
-from rwkv7.states.snapshot import Snapshot
-from rwkv7.states.store import StateStore
+from rwkv7.states.state_ref import StateRef
 
 QUESTION, ANSWER, CHARACTERS = 64, 256, 4  # tokens, and characters in a token
 TURNS, THREADS, FILES = 10, 16, 64
@@ -52,7 +52,7 @@ def new_turn(keyed: bool) -> tuple[Turn, Receipt | None]:
     """A turn, and the receipt that goes in its session."""
     question, answer = ("".join(random.choices(string.ascii_letters, k=n * CHARACTERS)) for n in (QUESTION, ANSWER))
     reply = Reply(0, 10_000)
-    reply.add(Update(0, 1000, answer, "length", earlier=random.choices(range(65_530), k=ANSWER - 1)))
+    reply.add(Update(0, 1000, answer, "length", earlier_tokens=random.choices(range(65_530), k=ANSWER - 1)))
     receipt = Receipt(secrets.token_hex(16), record(reply), secrets.token_hex(16) if keyed else None)
     messages = [Message("user", question).to_json(), reply.message().to_json()]
     mark = Bookmark(secrets.token_hex(16), secrets.token_hex(16), 10_000)
@@ -65,7 +65,7 @@ def bench_log(url: str, sessions: int, keyed: bool) -> None:
     turn, receipt = new_turn(keyed)
 
     def take_turn(key: Key) -> None:
-        session = store.load(key) or Session(key, Setup("chat"))
+        session = store.load(key) or Session(key, SessionSetup("chat"))
         if keyed:
             store.receipt(session, secrets.token_hex(16))
         own = Turn(turn.messages, mark=turn.mark, receipt=turn.receipt and with_new_key(turn.receipt))
@@ -106,9 +106,9 @@ def bench_files(location: str) -> None:
     files = S3Process(folder.url, THREADS) if folder.url else folder  # as an engine does, so the processor time is its
     files.present([])
     for threads in (1, THREADS):
-        snapshots = [Snapshot(1, group, secrets.token_hex(16)) for group in groups]
-        timed("Writing", lambda snapshot: files.write(snapshot, state), snapshots, threads)
-        timed("Reading", lambda snapshot: files.read(*files.present([snapshot])) and None, snapshots, threads)
+        state_refs = [StateRef(1, group, secrets.token_hex(16)) for group in groups]
+        timed("Writing", lambda state_ref: files.write(state_ref, state), state_refs, threads)
+        timed("Reading", lambda state_ref: files.read(*files.present([state_ref])) and None, state_refs, threads)
     timed("Erasing", folder.erase, groups, 1)
     files.close()
 

@@ -26,7 +26,7 @@ import psutil
 from httptools import HttpResponseParser
 from server_process import start_server, wait_for_url
 
-from rwkv7.bench.client import Stream
+from rwkv7.bench.client import TimedResponse
 
 LEAVING, MALFORMED = 0.2, 0.05  # shares of the requests
 MOST_GROWTH = 0.03  # of a process's memory, from the second quarter of the run to the last
@@ -140,8 +140,8 @@ class Soak:
         writer.transport.abort()
         self.outcomes[f"left {stage}"] += 1
 
-    async def _exchange(self, request: bytes) -> tuple[int, Stream]:
-        reply = Stream()
+    async def _exchange(self, request: bytes) -> tuple[int, TimedResponse]:
+        reply = TimedResponse()
         parser = HttpResponseParser(reply)
         reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
         with contextlib.closing(writer):
@@ -158,7 +158,7 @@ class Soak:
         _, reply = await self._exchange(framed("GET", "/metrics"))
         return {name: float(value) for name, value in re.findall(r"(?m)^(rwkv7_.*) (\S+)$", reply.body.decode())}
 
-    def _note(self, outcome: str, expected: bool, request: bytes, reply: Stream) -> None:
+    def _note(self, outcome: str, expected: bool, request: bytes, reply: TimedResponse) -> None:
         self.outcomes[outcome] += 1
         if not (expected and reply.complete):
             self.faults.append(f"{outcome}: {bytes(reply.body[-300:])!r} for {request[:300]!r}")

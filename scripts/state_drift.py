@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from rwkv7.engine.executor import Executor
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.options.engine import EngineOptions
 
 BOUNDS = [0, 1000, 2000, 4000, 8000, 16000, 32000]

@@ -22,19 +22,19 @@ _MATRIX_TOLERANCE = 0.7  # for the whole sample: unrelated weights differ by abo
 
 
 @dataclass(frozen=True)
-class BaseModel:
+class BaseModelRecord:
     name: str
     samples: dict[str, list[float]]  # the first values of a few tensors, by tensor name
 
     @classmethod
-    def of(cls, name: str, checkpoint: "Checkpoint") -> "BaseModel":
+    def of(cls, name: str, checkpoint: "Checkpoint") -> "BaseModelRecord":
         last = checkpoint.shape.layers - 1
         counts = {f"blocks.{layer}.{vector}": _VECTOR_VALUES for layer in (0, last // 2, last) for vector in _VECTORS}
         counts[f"blocks.{last}.{_MATRIX}"] = _MATRIX_VALUES
         return cls(name, {tensor: _sample(checkpoint, tensor, count) for tensor, count in counts.items()})
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> "BaseModel":
+    def from_json(cls, text: str | bytes) -> "BaseModelRecord":
         """Parse what `to_json` wrote. Raises ValueError if `text` is not a record."""
         try:
             record = json.loads(text)
@@ -45,7 +45,7 @@ class BaseModel:
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
-    def matches(self, other: "BaseModel") -> bool:
+    def matches(self, other: "BaseModelRecord") -> bool:
         """Whether both are records of the same weights, in any precision."""
         return all(_agrees(name, recorded, other.samples.get(name, [])) for name, recorded in self.samples.items())
 

@@ -12,7 +12,7 @@ from rwkv7.weights import layouts
 from rwkv7.weights.config import check_config
 from rwkv7.weights.errors import LoadError, cannot_read
 from rwkv7.weights.folder import CONFIG, checkpoint_file
-from rwkv7.weights.grouped import Grouped, GroupLayout
+from rwkv7.weights.grouped_format import Grouped, GroupLayout
 from rwkv7.weights.schema import stack_state, validate
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.tensor_files import is_gguf, is_pickle, map_tensors

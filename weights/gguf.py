@@ -15,7 +15,7 @@ from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.errors import LoadError, damaged
 from rwkv7.weights.folder import split_model
 from rwkv7.weights.gguf_file import GgufFile
-from rwkv7.weights.grouped import Grouped
+from rwkv7.weights.grouped_format import Grouped
 from rwkv7.weights.schema import large_matrices, tensor_shapes, validate
 from rwkv7.weights.tokenizer import ByteTokenizer, Tokenizer
 from rwkv7.weights.world import WorldTokenizer

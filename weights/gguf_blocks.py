@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType
 from gguf.quants import Q4_K
 from numpy.typing import NDArray
 
-from rwkv7.weights.grouped import (
+from rwkv7.weights.grouped_format import (
     EIGHT_BITS,
     FIVE_BITS,
     FOUR_BITS,

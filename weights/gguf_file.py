@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from rwkv7.weights.errors import LoadError, brief, damaged
 from rwkv7.weights.gguf_blocks import BLOCK_TYPES
-from rwkv7.weights.grouped import Grouped, GroupLayout
+from rwkv7.weights.grouped_format import Grouped, GroupLayout
 
 FLOAT_TYPES = {
     GGMLQuantizationType.F64: torch.float64,

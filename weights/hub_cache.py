@@ -12,7 +12,7 @@ from huggingface_hub.errors import CacheNotFound
 from rwkv7.weights.checkpoint import open_checkpoint
 from rwkv7.weights.errors import LoadError, some
 from rwkv7.weights.folder import CHECKPOINT_SUFFIXES, INDEX_SUFFIX, STANDARD_NAMES, choose_checkpoint, shard_names
-from rwkv7.weights.grouped import GroupLayout
+from rwkv7.weights.grouped_format import GroupLayout
 from rwkv7.weights.releases import G1_REPOSITORY, SIZES, newest_release
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.source import TAGGED_NAME

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 from rwkv7.private_files import private_opener
-from rwkv7.weights.base_model import BaseModel
+from rwkv7.weights.base_model import BaseModelRecord
 from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.errors import LoadError, brief, cannot_read
 from rwkv7.weights.folder import INDEX_SUFFIX
@@ -53,7 +53,7 @@ def load_tuned_states(
         except zipfile.BadZipFile as error:
             raise LoadError(f"{file} has a damaged record of its base model; copy it or tune it again.") from error
         if record:
-            check_base_model(record, BaseModel.of("", checkpoint), str(file), allow_mismatch)
+            check_base_model(record, BaseModelRecord.of("", checkpoint), str(file), allow_mismatch)
     return states
 
 
@@ -95,7 +95,7 @@ def check_replaceable(file: Path) -> None:
         raise LoadError(f"Cannot write {file} ({brief(error)}); check the path and its permissions.") from error
 
 
-def write_tuned_state(file: Path, wkv: torch.Tensor, base: BaseModel) -> None:
+def write_tuned_state(file: Path, wkv: torch.Tensor, base: BaseModelRecord) -> None:
     """Replace `file` wholly or not at all. wkv: fp32 (layers, heads, values, keys)."""
     layers = {f"blocks.{layer}.att.time_state": state.to("cpu", copy=True) for layer, state in enumerate(wkv)}
     if file.suffix.lower() in _SAFETENSORS_SUFFIXES:
@@ -116,7 +116,7 @@ def write_tuned_state(file: Path, wkv: torch.Tensor, base: BaseModel) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _pickled(layers: dict[str, torch.Tensor], base: BaseModel) -> bytes:
+def _pickled(layers: dict[str, torch.Tensor], base: BaseModelRecord) -> bytes:
     buffer = io.BytesIO()
     torch.save(layers, buffer)
     with zipfile.ZipFile(buffer, "a") as archive:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeVar
 
-from rwkv7.weights.base_model import BaseModel
+from rwkv7.weights.base_model import BaseModelRecord
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.shape import ModelShape
 
@@ -25,10 +25,10 @@ class _Shaped(Protocol):
     def shape(self) -> Sequence[int]: ...
 
 
-Layer = TypeVar("Layer", bound=_Shaped)
+ShapedT = TypeVar("ShapedT", bound=_Shaped)
 
 
-def layers_of(tensors: Mapping[str, Layer], shape: ModelShape, origin: str) -> list[Layer]:
+def layers_of(tensors: Mapping[str, ShapedT], shape: ModelShape, origin: str) -> list[ShapedT]:
     """Return a file's `time_state` tensors in the order of the layers. It must have none, or all in the right size."""
     layers = {int(match[1]): tensors[match.string] for match in map(STATE_NAME.fullmatch, tensors) if match}
     if not layers:
@@ -42,10 +42,10 @@ def layers_of(tensors: Mapping[str, Layer], shape: ModelShape, origin: str) -> l
     return [layers[layer] for layer in range(shape.layers)]
 
 
-def check_base_model(record: str | bytes, loaded: BaseModel, origin: str, allow_mismatch: bool) -> None:
+def check_base_model(record: str | bytes, loaded: BaseModelRecord, origin: str, allow_mismatch: bool) -> None:
     """Refuse a state whose record is that of other weights than the loaded ones."""
     try:
-        base = BaseModel.from_json(record)
+        base = BaseModelRecord.from_json(record)
     except ValueError as error:
         raise LoadError(f"{origin} has a damaged record of its base model; copy it or tune it again.") from error
     if base.matches(loaded):

@@ -16,7 +16,7 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from rwkv7.weights.base_model import BaseModel
+from rwkv7.weights.base_model import BaseModelRecord
 from rwkv7.weights.errors import LoadError, brief
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.tuned_format import BASE_MODEL, NO_STATE, NOT_FINITE, check_base_model, layers_of
@@ -67,7 +67,7 @@ def largest_file(shape: ModelShape) -> int:
 
 
 def read_upload(
-    data: bytes, shape: ModelShape, loaded: BaseModel, origin: str, allow_mismatch: bool
+    data: bytes, shape: ModelShape, loaded: BaseModelRecord, origin: str, allow_mismatch: bool
 ) -> NDArray[np.float32]:
     """Check a .pth or safetensors file, and return its state as (layers, heads, values, keys)."""
     if len(data) > largest_file(shape):

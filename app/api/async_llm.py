@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.api import calls
 from rwkv7.api.calls import (
     Call,
@@ -63,8 +63,8 @@ class AsyncSessions:
         """Read messages or raw text as a turn without a reply, creating the session if need be."""
         key = make_key(LOCAL, session_id)
         request = append_request(messages, text, session_id=session_id, state=state)
-        await _wait(Call(await offload.run(self._service.prepare, request), lambda: None))
-        return (await offload.run(self._service.sessions.load, key)).describe()
+        await _wait(Call(await thread_offload.run(self._service.prepare, request), lambda: None))
+        return (await thread_offload.run(self._service.sessions.load, key)).describe()
 
     list = _on_thread(Sessions.list)
     search = _on_thread(Sessions.search)
@@ -116,7 +116,7 @@ class AsyncLLM:
         self, prompt: object, params: Params = None, *, use_tqdm: bool = True, **options: Unpack[TextOptions]
     ) -> Any:
         """See `LLM.generate`."""
-        call = await offload.run(calls.generate, self._service, listed_twice(prompt), listed(params), options)
+        call = await thread_offload.run(calls.generate, self._service, listed_twice(prompt), listed(params), options)
         return await _wait(call, use_tqdm)
 
     @overload
@@ -138,7 +138,7 @@ class AsyncLLM:
         self, messages: object, params: Params = None, *, use_tqdm: bool = True, **options: Unpack[ChatOptions]
     ) -> Any:
         """See `LLM.chat`."""
-        call = await offload.run(calls.chat, self._service, listed_twice(messages), listed(params), options)
+        call = await thread_offload.run(calls.chat, self._service, listed_twice(messages), listed(params), options)
         return await _wait(call, use_tqdm)
 
     def stream(
@@ -164,7 +164,9 @@ class AsyncLLM:
     ) -> list[float]:
         """See `LLM.score`."""
         texts = listed(context), listed_twice(continuations)
-        return await _wait(await offload.run(calls.score, self._service, *texts, state, add_special_tokens), use_tqdm)
+        return await _wait(
+            await thread_offload.run(calls.score, self._service, *texts, state, add_special_tokens), use_tqdm
+        )
 
     async def forward(
         self,
@@ -192,7 +194,7 @@ class AsyncLLM:
         await self.close()
 
     async def _stream(self, prepare: Callable[..., Generation], *arguments: object) -> AsyncGenerator[str, None]:
-        async with await offload.run(prepare, self._service, *arguments) as generation:
+        async with await thread_offload.run(prepare, self._service, *arguments) as generation:
             async for _ in generation:
                 text = generation.replies[0].take_text()
                 if text:

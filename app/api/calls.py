@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.api.completion import Completion, Parser, completion_of
 from rwkv7.chat.messages import parse_messages
-from rwkv7.chat.prompts import is_batch, parse_prompts
+from rwkv7.chat.raw_prompts import is_batch, parse_prompts
 from rwkv7.errors import RequestError
 from rwkv7.sampling_params import SamplingParams
 from rwkv7.service.generation import Generation
@@ -79,7 +79,7 @@ def listed_twice(value: Any) -> Any:
 def generate(service: Service, prompt: object, params: object, options: TextOptions) -> Call[Any]:
     base, parse = _base_request(options, TextOptions)
     prompts = parse_prompts(prompt)
-    offload.charge(len(prompts) * PROMPT_COST)
+    thread_offload.charge(len(prompts) * PROMPT_COST)
     if isinstance(params, list):
         each = zip(prompts, _for_each(params, len(prompts)), strict=True)
         requests = [_sampled(base, params, prompts=[prompt]) for prompt, params in each]
@@ -92,7 +92,7 @@ def chat(service: Service, messages: object, params: object, options: ChatOption
     base, parse = _base_request(options, ChatOptions)
     is_many = isinstance(messages, list) and all(isinstance(each, list) for each in messages)
     conversations = messages if isinstance(messages, list) and is_many else [messages]
-    offload.charge(len(conversations) * PROMPT_COST)
+    thread_offload.charge(len(conversations) * PROMPT_COST)
     requests = []
     for index, each in enumerate(_for_each(params, len(conversations))):
         try:

@@ -14,7 +14,7 @@ from httptools import HttpParserError, HttpResponseParser
 from rwkv7.errors import RequestError
 
 
-class Stream:
+class TimedResponse:
     """A streamed response, with the time at which each piece arrived. The HTTP parser calls its `on_` methods."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Stream:
 class _Receiver(asyncio.BufferedProtocol):
     """Parses what arrives without waking a task, so that the client's own delays count for less."""
 
-    def __init__(self, reply: Stream) -> None:
+    def __init__(self, reply: TimedResponse) -> None:
         self._reply = reply
         self._buffer = memoryview(bytearray(2**14))
         self.parser = HttpResponseParser(reply)
@@ -67,7 +67,7 @@ class _Receiver(asyncio.BufferedProtocol):
             self.ended.set_result(None)
 
 
-async def stream(url: str, route: str, fields: Mapping[str, Any], key: str | None = None) -> Stream:
+async def stream(url: str, route: str, fields: Mapping[str, Any], key: str | None = None) -> TimedResponse:
     """Post to a route under /v1, and check that the reply runs to its `max_tokens`."""
     host, port, secure, head = _target(url, route)
     if key is not None:
@@ -75,7 +75,7 @@ async def stream(url: str, route: str, fields: Mapping[str, Any], key: str | Non
             raise RequestError("An API key is one or more visible ASCII characters, without spaces.", "api_key")
         head += f"Authorization: Bearer {key}\r\n"
     body = json.dumps({**fields, "stream": True, "stream_options": {"include_usage": True}}).encode()
-    reply = Stream()
+    reply = TimedResponse()
     receiver = _Receiver(reply)
     transport, _ = await asyncio.get_running_loop().create_connection(lambda: receiver, host, port, ssl=secure)
     with closing(transport):

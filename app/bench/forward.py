@@ -10,10 +10,10 @@ import torch
 
 from rwkv7.bench.cases import Case, Result
 from rwkv7.bench.clock import median_seconds
-from rwkv7.bench.limits import add_shares
 from rwkv7.bench.peers import forward_rates
+from rwkv7.bench.roofline import add_shares
 from rwkv7.engine.executor import Executor
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.model.memory import release_memory
 from rwkv7.model.runner import Runner
 from rwkv7.options.engine import EngineOptions

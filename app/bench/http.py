@@ -11,7 +11,7 @@ from statistics import median
 from httptools import HttpParserError
 
 from rwkv7.bench.cases import Case, LongPrompt, Result
-from rwkv7.bench.client import Stream, stream
+from rwkv7.bench.client import TimedResponse, stream
 from rwkv7.bench.generate import ROUNDS, random_prompt, sampled
 from rwkv7.errors import RequestError
 
@@ -31,10 +31,10 @@ def time_server(
 async def _time(url: str, case: Case, prompt_tokens: int, long_prompt: int | None, key: str | None) -> Result:
     """Time one case. Each client sends its next request when the last has ended."""
 
-    async def complete(prompt: list[int], tokens: int) -> Stream:
+    async def complete(prompt: list[int], tokens: int) -> TimedResponse:
         return await stream(url, "completions", {"prompt": prompt} | sampled(tokens), key)
 
-    async def client() -> list[Stream]:
+    async def client() -> list[TimedResponse]:
         return [await complete(random_prompt(prompt_tokens), case.tokens) for _ in range(ROUNDS)]
 
     await complete(random_prompt(prompt_tokens), 1)  # fails early if the server is not there
@@ -54,7 +54,7 @@ async def _time(url: str, case: Case, prompt_tokens: int, long_prompt: int | Non
     return result
 
 
-def _longest_pause_ms(replies: Sequence[Stream], start: float = -math.inf, end: float = math.inf) -> float:
+def _longest_pause_ms(replies: Sequence[TimedResponse], start: float = -math.inf, end: float = math.inf) -> float:
     """Return the longest gap within a stream. One counts whole if any of it lies between `start` and `end`."""
     pauses = (pause for reply in replies for pause in pairwise(reply.arrivals))
     return 1000 * max((later - earlier for earlier, later in pauses if later > start and earlier < end), default=0)

@@ -9,11 +9,11 @@ from dataclasses import replace
 import torch
 
 from rwkv7.engine.executor import Executor
-from rwkv7.engine.logprobs import ROWS
+from rwkv7.engine.logprobs import LOGPROB_ROWS
 from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.sequence import NOT_FINITE
 from rwkv7.errors import EngineError, RequestError
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.options.engine import EngineOptions
 from rwkv7.weights.errors import LoadError
 
@@ -97,7 +97,7 @@ def _predictions(model: Executor, inputs: Sequence[int], state: str | None) -> I
         piece = inputs[start : start + size]
         with model.active():
             runner.forward([Feed(0, start, piece, predict=False)])
-        for at in range(0, len(piece), ROWS):
+        for at in range(0, len(piece), LOGPROB_ROWS):
             with model.active():
-                table = runner.logits_at(slice(at, min(at + ROWS, len(piece)))).log_softmax(1)
+                table = runner.logits_at(slice(at, min(at + LOGPROB_ROWS, len(piece)))).log_softmax(1)
             yield table

@@ -7,10 +7,10 @@ import torch
 
 from rwkv7.bench.cases import Case, Result
 from rwkv7.bench.clock import median_seconds
-from rwkv7.bench.limits import add_shares, shape_and_backend
 from rwkv7.bench.peers import fla_rates
+from rwkv7.bench.roofline import add_shares, shape_and_backend
 from rwkv7.kernels.batch import Capacity, pack
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights
 from rwkv7.kernels.wkv.decode import wkv_decode
 from rwkv7.kernels.wkv.prefill import wkv_prefill

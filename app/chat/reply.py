@@ -85,7 +85,7 @@ class Reply:
         self.finish_reason = update.finish_reason
         self.cached_tokens = update.cached_tokens
         if update.token is not None:
-            self.token_ids += update.earlier
+            self.token_ids += update.earlier_tokens
             self.token_ids.append(update.token)
         text = update.text
         if self._preamble is not None:

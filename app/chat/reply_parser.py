@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from rwkv7.chat.markers import find_call, find_leading_call, find_marker
 from rwkv7.chat.pending_tokens import PendingTokens, Token
-from rwkv7.chat.plan import Plan
 from rwkv7.chat.reply import FollowUp, Reply, Score
+from rwkv7.chat.reply_plan import Plan
 from rwkv7.chat.template import END_THINK
 from rwkv7.chat.tool_call_parser import CallDelta, CallReader
 from rwkv7.chat.tools import CallForm

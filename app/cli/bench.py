@@ -76,9 +76,9 @@ def bench(
     chosen = parse_cases(cases or _CASES[mode])
     hardware = None
     if same_machine:
-        from rwkv7.bench import limits
+        from rwkv7.bench import roofline
 
-        hardware = limits.shape_and_backend(engine)  # now, so that a wrong model wastes no run
+        hardware = roofline.shape_and_backend(engine)  # now, so that a wrong model wastes no run
     if url:
         from rwkv7.bench.http import time_server
 
@@ -93,7 +93,7 @@ def bench(
 
         results = (time_wkv if mode == BenchMode.wkv else time_forward)(engine, chosen, peers)
     if hardware:
-        limits.add_generation_shares(results, prompt_tokens, *hardware)
+        roofline.add_generation_shares(results, prompt_tokens, *hardware)
     if as_json:
         print(json.dumps([result.as_json() for result in results], indent=2))
     else:

@@ -16,7 +16,7 @@ from rwkv7.options.sessions import SessionOptions
 from rwkv7.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from rwkv7.cli.conversation import Conversation
+    from rwkv7.cli.conversation import ChatRepl
 
 _HISTORY_TURNS = 200
 
@@ -33,7 +33,7 @@ def chat(
     sessions: Annotated[SessionOptions, *STORES, "allow_lossy_store"],
 ) -> None:
     """Talk to a model in the terminal."""
-    from rwkv7.cli.conversation import Conversation
+    from rwkv7.cli.conversation import ChatRepl
     from rwkv7.service.service import Service
 
     if sys.stdin is None:
@@ -42,7 +42,7 @@ def chat(
     if session is not None:
         _check_session(sessions, session)
     with closing(Service.load(engine, sessions)) as service:
-        conversation = Conversation(service, session, system, params, engine.states[0][0] if state else None)
+        conversation = ChatRepl(service, session, system, params, engine.states[0][0] if state else None)
         if sys.stdin.isatty():
             _talk(conversation)
         else:
@@ -65,7 +65,7 @@ def _check_session(sessions: SessionOptions, name: str) -> None:
         raise RequestError(f"Session {name} holds raw text, so it cannot be continued as a chat.")
 
 
-def _talk(conversation: "Conversation") -> None:
+def _talk(conversation: "ChatRepl") -> None:
     notice("Ctrl-C stops a reply. Ctrl-D leaves. /help lists the commands.")
     conversation.recap()
     for line in filter(str.strip, _typed_lines(conversation.questions(_HISTORY_TURNS))):

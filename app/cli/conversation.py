@@ -27,7 +27,7 @@ _COMMAND = re.compile(r"(/+)([A-Za-z]+)(?:\s+(.*))?", re.DOTALL)  # so "/usr/bin
 _RECAP_CHARACTERS = 600
 
 
-class Conversation:
+class ChatRepl:
     """A conversation with a name is a session of `saved`. One without lives in memory, on the same engine."""
 
     def __init__(

@@ -54,7 +54,7 @@ def _facts(engine: EngineOptions) -> Iterator[tuple[str, str]]:
     # Only their names: a value may be a key, a password or a token.
     yield "Variables set", " ".join(sorted(name for name in os.environ if name.startswith(_VARIABLES))) or "none"
 
-    from rwkv7.model.report import describe_hardware, describe_kernels
+    from rwkv7.model.diagnostics import describe_hardware, describe_kernels
 
     yield from describe_hardware()
     yield from describe_kernels(engine.device, engine.dtype, engine.state_dtype, engine.quantize)

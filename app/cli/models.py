@@ -25,8 +25,8 @@ _RELEASE_BYTES_PER_WEIGHT = 2  # they are published in bfloat16
 def list_(engine: Annotated[EngineOptions, "device"], as_json: JsonFlag = False) -> None:
     """List the cached models and the published sizes, and whether each fits the memory that is free."""
     from rwkv7.model.device import choose_device
+    from rwkv7.model.diagnostics import fitting_quantizations
     from rwkv7.model.memory import free_memory
-    from rwkv7.model.report import fitting_quantizations
     from rwkv7.weights.hub_cache import HubCache
 
     device = choose_device(engine.device)

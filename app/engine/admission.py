@@ -2,11 +2,11 @@
 
 from rwkv7.engine.fair_queue import FairQueue
 from rwkv7.engine.initial_state import InitialState
-from rwkv7.engine.parking import Parking
+from rwkv7.engine.preemption import Parking
 from rwkv7.engine.sequence import NO_SLOT, Sequence
 from rwkv7.engine.step import SchedulerConfig, StateLoad, Step
 from rwkv7.states.cache import Direction, StateCache, StateCopy
-from rwkv7.states.snapshot import Snapshot, StateKey
+from rwkv7.states.state_ref import StateKey, StateRef
 
 _MAX_PREEMPTIONS = 8  # in a step, which waits for their copies
 
@@ -24,8 +24,8 @@ class Admission:
         self._savers: dict[StateKey, dict[int, Sequence]] = {}  # that were asked to save each state, by id
 
     def add(self, sequence: Sequence) -> None:
-        for snapshot in sequence.saves:
-            self._savers.setdefault(snapshot.key, {})[sequence.id] = sequence
+        for state_ref in sequence.saves:
+            self._savers.setdefault(state_ref.key, {})[sequence.id] = sequence
         self.waiting[sequence.id] = sequence
         self._queue.enqueue(sequence)
 
@@ -35,10 +35,10 @@ class Admission:
             self._parking.discard(sequence)
         else:
             self._release_slot(sequence)
-        for snapshot in sequence.requested_saves:
-            savers = self._savers.get(snapshot.key, {})
+        for state_ref in sequence.requested_saves:
+            savers = self._savers.get(state_ref.key, {})
             if savers.pop(sequence.id, None) and not savers:
-                del self._savers[snapshot.key]
+                del self._savers[state_ref.key]
 
     def admit(self, step: Step, now: float) -> None:
         if self.waiting and len(self.free_slots) > len(self._loading):
@@ -47,12 +47,12 @@ class Admission:
             if not self.waiting or self.free_slots or not self._preempt(step, now):
                 break
 
-    def finish_load(self, load: StateLoad, found: Snapshot | None) -> None:
+    def finish_load(self, load: StateLoad, found: StateRef | None) -> None:
         """Cache the state that a load has found, and note which states have no file."""
         sequence = load.sequence
         self._loading.remove(sequence)
         self._cache.return_host_slot(load.slot, found if found in sequence.resumes else None)  # it may be forgotten
-        absent = {snapshot for snapshot in load.snapshots if not found or snapshot.position > found.position}
+        absent = {state_ref for state_ref in load.state_refs if not found or state_ref.position > found.position}
         sequence.resumes = [s._replace(durable=False) if s in absent else s for s in sequence.resumes]
 
     def _fill_free_slots(self, step: Step, now: float) -> None:
@@ -85,10 +85,10 @@ class Admission:
             return False
         if sequence in self._parking.host_slots:
             return sequence.scheduled == len(sequence.generated)  # the sampler is set up again from its tokens
-        for snapshot in reversed(sequence.resumes):
-            if snapshot in self._cache:
+        for state_ref in reversed(sequence.resumes):
+            if state_ref in self._cache:
                 break
-            if self._will_be_saved(snapshot.key, sequence):
+            if self._will_be_saved(state_ref.key, sequence):
                 return False
         return True
 
@@ -99,8 +99,8 @@ class Admission:
                 break
             is_near = saver.slot != NO_SLOT or saver.call == waiter.call or not saver.sampling.max_tokens
             if is_near or waiter.request.offset:  # without its history, it has no choice
-                for snapshot in saver.saves:
-                    if snapshot.key == key:
+                for state_ref in saver.saves:
+                    if state_ref.key == key:
                         return True
         return False
 
@@ -121,7 +121,7 @@ class Admission:
             self._cache.restore(cached, sequence.slot, step.copies_before)
             sequence.used_states.append(cached)
             sequence.position = sequence.cached_tokens = cached.position
-            sequence.saves = [snapshot for snapshot in sequence.saves if snapshot.position >= cached.position]
+            sequence.saves = [state_ref for state_ref in sequence.saves if state_ref.position >= cached.position]
         elif sequence.request.offset:
             sequence.blocked = True  # until this step's update fails it
             step.missing.append(sequence)
@@ -137,14 +137,14 @@ class Admission:
         else:
             step.cleared.append(slot)
 
-    def _best_states(self, sequence: Sequence) -> tuple[Snapshot | None, list[Snapshot]]:
+    def _best_states(self, sequence: Sequence) -> tuple[StateRef | None, list[StateRef]]:
         """Return the longest cached state to resume from, and the longer ones that may have a file, shortest first."""
-        on_file: list[Snapshot] = []
-        for snapshot in reversed(sequence.resumes):
-            if snapshot in self._cache:
-                return snapshot, [longer for longer in on_file if longer.position > snapshot.position]
-            if snapshot.durable and self._cache.has_files:
-                on_file.insert(0, snapshot)
+        on_file: list[StateRef] = []
+        for state_ref in reversed(sequence.resumes):
+            if state_ref in self._cache:
+                return state_ref, [longer for longer in on_file if longer.position > state_ref.position]
+            if state_ref.durable and self._cache.has_files:
+                on_file.insert(0, state_ref)
         return None, on_file
 
     def _dequeue(self, sequence: Sequence) -> None:

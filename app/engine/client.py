@@ -13,28 +13,28 @@ from typing import Any, Self
 
 from rwkv7.engine import watchdog
 from rwkv7.engine.messages import (
-    Answer,
     Cancel,
     Command,
+    EngineOutput,
     EngineRequest,
+    EngineStats,
     Forget,
-    GetUsage,
-    Progress,
+    GetStats,
+    PrefillProgress,
+    QueryResult,
     ReadState,
-    Report,
     Submit,
     Update,
-    Usage,
 )
-from rwkv7.engine.process import ProcessWorker
+from rwkv7.engine.process_worker import ProcessWorker
 from rwkv7.engine.token_ids import checked_ids
-from rwkv7.engine.watchdog import Verdict, Watchdog
+from rwkv7.engine.watchdog import EngineHealth, Watchdog
 from rwkv7.engine.worker import ThreadWorker, Worker
 from rwkv7.errors import EngineError, RequestError
 from rwkv7.options.engine import EngineOptions
 from rwkv7.states.file import StoredState
-from rwkv7.states.snapshot import Snapshot
-from rwkv7.states.store import StateStore
+from rwkv7.states.file_store import StateStore
+from rwkv7.states.state_ref import StateRef
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Engine:
         self._stalled = False
         self._watchdog = Watchdog()
         self._heartbeat: Future[Any] | None = None
-        self._usage: Usage | None = None
+        self._stats: EngineStats | None = None
         self._stopped = threading.Event()
         self._threads = [
             threading.Thread(target=self._supervise, name="rwkv7-engine", daemon=True),
@@ -124,31 +124,31 @@ class Engine:
         """Return how many prompt tokens a request's prefill has read. It may be 0 before and after."""
         return self._positions.get(request_id, 0)
 
-    def reporting_here(self) -> AbstractContextManager[None]:
+    def deliver_in_event_loop(self) -> AbstractContextManager[None]:
         """While this is open, an isolated engine calls `deliver` in the running event loop, if that can watch a socket.
 
         The loop must not call a method that blocks, `close` included: it would wait for what only it can read.
         """
         return self._worker.reporting_in(asyncio.get_running_loop())
 
-    def read_state(self, snapshot: Snapshot) -> StoredState | None:
+    def read_state(self, state_ref: StateRef) -> StoredState | None:
         """Return a state from whichever tier caches it. Blocks until the engine answers."""
-        state: StoredState | None = self._query(lambda query_id: ReadState(query_id, snapshot))
+        state: StoredState | None = self._query(lambda query_id: ReadState(query_id, state_ref))
         if not state and self._store:
-            state = self._store.read(snapshot)
+            state = self._store.read(state_ref)
         return state if state and state.fingerprint == self.fingerprint and state.is_finite() else None
 
-    def write_state(self, snapshot: Snapshot, state: StoredState) -> None:
+    def write_state(self, state_ref: StateRef, state: StoredState) -> None:
         """Check an imported state, and block while writing its file. Without a file, it is a cache miss later."""
         if state.fingerprint != self.fingerprint:
             raise RequestError("the state was made with other weights, or in another precision")
-        if state.shapes != self.info.state_shapes or state.position != snapshot.position:
+        if state.shapes != self.info.state_shapes or state.position != state_ref.position:
             raise RequestError("the state's sizes or its number of tokens do not fit")
         if not state.is_finite():
             raise RequestError("the state holds values that are not finite")
         if self._store:
             try:
-                self._store.write(snapshot, state)
+                self._store.write(state_ref, state)
             except OSError as error:
                 log.warning("Cannot write a state file (%s): its history will be read again when needed", error)
 
@@ -165,17 +165,17 @@ class Engine:
         else:
             self._worker.send(Forget(next(self._ids), group))
 
-    def usage(self) -> Usage:
+    def stats(self) -> EngineStats:
         """Return the use of slots and caches. Blocks until the engine answers."""
-        usage: Usage = self._query(GetUsage)
-        return usage
+        stats: EngineStats = self._query(GetStats)
+        return stats
 
-    def recent_usage(self, timeout: float) -> Usage | None:
-        """Return `usage` without the disk's. Blocks for at most `timeout`, and then gives the engine's last answer."""
+    def recent_stats(self, timeout: float) -> EngineStats | None:
+        """Return `stats` without the disk's. Blocks for at most `timeout`, and then gives the engine's last answer."""
         heartbeat = self._request_heartbeat()
         if heartbeat and self.healthy:
             wait([heartbeat], timeout)
-        return self._usage
+        return self._stats
 
     def close(self) -> None:
         """Stop the engine. Blocks until durable states are in their files, except those a minute's prefill misses."""
@@ -217,10 +217,10 @@ class Engine:
         return answer.result()
 
     def _request_heartbeat(self) -> Future[Any] | None:
-        """Ask for the usage, unless that is still unanswered. The answer shows that an idle loop is alive."""
+        """Ask for the stats, unless that is still unanswered. The answer shows that an idle loop is alive."""
         with self._lock:
             if not self._unavailable and (self._heartbeat is None or self._heartbeat.done()):
-                self._heartbeat = self._send_query(lambda query_id: GetUsage(query_id, disk=False))
+                self._heartbeat = self._send_query(lambda query_id: GetStats(query_id, disk=False))
             return self._heartbeat
 
     def _send_query(self, command: Callable[[int], Command]) -> Future[Any]:
@@ -265,9 +265,9 @@ class Engine:
             if self._unavailable and not self._closed:
                 continue  # it is restarting
             verdict = self._watchdog.check(self.stall_seconds or watchdog.STALL_SECONDS, self._worker.cpu_seconds())
-            if verdict is not Verdict.RUNNING:
+            if verdict is not EngineHealth.RUNNING:
                 self._declare_stall()
-                if verdict is Verdict.HUNG or self._closed:
+                if verdict is EngineHealth.HUNG or self._closed:
                     self._worker.kill()
             self._request_heartbeat()
 
@@ -289,17 +289,17 @@ class Engine:
             answer.set_exception(EngineError(reason))
         return request_ids
 
-    def _receive(self, report: Report) -> None:
+    def _receive(self, report: EngineOutput) -> None:
         # An answer shows that the loop runs, but not that its requests advance.
-        if self._closed or not (isinstance(report, Answer) and self._listeners):
+        if self._closed or not (isinstance(report, QueryResult) and self._listeners):
             self._watchdog.record_progress()
             self._stalled = False
         match report:
-            case Progress(positions):
+            case PrefillProgress(positions):
                 self._positions = positions
-            case Answer(query_id, value):
-                if isinstance(value, Usage):
-                    self._usage = value
+            case QueryResult(query_id, value):
+                if isinstance(value, EngineStats):
+                    self._stats = value
                 with self._lock:
                     answer = self._queries.pop(query_id, None)
                 if answer:

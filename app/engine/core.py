@@ -11,13 +11,24 @@ from queue import Empty, SimpleQueue
 from rwkv7.engine.background import Callback
 from rwkv7.engine.executor import Executor
 from rwkv7.engine.grammar import GrammarMasker
-from rwkv7.engine.messages import Answer, Cancel, Command, Forget, GetUsage, Progress, ReadState, Report, Submit, Usage
+from rwkv7.engine.messages import (
+    Cancel,
+    Command,
+    EngineOutput,
+    EngineStats,
+    Forget,
+    GetStats,
+    PrefillProgress,
+    QueryResult,
+    ReadState,
+    Submit,
+)
 from rwkv7.engine.scheduler import Scheduler
 from rwkv7.engine.state_io import StateIO
 from rwkv7.engine.step import Step, StepOutput
 from rwkv7.engine.update_pacing import UpdatePacer
-from rwkv7.states.snapshot import Room
-from rwkv7.states.store import StateStore
+from rwkv7.states.file_store import StateStore
+from rwkv7.states.state_ref import TierUsage
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +41,7 @@ _SHORTEST_WAIT = 0.01  # a write that is due may be waiting for a host slot
 
 class EngineCore:
     def __init__(
-        self, executor: Executor, store: StateStore | None, inbox: Inbox, report: Callable[[Report], None]
+        self, executor: Executor, store: StateStore | None, inbox: Inbox, report: Callable[[EngineOutput], None]
     ) -> None:
         self._executor, self._inbox, self._report = executor, inbox, report
         self._scheduler = scheduler = Scheduler(executor.config, executor.info.tokenizer.pieces, store is not None)
@@ -73,7 +84,7 @@ class EngineCore:
         self._masker.advance({step.sampled[row]: output.tokens[row] for row in step.masks})
         prefilling = self._scheduler.prefill.sequences
         if prefilling and not merge:
-            self._report(Progress({sequence.id: sequence.position for sequence in prefilling.values()}))
+            self._report(PrefillProgress({sequence.id: sequence.position for sequence in prefilling.values()}))
         if updates:
             self._report(updates)
         if step.masks:
@@ -101,26 +112,26 @@ class EngineCore:
                         self._masker.add(sequence, request.sampling.grammar)
             case Cancel(request_id):
                 self._scheduler.remove(request_id)
-            case ReadState(query_id, snapshot):
-                self._report(Answer(query_id, self._executor.read_state(snapshot, self._scheduler.cache)))
+            case ReadState(query_id, state_ref):
+                self._report(QueryResult(query_id, self._executor.read_state(state_ref, self._scheduler.cache)))
             case Forget(query_id, group):
                 self._scheduler.forget(group)
-                self._report(Answer(query_id, None))
-            case GetUsage(query_id, disk=True) if self._state_io:
-                self._state_io.measure(partial(self._report_usage, query_id))
-            case GetUsage(query_id):
-                self._report_usage(query_id, Room(0, 0))
+                self._report(QueryResult(query_id, None))
+            case GetStats(query_id, disk=True) if self._state_io:
+                self._state_io.measure(partial(self._report_stats, query_id))
+            case GetStats(query_id):
+                self._report_stats(query_id, TierUsage(0, 0))
             case None:
                 self._closing_by = self._closing_by or time.monotonic() + _CLOSING_SECONDS
             case callback:
                 callback()
 
-    def _report_usage(self, query_id: int, disk: Room) -> None:
+    def _report_stats(self, query_id: int, disk: TierUsage) -> None:
         admission, cache, size = self._scheduler.admission, self._scheduler.cache, self._executor.host.state_bytes
-        device, host = (Room(len(tier.slots) * size, tier.size * size) for tier in (cache.device, cache.host))
+        device, host = (TierUsage(len(tier.slots) * size, tier.size * size) for tier in (cache.device, cache.host))
         slots = self._executor.config.max_sequences
-        usage = Usage(len(admission.free_slots), slots, len(admission.waiting), device, host, disk)
-        self._report(Answer(query_id, usage))
+        stats = EngineStats(len(admission.free_slots), slots, len(admission.waiting), device, host, disk)
+        self._report(QueryResult(query_id, stats))
 
     def _has_closed(self) -> bool:
         """Once closing has begun, drop the work that saves no state, and return whether the rest is done."""

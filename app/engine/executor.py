@@ -11,9 +11,9 @@ import torch
 
 from rwkv7.engine.grammar import index_vocabulary
 from rwkv7.engine.initial_state import InitialState
-from rwkv7.engine.logprobs import ROWS, PendingLogprobs
+from rwkv7.engine.logprobs import LOGPROB_ROWS, PendingLogprobs
 from rwkv7.engine.messages import ModelInfo
-from rwkv7.engine.parking import PARKING_SLOTS
+from rwkv7.engine.preemption import PARKING_SLOTS
 from rwkv7.engine.prompt_outputs import PendingScores, PendingTensors
 from rwkv7.engine.sampler import Sampler
 from rwkv7.engine.step import SchedulerConfig, Step, StepOutput
@@ -30,8 +30,8 @@ from rwkv7.model.transfer import double_buffer, to_device
 from rwkv7.options.engine import EngineOptions
 from rwkv7.states.cache import Direction, StateCache, StateCopy
 from rwkv7.states.file import StoredState
-from rwkv7.states.snapshot import Snapshot
-from rwkv7.weights.base_model import BaseModel
+from rwkv7.states.state_ref import StateRef
+from rwkv7.weights.base_model import BaseModelRecord
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.source import ModelSource, open_model
 from rwkv7.weights.tuned import TunedState, load_tuned_states
@@ -57,7 +57,7 @@ class Executor:
         try:
             with backend.current():
                 network = load_network(source.checkpoint, backend)
-                base_model = BaseModel.of(source.name, source.checkpoint)
+                base_model = BaseModelRecord.of(source.name, source.checkpoint)
                 if backend.on_gpu:
                     release_memory(device)
                 loaded = time.monotonic()
@@ -111,20 +111,20 @@ class Executor:
 
         return wait
 
-    def read_state(self, snapshot: Snapshot, cache: StateCache) -> StoredState | None:
+    def read_state(self, state_ref: StateRef, cache: StateCache) -> StoredState | None:
         """Return a copy of a state that is cached on the host or the device."""
-        if snapshot.key in cache.host.slots:
-            return self.host_state(snapshot, cache.host.slots[snapshot.key]).copy()
-        if snapshot.key not in cache.device.slots:
+        if state_ref.key in cache.host.slots:
+            return self.host_state(state_ref, cache.host.slots[state_ref.key]).copy()
+        if state_ref.key not in cache.device.slots:
             return None
-        views = self.runner.pool.views(cache.device.slots[snapshot.key])
+        views = self.runner.pool.views(cache.device.slots[state_ref.key])
         tensors = {name: view.to("cpu", copy=True).contiguous().numpy() for name, view in views.items()}
-        return StoredState(self.info.fingerprint, snapshot.position, tensors)
+        return StoredState(self.info.fingerprint, state_ref.position, tensors)
 
-    def host_state(self, snapshot: Snapshot, slot: int) -> StoredState:
+    def host_state(self, state_ref: StateRef, slot: int) -> StoredState:
         """Return a view of a host slot, once the copies to it are done. Any thread may call this."""
         tensors = dict(zip(self.info.state_shapes, self.host.read(slot), strict=True))
-        return StoredState(self.info.fingerprint, snapshot.position, tensors)
+        return StoredState(self.info.fingerprint, state_ref.position, tensors)
 
     def _warm_up(self) -> None:
         """Run a mask and a score once. CUDA loads a kernel at its first use, and every stream would wait for that."""
@@ -146,7 +146,7 @@ class Executor:
     def _sample(self, step: Step, rows: int) -> PendingLogprobs | None:
         if step.logprob_rows:  # before the sampler changes the logits
             index = to_device(step.logprob_rows, torch.int64, self.backend.device)
-            tables = [self.runner.logits[part].log_softmax(1) for part in index.split(ROWS)]
+            tables = [self.runner.logits[part].log_softmax(1) for part in index.split(LOGPROB_ROWS)]
         if step.masks:
             self._sampler.restrict(step.masks)
         self._sampler.sample(rows)
@@ -156,7 +156,9 @@ class Executor:
         return PendingLogprobs(tables, self._sampler.tokens[index], self._vocab, counts)
 
 
-def _describe(source: ModelSource, base_model: BaseModel, runner: Runner, tuned: Mapping[str, TunedState]) -> ModelInfo:
+def _describe(
+    source: ModelSource, base_model: BaseModelRecord, runner: Runner, tuned: Mapping[str, TunedState]
+) -> ModelInfo:
     network, pool = runner.network, runner.pool
     return ModelInfo(
         name=source.name,

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from numpy.typing import NDArray
 
 from rwkv7.states.names import digest
-from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.state_ref import StateRef
 
 _GROUP = digest("initial states")
 _RECENT_BYTES = 2**28
@@ -26,8 +26,8 @@ class InitialState:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     @property
-    def snapshot(self) -> Snapshot:
-        return Snapshot(0, _GROUP, self.digest)
+    def state_ref(self) -> StateRef:
+        return StateRef(0, _GROUP, self.digest)
 
 
 class RecentStates:

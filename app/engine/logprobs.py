@@ -7,7 +7,7 @@ import torch
 from rwkv7.engine.messages import Logprobs
 from rwkv7.sampling_params import MAX_LOGPROBS
 
-ROWS = 128  # at a time, so that memory does not grow with a prompt or a batch
+LOGPROB_ROWS = 128  # at a time, so that memory does not grow with a prompt or a batch
 
 
 class PendingLogprobs:
@@ -18,7 +18,7 @@ class PendingLogprobs:
         self._counts = counts
         self._parts = []
         most = min(MAX_LOGPROBS, vocab) if any(counts) else 0
-        for table, chosen in zip(tables, tokens.clamp(min=0).long().split(ROWS), strict=False):
+        for table, chosen in zip(tables, tokens.clamp(min=0).long().split(LOGPROB_ROWS), strict=False):
             top = table[:, :vocab].topk(most)
             part = (table.gather(1, chosen[:, None])[:, 0], top.indices, top.values)
             self._parts.append([tensor.to("cpu", non_blocking=True) for tensor in part])

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from rwkv7.engine.initial_state import InitialState
 from rwkv7.sampling_params import Sampling
-from rwkv7.states.snapshot import Room, Snapshot
-from rwkv7.weights.base_model import BaseModel
+from rwkv7.states.state_ref import StateRef, TierUsage
+from rwkv7.weights.base_model import BaseModelRecord
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.tokenizer import Tokenizer
 
@@ -27,7 +27,7 @@ class Readout(NamedTuple):
     state: bool = False  # the state after the prompt too
 
 
-class Tensors(NamedTuple):
+class ReadoutTensors(NamedTuple):
     """What a `Readout` gives for one chunk of a prompt."""
 
     rows: NDArray[Any]  # in float32
@@ -48,7 +48,7 @@ class EngineRequest:
         score_last: Report those of only this many of its last tokens.
         continuation: Tokens that follow the prompt, in a request that generates nothing. Report the log-probabilities
             of all but the first, which can be had without a request of its own.
-        merge: While many streams run, an update may hold several tokens, which spares the caller most of its work.
+        merge_updates: Under load, an update may hold several tokens, which spares the caller most of its work.
         owner, call: Slots are shared fairly between owners, and then between the calls of each. The requests of one
             call, such as its `n` choices, have the same number. None is a call of its own.
     """
@@ -56,14 +56,14 @@ class EngineRequest:
     prompt: Sequence[int]
     sampling: Sampling
     offset: int = 0
-    resume: tuple[Snapshot, ...] = ()
-    save: tuple[Snapshot, ...] = ()
+    resume: tuple[StateRef, ...] = ()
+    save: tuple[StateRef, ...] = ()
     initial: InitialState | str | None = None
     score_prompt: bool = False
     score_last: int = 0
     continuation: Sequence[int] = ()
     readout: Readout | None = None
-    merge: bool = False
+    merge_updates: bool = False
     owner: str = ""
     call: int | None = None
 
@@ -92,21 +92,21 @@ class Update(NamedTuple):
     error: Exception | None = None
     logprobs: Logprobs | None = None
     prompt_logprobs: list[Logprobs] | None = None  # in the first update; the first token that is read has none
-    earlier: Sequence[int] = ()  # if updates were merged: the tokens before `token`. `text` is that of all.
-    tensors: Tensors | None = None
+    earlier_tokens: Sequence[int] = ()  # if updates were merged: the tokens before `token`. `text` is that of all.
+    tensors: ReadoutTensors | None = None
 
 
-class Progress(NamedTuple):
+class PrefillProgress(NamedTuple):
     positions: dict[int, int]  # of the requests in prefill, by id
 
 
-class Usage(NamedTuple):
+class EngineStats(NamedTuple):
     free_slots: int
     slots: int
     waiting: int
-    device: Room
-    host: Room
-    disk: Room
+    device: TierUsage
+    host: TierUsage
+    disk: TierUsage
 
 
 class Submit(NamedTuple):
@@ -119,7 +119,7 @@ class Cancel(NamedTuple):
 
 class ReadState(NamedTuple):
     query_id: int
-    snapshot: Snapshot
+    state_ref: StateRef
 
 
 class Forget(NamedTuple):
@@ -127,18 +127,18 @@ class Forget(NamedTuple):
     group: str
 
 
-class GetUsage(NamedTuple):
+class GetStats(NamedTuple):
     query_id: int
     disk: bool = True  # which can take long
 
 
-class Answer(NamedTuple):
+class QueryResult(NamedTuple):
     query_id: int
     value: object
 
 
-Command = Submit | Cancel | ReadState | Forget | GetUsage | None  # None stops the engine
-Report = list[Update] | Progress | Answer
+Command = Submit | Cancel | ReadState | Forget | GetStats | None  # None stops the engine
+EngineOutput = list[Update] | PrefillProgress | QueryResult
 
 
 class ModelInfo(NamedTuple):
@@ -149,6 +149,6 @@ class ModelInfo(NamedTuple):
     fingerprint: str  # of the weights, in the precision that they run in
     states: Mapping[str, str]  # each tuned state's digest, by name
     state_shapes: Mapping[str, tuple[int, ...]]  # of the tensors of any state, by name, in the layout's order
-    base_model: BaseModel  # what a tuned state's record has to match
+    base_model: BaseModelRecord  # what a tuned state's record has to match
     precision: str  # of the weights
     device: str

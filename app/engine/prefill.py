@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from rwkv7.engine.sequence import Sequence
 from rwkv7.engine.step import ReadoutChunk, SchedulerConfig, ScoredChunk, Step
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.states.cache import StateCache
 
 # Any prompt, however short, slows a step of many decodes by a third. So beside those, prompts gather for a few steps.
@@ -115,5 +115,5 @@ def _ask_for_outputs(sequence: Sequence, start: int, end: int, step: Step) -> No
 
 
 def _largest_chunk(sequence: Sequence) -> int:
-    later_saves = (snapshot.position for snapshot in sequence.saves if snapshot.position > sequence.position)
+    later_saves = (state_ref.position for state_ref in sequence.saves if state_ref.position > sequence.position)
     return next(later_saves, sequence.prompt_end) - sequence.position

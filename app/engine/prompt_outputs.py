@@ -7,10 +7,10 @@ from itertools import islice
 
 import torch
 
-from rwkv7.engine.logprobs import ROWS, PendingLogprobs
-from rwkv7.engine.messages import Logprobs, Tensors
+from rwkv7.engine.logprobs import LOGPROB_ROWS, PendingLogprobs
+from rwkv7.engine.messages import Logprobs, ReadoutTensors
 from rwkv7.engine.step import ReadoutChunk, Step
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.model.runner import Runner
 from rwkv7.model.transfer import to_device
 
@@ -29,7 +29,7 @@ class PendingScores:
             targets += tokens
             counts += [sequence.sampling.logprobs or 0] * len(tokens)
         row_index, target_index = to_device([rows, targets], torch.int64, runner.pool.device)
-        tables = (runner.logits_at(part).log_softmax(1) for part in row_index.split(ROWS))
+        tables = (runner.logits_at(part).log_softmax(1) for part in row_index.split(LOGPROB_ROWS))
         self._logprobs = PendingLogprobs(tables, target_index, vocab, counts)
 
     def result(self) -> list[list[Logprobs]]:
@@ -50,8 +50,8 @@ class PendingTensors:
         views = runner.pool.views(feed.slot) if readout.state else {}
         self._state = {name: _to_host(view) for name, view in views.items()}
 
-    def result(self) -> Tensors:
-        return Tensors(self._rows.numpy(), {name: tensor.numpy() for name, tensor in self._state.items()})
+    def result(self) -> ReadoutTensors:
+        return ReadoutTensors(self._rows.numpy(), {name: tensor.numpy() for name, tensor in self._state.items()})
 
 
 def _to_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,9 +12,9 @@ from rwkv7.engine.prefill import ChunkedPrefill
 from rwkv7.engine.sequence import NOT_FINITE, Sequence
 from rwkv7.engine.step import SchedulerConfig, Step, StepOutput
 from rwkv7.errors import EngineError, StateMissing
-from rwkv7.kernels.feed import SAMPLED, Feed
+from rwkv7.kernels.sequence_feed import SAMPLED, Feed
 from rwkv7.states.cache import StateCache
-from rwkv7.states.snapshot import StateKey
+from rwkv7.states.state_ref import StateKey
 
 _LAST_SAMPLED = (SAMPLED,)
 _new_feed = partial(tuple.__new__, Feed)  # skips the Python code of a named tuple's constructor, once for each token
@@ -44,9 +44,9 @@ class Scheduler:
 
     def add(self, request_id: int, request: EngineRequest) -> Sequence:
         sequence = self.sequences[request_id] = Sequence(request_id, request, self._clock())
-        for snapshot in sequence.saves:
-            if snapshot.durable:
-                self._claim_file(snapshot.group, sequence)
+        for state_ref in sequence.saves:
+            if state_ref.durable:
+                self._claim_file(state_ref.group, sequence)
         self.admission.add(sequence)
         return sequence
 
@@ -110,8 +110,8 @@ class Scheduler:
         """Drop a group's cached states, and keep every sequence from restoring or saving one."""
         self.cache.forget(group)
         for sequence in self.sequences.values():
-            sequence.resumes = [snapshot for snapshot in sequence.resumes if snapshot.group != group]
-            sequence.saves = [snapshot for snapshot in sequence.saves if snapshot.group != group]
+            sequence.resumes = [state_ref for state_ref in sequence.resumes if state_ref.group != group]
+            sequence.saves = [state_ref for state_ref in sequence.saves if state_ref.group != group]
 
     def keep_only_saves(self) -> None:
         """Remove all but the prefills that lead to a file, by their own state or by one that resumes from it."""
@@ -119,7 +119,7 @@ class Scheduler:
         for _, sequence in sorted(self.sequences.items(), reverse=True):  # each waits only for earlier ones
             leads_to_file = self.cache.has_files and any(s.durable or s.key in needed for s in sequence.saves)
             if leads_to_file and not sequence.sampling.max_tokens:
-                needed.update(snapshot.key for snapshot in sequence.resumes)
+                needed.update(state_ref.key for state_ref in sequence.resumes)
             else:
                 self.remove(sequence.id)
 
@@ -135,6 +135,6 @@ class Scheduler:
         self._decoding.pop(sequence.id, None)
 
     def _fail_not_finite(self, sequence: Sequence) -> Update:
-        for snapshot in sequence.used_states:
-            self.cache.discard(snapshot.key)
+        for state_ref in sequence.used_states:
+            self.cache.discard(state_ref.key)
         return self.fail(sequence, EngineError(NOT_FINITE))

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from rwkv7.engine.detokenizer import Detokenizer
 from rwkv7.engine.initial_state import InitialState
 from rwkv7.engine.messages import END_OF_TEXT, EngineRequest, FinishReason, Logprobs, Update
-from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.state_ref import StateRef
 
 NOT_FINITE = "the model's output is not finite: its weights may be damaged, or need dtype float32"
 NO_SLOT = -1
@@ -37,7 +37,7 @@ class Sequence:
         self.resumes = origin + _between(request.resume, request.offset, resumable)
         self.saves = origin + _between(request.save, request.offset, end)  # those that are still to come
         self.requested_saves = tuple(self.saves)
-        self.used_states: list[Snapshot] = []  # restored or saved
+        self.used_states: list[StateRef] = []  # restored or saved
 
         self.slot = NO_SLOT
         self.since = now  # when it last got a slot, or began to wait for one
@@ -53,7 +53,7 @@ class Sequence:
         self.stop_tokens = _stop_tokens(tuple(sampling.stop_token_ids), stops_at_end)
 
         self._detokenizer = Detokenizer()
-        self._can_merge = request.merge and sampling.logprobs is None and sampling.grammar is None
+        self._can_merge = request.merge_updates and sampling.logprobs is None and sampling.grammar is None
         self._unsent_tokens: list[int] = []
         self._unsent_text = ""
         self._owes_text = True  # its last update had none, so the client's pause goes on
@@ -107,10 +107,10 @@ def _first_scoring_position(request: EngineRequest) -> int | None:
     return end if request.continuation else None
 
 
-def _origin(request: EngineRequest) -> list[Snapshot]:
+def _origin(request: EngineRequest) -> list[StateRef]:
     """Name an initial state that is worth caching, so that it crosses to the device only once."""
     initial = request.initial
-    return [initial.snapshot] if isinstance(initial, InitialState) and initial.digest and not request.offset else []
+    return [initial.state_ref] if isinstance(initial, InitialState) and initial.digest and not request.offset else []
 
 
 @lru_cache(1)
@@ -119,5 +119,5 @@ def _stop_tokens(given: tuple[int, ...], stops_at_end: bool) -> frozenset[int]:
     return frozenset((*given, END_OF_TEXT) if stops_at_end else given)
 
 
-def _between(snapshots: tuple[Snapshot, ...], first: int, last: int) -> list[Snapshot]:
-    return sorted([s for s in snapshots if first <= s.position <= last and s.position > 0]) if snapshots else []
+def _between(state_refs: tuple[StateRef, ...], first: int, last: int) -> list[StateRef]:
+    return sorted([s for s in state_refs if first <= s.position <= last and s.position > 0]) if state_refs else []

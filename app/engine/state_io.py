@@ -10,9 +10,9 @@ from rwkv7.engine.executor import Executor
 from rwkv7.engine.scheduler import Scheduler
 from rwkv7.engine.step import StateLoad, Step
 from rwkv7.states.file import StoredState
+from rwkv7.states.file_store import StateStore
 from rwkv7.states.s3_process import S3Process
-from rwkv7.states.snapshot import Room, Snapshot
-from rwkv7.states.store import StateStore
+from rwkv7.states.state_ref import StateRef, TierUsage
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +42,12 @@ class StateIO:
         """Start a step's loads and writes. Call it after the launch, whose copies of host slots must come first."""
         for load in step.loads:
             self._readers.run(partial(self._load, load), partial(self._scheduler.admission.finish_load, load))
-        for snapshot, slot in step.writes:
+        for state_ref, slot in step.writes:
             # A sequence that stays in prefill with no tokens left is waiting for a cached state to be evicted.
             slot_needed = any(not sequence.prefill_left for sequence in self._scheduler.prefill.sequences.values())
-            self._writer.run(partial(self._save, snapshot, slot, slot_needed), self._scheduler.cache.finish_write)
+            self._writer.run(partial(self._save, state_ref, slot, slot_needed), self._scheduler.cache.finish_write)
 
-    def measure(self, then: Callable[[Room], None]) -> None:
+    def measure(self, then: Callable[[TierUsage], None]) -> None:
         self._readers.run(self._room, then)
 
     def close(self) -> None:
@@ -55,38 +55,38 @@ class StateIO:
             pool.close()
         self._store.close()
 
-    def _load(self, load: StateLoad) -> Snapshot | None:
+    def _load(self, load: StateLoad) -> StateRef | None:
         """Read the longest usable state of a load into its host slot, and return which that was."""
         info = self._executor.info
-        for snapshot in reversed(self._store.present(load.snapshots)):
-            state = self._store.read(snapshot)
+        for state_ref in reversed(self._store.present(load.state_refs)):
+            state = self._store.read(state_ref)
             if state and state.fingerprint == info.fingerprint and state.shapes == info.state_shapes:
                 self._executor.host.write(load.slot, *(state.tensors[name] for name in info.state_shapes))
-                return snapshot
+                return state_ref
         return None
 
-    def _save(self, snapshot: Snapshot, slot: int, slot_needed: bool) -> int:
+    def _save(self, state_ref: StateRef, slot: int, slot_needed: bool) -> int:
         """Write a host slot's state or start its upload, and return the slot, which may then be reused."""
-        state = self._executor.host_state(snapshot, slot)
+        state = self._executor.host_state(state_ref, slot)
         if not state.is_finite():
             return slot
         if not self._uploaders:
-            self._write(snapshot, state)
+            self._write(state_ref, state)
         # A GPU can make states faster than a network takes them. Dropping one is cheaper than holding requests up.
         elif self._upload_permits.acquire(blocking=not slot_needed):
-            uploader = self._uploaders[hash(snapshot.group) % len(self._uploaders)]
-            uploader.run(partial(self._upload, snapshot, state.copy()), lambda _: None)
+            uploader = self._uploaders[hash(state_ref.group) % len(self._uploaders)]
+            uploader.run(partial(self._upload, state_ref, state.copy()), lambda _: None)
         return slot
 
-    def _upload(self, snapshot: Snapshot, state: StoredState) -> None:
+    def _upload(self, state_ref: StateRef, state: StoredState) -> None:
         try:
-            self._write(snapshot, state)
+            self._write(state_ref, state)
         finally:
             self._upload_permits.release()
 
-    def _write(self, snapshot: Snapshot, state: StoredState) -> None:
+    def _write(self, state_ref: StateRef, state: StoredState) -> None:
         try:
-            self._store.write(snapshot, state)
+            self._store.write(state_ref, state)
             self._failing = False
         except FileNotFoundError:
             pass  # its group has been erased

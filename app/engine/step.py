@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rwkv7.engine.initial_state import InitialState
-from rwkv7.engine.messages import Logprobs, Readout, Tensors
+from rwkv7.engine.messages import Logprobs, Readout, ReadoutTensors
 from rwkv7.engine.sequence import Sequence
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.states.cache import StateCopy
-from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.state_ref import StateRef
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class StateLoad(NamedTuple):
     """Load the longest of these states that has a file into a host slot."""
 
     sequence: Sequence
-    snapshots: list[Snapshot]
+    state_refs: list[StateRef]
     slot: int
 
 
@@ -67,7 +67,7 @@ class Step:
     masks: dict[int, bytes] = field(default_factory=dict)  # by row
     copies_after: list[StateCopy] = field(default_factory=list)  # into the cache, and from its device tier to the host
     loads: list[StateLoad] = field(default_factory=list)
-    writes: list[tuple[Snapshot, int]] = field(default_factory=list)  # from a host slot to a file
+    writes: list[tuple[StateRef, int]] = field(default_factory=list)  # from a host slot to a file
     prefill_only: list[Sequence] = field(default_factory=list)  # they generate nothing, and end with this step
     missing: list[Sequence] = field(default_factory=list)  # their history is in no cached state
 
@@ -97,4 +97,4 @@ class StepOutput(NamedTuple):
     tokens: abc.Sequence[int]  # one for each of `sampled`; negative if its logits were not finite
     logprobs: abc.Sequence[Logprobs] = ()  # one for each of `logprob_rows`
     prompt_logprobs: abc.Sequence[list[Logprobs]] = ()  # one for each of `scored`
-    tensors: abc.Sequence[Tensors] = ()  # one for each of `readouts`
+    tensors: abc.Sequence[ReadoutTensors] = ()  # one for each of `readouts`

@@ -10,7 +10,7 @@ _BUSY_TIMEOUTS = 30  # how many a busy CPU gets: one step of a large model can t
 _RECOVERY_TIMEOUTS = 2  # how many more a stalled engine gets before it counts as hung
 
 
-class Verdict(Enum):
+class EngineHealth(Enum):
     RUNNING = auto()
     STALLED = auto()  # it may yet recover
     HUNG = auto()
@@ -30,7 +30,7 @@ class Watchdog:
     def record_progress(self) -> None:
         self.silent_seconds = 0.0
 
-    def check(self, timeout: float, cpu_seconds: float) -> Verdict:
+    def check(self, timeout: float, cpu_seconds: float) -> EngineHealth:
         """Call this every CHECK_SECONDS, with the processor time that the engine has used so far."""
         busy = cpu_seconds - self._cpu_seconds > _BUSY_SHARE * CHECK_SECONDS
         self._cpu_seconds = cpu_seconds
@@ -38,5 +38,5 @@ class Watchdog:
         overdue = max(self._idle_seconds - timeout, self.silent_seconds - timeout * _BUSY_TIMEOUTS)
         self.silent_seconds += CHECK_SECONDS
         if overdue > timeout * _RECOVERY_TIMEOUTS:
-            return Verdict.HUNG
-        return Verdict.STALLED if overdue > 0 else Verdict.RUNNING
+            return EngineHealth.HUNG
+        return EngineHealth.STALLED if overdue > 0 else EngineHealth.RUNNING

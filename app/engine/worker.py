@@ -10,14 +10,14 @@ from queue import SimpleQueue
 from typing import Protocol
 
 from rwkv7.engine.background import Callback
-from rwkv7.engine.messages import Command, ModelInfo, Report
+from rwkv7.engine.messages import Command, EngineOutput, ModelInfo
 from rwkv7.ipc.child_process import UnrecoverableError
 from rwkv7.options.engine import EngineOptions
-from rwkv7.states.store import StateStore
+from rwkv7.states.file_store import StateStore
 
 log = logging.getLogger(__name__)
 
-Reporter = Callable[[Report], None]
+Reporter = Callable[[EngineOutput], None]
 
 
 class Worker(Protocol):

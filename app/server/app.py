@@ -6,7 +6,7 @@ from starlette.routing import Route
 from rwkv7 import web
 from rwkv7.options.server import ServerOptions
 from rwkv7.server.auth import Authenticator
-from rwkv7.server.limits.admission import Admission
+from rwkv7.server.limits.admission import AdmissionControl
 from rwkv7.server.limits.bodies import BodyReader
 from rwkv7.server.metrics import Metrics
 from rwkv7.server.middleware import Middleware
@@ -56,7 +56,7 @@ def create_app(
         models=ModelNames([served_name, *settings.more_names], service),
         auth=auth,
         body_reader=BodyReader(settings.limits.max_pending_bytes),
-        admission=Admission(settings.limits, settings.keep_alive),
+        admission=AdmissionControl(settings.limits, settings.keep_alive),
         metrics=metrics,
     )
     # In place of FastAPI's own five layers, which every request would pay for.

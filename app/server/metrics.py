@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessColle
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.engine.client import Engine
-from rwkv7.engine.messages import Usage
+from rwkv7.engine.messages import EngineStats
 from rwkv7.server.request_record import RequestRecord
 
 _ENGINE_SECONDS = 0.5  # a longer step leaves a scrape with the figures from before it
@@ -22,7 +22,7 @@ class Metrics(Collector):
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._usage: Usage | None = None
+        self._stats: EngineStats | None = None
         self._open: set[RequestRecord] = set()
         self._requests: Counter[tuple[str, int]] = Counter()
         self._errors: Counter[str] = Counter()
@@ -63,14 +63,14 @@ class Metrics(Collector):
                 self._later_token.observe((record.seconds - record.first_token_seconds) / later_tokens)
 
     async def scrape(self) -> bytes:
-        self._usage = await offload.monitoring.run(self._engine.recent_usage, _ENGINE_SECONDS)
+        self._stats = await thread_offload.monitoring.run(self._engine.recent_stats, _ENGINE_SECONDS)
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._counters()
         yield GaugeMetricFamily("rwkv7_engine_healthy", "0 once it has stopped or stalled.", self._engine.healthy)
-        if self._usage:
-            yield from _gauges(self._usage)
+        if self._stats:
+            yield from _gauges(self._stats)
 
     def _counters(self) -> Iterator[Metric]:
         requests = CounterMetricFamily("rwkv7_http_requests", "Requests that have ended.", labels=["route", "status"])
@@ -89,13 +89,13 @@ class Metrics(Collector):
         yield CounterMetricFamily("rwkv7_cache_misses", "Requests that read all of their prompts.", self._misses)
 
 
-def _gauges(usage: Usage) -> Iterator[Metric]:
-    yield GaugeMetricFamily("rwkv7_requests_waiting", "Sequences that wait for a slot or a state.", usage.waiting)
-    yield GaugeMetricFamily("rwkv7_requests_running", "Sequences that have a slot.", usage.slots - usage.free_slots)
-    yield GaugeMetricFamily("rwkv7_slots", "The most sequences that run at once.", usage.slots)
+def _gauges(stats: EngineStats) -> Iterator[Metric]:
+    yield GaugeMetricFamily("rwkv7_requests_waiting", "Sequences that wait for a slot or a state.", stats.waiting)
+    yield GaugeMetricFamily("rwkv7_requests_running", "Sequences that have a slot.", stats.slots - stats.free_slots)
+    yield GaugeMetricFamily("rwkv7_slots", "The most sequences that run at once.", stats.slots)
     used = GaugeMetricFamily("rwkv7_state_cache_used_bytes", "Idle states.", labels=["tier"])
     budget = GaugeMetricFamily("rwkv7_state_cache_budget_bytes", "Room for idle states.", labels=["tier"])
-    for tier, room in (("device", usage.device), ("host", usage.host)):
+    for tier, room in (("device", stats.device), ("host", stats.host)):
         used.add_metric([tier], room.used)
         budget.add_metric([tier], room.budget)
     yield from (used, budget)

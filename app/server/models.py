@@ -16,7 +16,7 @@ _AI00_NO_STATE = "00000000-0000-0000-0000-000000000000"
 class ModelNames:
     """The served model under each of its `names`, and the tuned states, which can be named as models too.
 
-    A method that takes an owner may ask the store for its uploads. In an event loop, call it through `offload.run`.
+    A method that takes an owner may ask the store for its uploads. In an event loop, use `thread_offload.run`.
     """
 
     def __init__(self, names: Sequence[str], service: Service) -> None:

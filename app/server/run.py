@@ -19,7 +19,7 @@ from rwkv7.errors import EngineError
 from rwkv7.options.server import ServerOptions
 from rwkv7.server.address import listen
 from rwkv7.server.app import create_app
-from rwkv7.server.limits.admission import Admission
+from rwkv7.server.limits.admission import AdmissionControl
 from rwkv7.server.limits.connections import BoundedConnection, ConnectionBudget
 from rwkv7.server.models import ALIASES
 from rwkv7.server.request_log import RequestLog, on_standard_error
@@ -63,7 +63,7 @@ class Server(uvicorn.Server):
         self._engine = service.engine
         self._grace = settings.shutdown_grace
         app = create_app(service, served_name, settings, log)
-        self._admission: Admission = app.state.shared.admission
+        self._admission: AdmissionControl = app.state.shared.admission
         budget = settings.limits.max_pending_bytes
         connection = functools.partial(BoundedConnection, settings, ConnectionBudget(budget), ConnectionBudget(budget))
         config = uvicorn.Config(
@@ -93,7 +93,7 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter) or self._engine.failure is not None
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        with self._engine.reporting_here():
+        with self._engine.deliver_in_event_loop():
             await super().serve(sockets)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

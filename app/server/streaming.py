@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.chat.reply import Reply
 from rwkv7.errors import EngineError, RequestError
 from rwkv7.server.errors import ClientLeft, code_of
-from rwkv7.server.limits.admission import TICKS_PER_KEEP_ALIVE, Admission, QueueEntry
+from rwkv7.server.limits.admission import TICKS_PER_KEEP_ALIVE, AdmissionControl, QueueEntry
 from rwkv7.server.protocols.writer import ResponseWriter, compact, compact_in_steps
 from rwkv7.server.request_record import RequestRecord
 from rwkv7.service.generation import Generation
@@ -27,7 +27,7 @@ _SCORE_COST = 128  # writing a token's log-probabilities takes as long as tokeni
 
 @asynccontextmanager
 async def running(
-    generation: Generation, admission: Admission, record: RequestRecord, receive: Receive, echo_size: int = 0
+    generation: Generation, admission: AdmissionControl, record: RequestRecord, receive: Receive, echo_size: int = 0
 ) -> AsyncIterator[QueueEntry]:
     """Admit and start a generation. If the client leaves, its next round raises `ClientLeft`."""
     record.note_prepared()
@@ -55,7 +55,9 @@ class GenerationResponse(Response):
     An error before the first byte is answered by the middleware. A later one becomes the stream's last event.
     """
 
-    def __init__(self, generation: Generation, writer: ResponseWriter, admission: Admission, *, stream: bool) -> None:
+    def __init__(
+        self, generation: Generation, writer: ResponseWriter, admission: AdmissionControl, *, stream: bool
+    ) -> None:
         super().__init__()
         self._generation = generation
         self._writer = writer
@@ -73,7 +75,9 @@ class GenerationResponse(Response):
             else:
                 async for _ in self._generation:
                     entry.silent_ticks = 0
-                await Response(await offload.run(self._whole), media_type="application/json")(scope, receive, send)
+                await Response(await thread_offload.run(self._whole), media_type="application/json")(
+                    scope, receive, send
+                )
 
     async def _send_events(self, entry: QueueEntry, record: RequestRecord) -> None:
         generation, writer, send = self._generation, self._writer, record.send_directly
@@ -90,10 +94,10 @@ class GenerationResponse(Response):
                 if record.first_token_seconds is None and changed:
                     record.note_first_token()
                 if writer.has_scores:
-                    events = await offload.run(self._scored_chunks, changed)
+                    events = await thread_offload.run(self._scored_chunks, changed)
                 else:
                     events = "".join(map(writer.chunk, changed))
-            events += await offload.run(self._ending)
+            events += await thread_offload.run(self._ending)
         except (EngineError, RequestError) as error:
             generation.close()  # before the client hears of it and tries again
             record.error = code_of(error)
@@ -124,4 +128,4 @@ class GenerationResponse(Response):
         if self._writer.has_scores:
             # Some APIs repeat all of a reply's scores at its end.
             scores = sum(reply.backlog + (len(reply.scores) if reply.finish_reason else 0) for reply in replies)
-            offload.charge(scores * _SCORE_COST)
+            thread_offload.charge(scores * _SCORE_COST)

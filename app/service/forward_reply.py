@@ -3,7 +3,7 @@
 from collections import deque
 
 from rwkv7.chat.reply import Reply
-from rwkv7.engine.messages import Tensors, Update
+from rwkv7.engine.messages import ReadoutTensors, Update
 
 
 class ReadoutReply(Reply):
@@ -11,7 +11,7 @@ class ReadoutReply(Reply):
 
     def __init__(self, prompt_tokens: int) -> None:
         super().__init__(0, prompt_tokens)
-        self.chunks: deque[Tensors] = deque()
+        self.chunks: deque[ReadoutTensors] = deque()
 
     def add(self, update: Update) -> bool:
         if update.tensors:

@@ -11,15 +11,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.chat.reply import Reply
 from rwkv7.chat.reply_parser import ParsedReply
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest, Update
 from rwkv7.errors import EngineError, RequestError, StateMissing
+from rwkv7.service.generation_waiters import LoopWaiter, ThreadWaiter, Waiter, complete
 from rwkv7.service.request import SEQUENCE_COST, GenerationRequest
 from rwkv7.service.turn import PendingTurn
-from rwkv7.service.waiters import LoopWaiter, ThreadWaiter, Waiter, complete
 
 logger = logging.getLogger(__name__)
 
@@ -184,9 +184,9 @@ class Generation:
             waiter.wake()
 
     def _submit(self, replies: Sequence[Reply], requests: Sequence[EngineRequest]) -> None:
-        offload.charge(_prompt_size(requests) + len(requests) * SEQUENCE_COST)
+        thread_offload.charge(_prompt_size(requests) + len(requests) * SEQUENCE_COST)
         labelled = [
-            replace(request, merge=not reply.stops_itself, owner=self._owner, call=self._call)
+            replace(request, merge_updates=not reply.stops_itself, owner=self._owner, call=self._call)
             for reply, request in zip(replies, requests, strict=True)
         ]
         request_ids = self._engine.submit_all(labelled, self._deliver)

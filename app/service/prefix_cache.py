@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rwkv7.engine.messages import EngineRequest
 from rwkv7.states.names import names_along, prefix_group
-from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.state_ref import StateRef
 
 # Each save ends a step of the prefill early and copies a state, so it has to spare at least this many tokens.
 MIN_SAVING = 16
@@ -40,16 +40,16 @@ class PrefixStates:
         sought = self._positions_to_seek() | saved if cache else set()
         length = len(self._token_ids)
         shared = {length - 1} if share_end and length > MIN_SAVING else set()
-        snapshots = self._snapshots(sought | shared)
+        state_refs = self._state_refs(sought | shared)
 
-        def at(positions: set[int]) -> tuple[Snapshot, ...]:
-            return tuple(snapshots[position] for position in sorted(positions))
+        def at(positions: set[int]) -> tuple[StateRef, ...]:
+            return tuple(state_refs[position] for position in sorted(positions))
 
         first = replace(request, resume=at(sought), save=at(saved | shared))
         return first, replace(request, resume=at(shared)) if shared else request
 
-    def at(self, positions: set[int]) -> tuple[Snapshot, ...]:
-        return tuple(self._snapshots(positions).values())
+    def at(self, positions: set[int]) -> tuple[StateRef, ...]:
+        return tuple(self._state_refs(positions).values())
 
     def _positions_to_seek(self) -> set[int]:
         positions = {*self._boundaries[:1], *self._boundaries[-_LOOKBACK:]}
@@ -70,9 +70,9 @@ class PrefixStates:
                 positions.update(range(stride, len(self._token_ids) - distance + 1, stride)[-1:])
         return positions
 
-    def _snapshots(self, positions: set[int]) -> dict[int, Snapshot]:
+    def _state_refs(self, positions: set[int]) -> dict[int, StateRef]:
         if not positions:
             return {}
         ends, group = sorted(positions), prefix_group(self._owner)
         names = names_along(self._starting_name, self._token_ids, ends)
-        return {end: Snapshot(end, group, name) for end, name in zip(ends, names, strict=True)}
+        return {end: StateRef(end, group, name) for end, name in zip(ends, names, strict=True)}

@@ -8,25 +8,25 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.chat.messages import split_prefix, split_system
-from rwkv7.chat.plan import plan_reply, raw_sampling
-from rwkv7.chat.prompts import RawPrompt
+from rwkv7.chat.raw_prompts import RawPrompt
 from rwkv7.chat.reply import Reply, ScoredReply
 from rwkv7.chat.reply_parser import new_reply
+from rwkv7.chat.reply_plan import plan_reply, raw_sampling
 from rwkv7.chat.tools import parse_tools
 from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.errors import PromptTooLong, RequestError
-from rwkv7.sampling_params import READ_ONLY, Sampling
+from rwkv7.sampling_params import PREFILL_ONLY, Sampling
 from rwkv7.service.request import SEQUENCE_COST, GenerationRequest
 from rwkv7.sessions.history import HistoryEncoder
-from rwkv7.sessions.records import Json, Kind, Setup, Turn
+from rwkv7.sessions.records import Json, Kind, SessionSetup, Turn
 from rwkv7.weights.tokenizer import TooManyTokens
 
 _MAX_TOKENS_PER_CHARACTER = 4  # one for each byte
 
 
-class Prompt(ABC):
+class TokenizedPrompt(ABC):
     """One tokenised prompt. Making it raises `TooManyTokens` as soon as it has more than its limit."""
 
     kind: Kind
@@ -37,11 +37,11 @@ class Prompt(ABC):
     has_follow_ups = False  # further engine requests may follow the first
     begins_with_tool_result = False
 
-    def updated(self, setup: Setup) -> Setup:
+    def updated(self, setup: SessionSetup) -> SessionSetup:
         """Return a session's setup with this prompt's system text and tools."""
         return setup
 
-    def visible(self, setup: Setup) -> Setup:
+    def visible(self, setup: SessionSetup) -> SessionSetup:
         """Return the part of a setup that the model reads for this prompt."""
         return setup
 
@@ -55,12 +55,12 @@ class Prompt(ABC):
 
 def build_prompts(
     encoder: HistoryEncoder, request: GenerationRequest, session_tools: Sequence[Json] = ()
-) -> list[Prompt]:
+) -> list[TokenizedPrompt]:
     """Tokenise a request's conversation, or each of its raw prompts, within its limits."""
     if request.tools or session_tools or request.response_format is not None:
-        offload.leave_event_loop()  # to build and try grammars
-    offload.charge(max(len(request.prompts), 1) * request.n * SEQUENCE_COST)
-    prompts: list[Prompt] = []
+        thread_offload.leave_event_loop()  # to build and try grammars
+    thread_offload.charge(max(len(request.prompts), 1) * request.n * SEQUENCE_COST)
+    prompts: list[TokenizedPrompt] = []
     try:
         if request.messages is not None:
             return [ChatPrompt(encoder, request, session_tools, _token_limit(request, 0))]
@@ -77,10 +77,10 @@ def build_prompts(
     return prompts
 
 
-def first_setup(prompt: Prompt, request: GenerationRequest) -> Setup:
+def first_setup(prompt: TokenizedPrompt, request: GenerationRequest) -> SessionSetup:
     """Return the setup of a new session, or of a request without one."""
     needs_start = request.add_special_tokens and END_OF_TEXT not in prompt.token_ids[:1]
-    return Setup(prompt.kind, needs_start, state=request.state or "")
+    return SessionSetup(prompt.kind, needs_start, state=request.state or "")
 
 
 def _token_limit(request: GenerationRequest, used: int) -> int | None:
@@ -91,7 +91,7 @@ def _token_limit(request: GenerationRequest, used: int) -> int | None:
     return min(left, request.max_prompt_tokens or left)
 
 
-class ChatPrompt(Prompt):
+class ChatPrompt(TokenizedPrompt):
     """Messages in the chat template. Its system text and its tools, where it has them, replace a session's."""
 
     kind = "chat"
@@ -111,7 +111,7 @@ class ChatPrompt(Prompt):
             self._earlier_thought = given[-1].reasoning if prefix.strip() else ""
             self._plan = plan = plan_reply(encoder.template, request, tools, request.params, prefix)
         self._hides_tools = bool(plan and not plan.tool_names)  # a model that sees tools calls them
-        self.sampling = plan.first if plan else READ_ONLY
+        self.sampling = plan.first if plan else PREFILL_ONLY
         self.has_follow_ups = bool(plan and (plan.thinking or plan.tool_names))
         self.begins_with_tool_result = bool(self._messages) and self._messages[0].role == "tool"
 
@@ -129,14 +129,14 @@ class ChatPrompt(Prompt):
         if limit is not None and (self._system or self._tools):
             self._check_system_turn(limit - len(self.token_ids))
 
-    def updated(self, setup: Setup) -> Setup:
+    def updated(self, setup: SessionSetup) -> SessionSetup:
         if self._system is not None:
             setup = replace(setup, system=self._system)
         if self._tools is not None:
             setup = replace(setup, tools=[tool.to_json() for tool in self._tools])
         return setup
 
-    def visible(self, setup: Setup) -> Setup:
+    def visible(self, setup: SessionSetup) -> SessionSetup:
         return replace(setup, tools=()) if setup.tools and self._hides_tools else setup
 
     def new_reply(self, index: int, prompt_tokens: int) -> Reply:
@@ -175,7 +175,7 @@ class ChatPrompt(Prompt):
         self._recorded_end = recorded[shared:]
 
 
-class TextPrompt(Prompt):
+class TextPrompt(TokenizedPrompt):
     """Raw text or token ids, which the model continues."""
 
     kind = "raw"
@@ -187,7 +187,7 @@ class TextPrompt(Prompt):
             raise RequestError("tools go with messages, not with text", "tools")
         if request.suffix:
             raw = encoder.template.fill_in_middle(raw, request.suffix)
-        offload.charge(len(raw))
+        thread_offload.charge(len(raw))
         if isinstance(raw, str):
             self.token_ids = array("I", encoder.tokenizer.encode(raw, limit))
         elif limit is not None and len(raw) > limit:
@@ -195,7 +195,7 @@ class TextPrompt(Prompt):
         else:
             self.token_ids = encoder.checked(raw)  # before they are hashed
         self.checkpoint = len(self.token_ids)
-        self.sampling = READ_ONLY if request.append else sampling
+        self.sampling = PREFILL_ONLY if request.append else sampling
         self._encoder = encoder
         self._score_prompt = request.score_prompt
 

@@ -22,7 +22,7 @@ _LOOKBACK = 32  # states that a prompt takes over from its source
 _token_ids = attrgetter("token_ids")
 
 
-class Scope(NamedTuple):
+class ScoreScope(NamedTuple):
     """What prompts must have in common to share scores."""
 
     group: str  # that of the owner's cached prefixes
@@ -76,12 +76,12 @@ class ScoreCache:
     """Remembers the prompts that were scored last. Any thread may use it."""
 
     def __init__(self) -> None:
-        self._scopes: defaultdict[Scope, list[ScoredPrompt]] = defaultdict(list)  # each sorted by its tokens
-        self._oldest_first: OrderedDict[ScoredPrompt, Scope] = OrderedDict()
+        self._scopes: defaultdict[ScoreScope, list[ScoredPrompt]] = defaultdict(list)  # each sorted by its tokens
+        self._oldest_first: OrderedDict[ScoredPrompt, ScoreScope] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
 
-    def link(self, scope: Scope, prompts: Sequence[ScoredPrompt], *, to_each_other: bool) -> None:
+    def link(self, scope: ScoreScope, prompts: Sequence[ScoredPrompt], *, to_each_other: bool) -> None:
         """Give each prompt its source: a remembered one or, if their results are sent together, an earlier one."""
         earlier: list[ScoredPrompt] = []
         for prompt in prompts:
@@ -94,7 +94,7 @@ class ScoreCache:
             if to_each_other:
                 insort(earlier, prompt, key=_token_ids)
 
-    def remember(self, scope: Scope, prompt: ScoredPrompt) -> None:
+    def remember(self, scope: ScoreScope, prompt: ScoredPrompt) -> None:
         whole = ScoredPrompt(prompt.token_ids)  # without a source, which it would keep alive
         if not MIN_SAVING < len(prompt.token_ids) <= _BUDGET // (1 + scope.alternatives):
             return
@@ -145,7 +145,7 @@ class LinkedReply(ScoredReply):
         return super().add(update)
 
 
-def _size(scope: Scope, prompt: ScoredPrompt) -> int:
+def _size(scope: ScoreScope, prompt: ScoredPrompt) -> int:
     return len(prompt.token_ids) * (1 + scope.alternatives)
 
 

@@ -6,14 +6,16 @@ from typing import Any
 
 from rwkv7.chat.messages import Message, parse_messages
 from rwkv7.chat.options import ReplyOptions
-from rwkv7.chat.prompts import RawPrompt
+from rwkv7.chat.raw_prompts import RawPrompt
 from rwkv7.errors import RequestError
 from rwkv7.sampling_params import SamplingParams
 from rwkv7.sessions.idempotency import Attempt
 from rwkv7.sessions.records import LOCAL
 from rwkv7.sessions.responses import NewResponse
 
-SEQUENCE_COST = 64  # for `offload.charge`: making or submitting one takes as long as tokenising this many characters
+SEQUENCE_COST = (
+    64  # for `thread_offload.charge`: making or submitting one takes as long as tokenising this many characters
+)
 
 _DEFAULT_PARAMS = SamplingParams()
 

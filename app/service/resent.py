@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rwkv7.chat.messages import Message, parse_messages, split_system
-from rwkv7.chat.prompts import RawPrompt
+from rwkv7.chat.raw_prompts import RawPrompt
 from rwkv7.chat.template import Template
 from rwkv7.errors import RequestError
 from rwkv7.service.request import GenerationRequest

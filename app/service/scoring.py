@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from rwkv7.chat.prompts import RawPrompt, is_batch, parse_prompts
+from rwkv7.chat.raw_prompts import RawPrompt, is_batch, parse_prompts
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest, Readout, Update
@@ -18,7 +18,7 @@ from rwkv7.engine.token_ids import checked_ids
 from rwkv7.errors import EngineError, RequestError
 from rwkv7.service.generation import Generation
 from rwkv7.service.request import GenerationRequest
-from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.state_ref import StateRef
 
 
 class ContinuationScore(NamedTuple):
@@ -45,7 +45,7 @@ class Scoring:
         engine: Engine,
         request: GenerationRequest,
         context: EngineRequest,
-        end: Snapshot,
+        end: StateRef,
         continuations: Sequence[Sequence[int]],
     ) -> None:
         """`context` is the request that would only read it, and `end` names the state after that."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.chat.template import Template, named_template, template_for
 from rwkv7.engine.client import Engine
 from rwkv7.engine.initial_state import InitialState
@@ -21,7 +21,7 @@ from rwkv7.service.prompt_logprob_cache import ScoreCache
 from rwkv7.service.request import GenerationRequest
 from rwkv7.service.resent import without_transcript
 from rwkv7.service.scoring import Scoring, parse_texts
-from rwkv7.service.sessionless import Choice, Sessionless
+from rwkv7.service.sessionless import Choice, SessionlessReplies
 from rwkv7.service.tuned_states import TunedStates
 from rwkv7.service.turn import PendingResponse, PendingTurn
 from rwkv7.sessions.expiry import Expiry
@@ -80,7 +80,7 @@ class Service:
         self._encoder.for_request(owner).initial(state or "")
 
     def prepare(self, request: GenerationRequest) -> Generation:
-        """Check and tokenise a request. In an event loop, call this through `offload.run`."""
+        """Check and tokenise a request. In an event loop, call this through `thread_offload.run`."""
         if request.response and (request.response.previous or request.response.note):
             return self._prepare_response(request, request.response)
         if request.session_id is not None:
@@ -96,7 +96,7 @@ class Service:
                 raise RequestError("a turn of a session takes exactly one prompt", "prompt")
             if request.session_turn is not None:
                 raise RequestError("session_turn needs a session_id", "session_turn")
-            sessionless = Sessionless(encoder, request, prefix_cache=self._prefix_cache)
+            sessionless = SessionlessReplies(encoder, request, prefix_cache=self._prefix_cache)
             choices += sessionless.choices(len(choices), self._scores, in_batch=len(requests) > 1)
         replies, engine_requests = [reply for reply, _ in choices], [each for _, each in choices]
         return Generation(self.engine, requests[0], replies, engine_requests)
@@ -104,11 +104,11 @@ class Service:
     def prepare_scoring(self, request: GenerationRequest, context: object, continuations: object) -> Scoring:
         """Check and tokenise texts or lists of ids. `request` has no prompt: it says who asks, and from which state."""
         texts = parse_texts(context, continuations, self.engine.vocab_size)
-        offload.charge(len(texts) * PROMPT_COST)
+        thread_offload.charge(len(texts) * PROMPT_COST)
         request = replace(request, prompts=texts, params=_NO_REPLY)
         encoder = self._encoder.for_request(request.owner)
         prompt, *others = build_prompts(encoder, request)
-        reading, states = Sessionless(encoder, request, prefix_cache=self._prefix_cache).read(prompt)
+        reading, states = SessionlessReplies(encoder, request, prefix_cache=self._prefix_cache).read(prompt)
         if not reading.prompt:
             raise RequestError("the context has no tokens", "context")
         reading, _ = states.attach(reading, cache=self._prefix_cache)
@@ -122,7 +122,7 @@ class Service:
         request = replace(request, params=_NO_REPLY, stream=True)
         encoder = self._encoder.for_request(request.owner)
         (prompt,) = build_prompts(encoder, request)
-        reading, _ = Sessionless(encoder, request, prefix_cache=False).read(prompt)
+        reading, _ = SessionlessReplies(encoder, request, prefix_cache=False).read(prompt)
         reading = replace(reading, readout=readout, initial=initial or reading.initial)
         reply = ReadoutReply(len(reading.prompt))
         return Generation(self.engine, request, [reply], [reading]), reply
@@ -157,7 +157,7 @@ class Service:
         engine_request = turn.engine_request()
         if not response.previous:
             # Most clients of that API resend their history and store every response all the same: cache its prefixes.
-            (alone,) = Sessionless(encoder, request, prefix_cache=self._prefix_cache).engine_requests(prompt)
+            (alone,) = SessionlessReplies(encoder, request, prefix_cache=self._prefix_cache).engine_requests(prompt)
             resume, save = alone.resume + engine_request.resume, alone.save + engine_request.save
             engine_request = replace(alone, resume=resume, save=save)
         return Generation(self.engine, request, [prompt.new_reply(0, turn.prompt_tokens)], [engine_request], turn)

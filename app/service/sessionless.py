@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.messages import EngineRequest
 from rwkv7.sampling_params import Sampling
 from rwkv7.service.prefix_cache import PrefixStates
-from rwkv7.service.prompt import Prompt, build_prompts, first_setup
-from rwkv7.service.prompt_logprob_cache import LinkedReply, Scope, ScoreCache, ScoredPrompt
+from rwkv7.service.prompt import TokenizedPrompt, build_prompts, first_setup
+from rwkv7.service.prompt_logprob_cache import LinkedReply, ScoreCache, ScoredPrompt, ScoreScope
 from rwkv7.service.request import GenerationRequest
 from rwkv7.sessions.history import HistoryEncoder
 from rwkv7.states.names import prefix_group
@@ -19,7 +19,7 @@ from rwkv7.states.names import prefix_group
 Choice = tuple[Reply, EngineRequest]
 
 
-class Sessionless:
+class SessionlessReplies:
     """Makes the replies of one request, each with its first engine request."""
 
     def __init__(self, encoder: HistoryEncoder, request: GenerationRequest, *, prefix_cache: bool) -> None:
@@ -36,7 +36,7 @@ class Sessionless:
                 choices.append((prompt.new_reply(first_index + len(choices), len(request.prompt)), request))
         return choices
 
-    def engine_requests(self, prompt: Prompt, *, in_batch: bool = False) -> list[EngineRequest]:
+    def engine_requests(self, prompt: TokenizedPrompt, *, in_batch: bool = False) -> list[EngineRequest]:
         """Make the `n` requests of one prompt."""
         request, states = self.read(prompt)
         # A state for each conversation would slow a batch down, and push all others out of the cache.
@@ -45,7 +45,7 @@ class Sessionless:
         first, others = states.attach(request, cache=self._prefix_cache, share_end=is_reread, save_turn=saves_turn)
         return [first, *self._other_choices(others)]
 
-    def read(self, prompt: Prompt) -> tuple[EngineRequest, PrefixStates]:
+    def read(self, prompt: TokenizedPrompt) -> tuple[EngineRequest, PrefixStates]:
         """Return the request that reads a prompt from its start, and the states along it."""
         encoder, request, state = self._encoder, self._request, self._request.state or ""
         starting_name = encoder.starting_name(state)
@@ -55,12 +55,12 @@ class Sessionless:
         states = PrefixStates(request.owner, starting_name, token_ids, boundaries)
         return EngineRequest(token_ids, prompt.sampling, initial=encoder.initial(state)), states
 
-    def _scored_choices(self, prompts: Sequence[Prompt], first_index: int, scores: ScoreCache) -> list[Choice]:
-        offload.charge(sum(len(prompt.token_ids) for prompt in prompts))
+    def _scored_choices(self, prompts: Sequence[TokenizedPrompt], first_index: int, scores: ScoreCache) -> list[Choice]:
+        thread_offload.charge(sum(len(prompt.token_ids) for prompt in prompts))
         readings = [self.read(prompt) for prompt in prompts]
         scored = [ScoredPrompt(array("I", request.prompt)) for request, _ in readings]
         starting_name = self._encoder.starting_name(self._request.state or "")
-        scope = Scope(prefix_group(self._request.owner), starting_name, self._request.logprobs or 0)
+        scope = ScoreScope(prefix_group(self._request.owner), starting_name, self._request.logprobs or 0)
         scores.link(scope, scored, to_each_other=not self._request.stream)
         remember = partial(scores.remember, scope) if self._prefix_cache else None
 

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.engine.client import Engine
 from rwkv7.engine.initial_state import InitialState, RecentStates
 from rwkv7.errors import RequestError
@@ -68,7 +68,7 @@ class TunedStates:
         state = self._loaded.find(record.sha256)
         if state:
             return self._loaded.use(state)
-        offload.leave_event_loop()
+        thread_offload.leave_event_loop()
         with self._loading:
             return self._loaded.use(self._loaded.find(record.sha256) or self._load_file(Key(owner, name)))
 

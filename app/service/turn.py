@@ -12,14 +12,14 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.chat.messages import split_system
 from rwkv7.chat.reply import Reply
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest
 from rwkv7.errors import EngineError, RequestError
-from rwkv7.sampling_params import READ_ONLY, Sampling
-from rwkv7.service.prompt import Prompt
+from rwkv7.sampling_params import PREFILL_ONLY, Sampling
+from rwkv7.service.prompt import TokenizedPrompt
 from rwkv7.service.request import GenerationRequest
 from rwkv7.sessions.alternatives import Branch, all_branches, check_size
 from rwkv7.sessions.history import HistoryEncoder, TokenizedHistory
@@ -29,7 +29,7 @@ from rwkv7.sessions.records import Bookmark, CutOff, Session, Turn, title_of, tu
 from rwkv7.sessions.responses import NewResponse, history_of, store_response
 from rwkv7.sessions.states import turn_ends
 from rwkv7.sessions.stores.base import Commit
-from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.state_ref import StateRef
 
 
 class PendingTurn:
@@ -41,7 +41,7 @@ class PendingTurn:
         encoder: HistoryEncoder,
         sessions: SessionManager,
         session: Session,
-        prompt: Prompt,
+        prompt: TokenizedPrompt,
         request: GenerationRequest,
         idempotency: Idempotency | None = None,
     ) -> None:
@@ -126,7 +126,7 @@ class PendingTurn:
 
     def _record(self, reply: Reply) -> tuple[Turn, list[int]]:
         """Return the turn for the log, and the tokens that a later reading of it gives."""
-        offload.charge(len(self._prompt.token_ids) + len(reply.token_ids))
+        thread_offload.charge(len(self._prompt.token_ids) + len(reply.token_ids))
         turn, token_ids = self._prompt.record(reply)
         return replace(turn, mark=self._encoder.advance(self._base, self._visible_setup, token_ids)), token_ids
 
@@ -138,8 +138,8 @@ class PendingTurn:
         """
         assert session.mark
         unread = [*self._base.unread, *token_ids][: session.mark.position - self._base.position]
-        request = self._from_base(unread, READ_ONLY)
-        save = [session.snapshot(session.mark)]
+        request = self._from_base(unread, PREFILL_ONLY)
+        save = [session.state_ref(session.mark)]
         if self._request.keep_alternatives:
             save.append(session.branch_point(session.mark))
         request = replace(request, save=tuple(save), owner=self._request.owner)
@@ -150,13 +150,13 @@ class PendingTurn:
 
     def _from_base(self, token_ids: Sequence[int], sampling: Sampling) -> EngineRequest:
         checkpoints = self._checkpoints()
-        resume = (self._session.snapshot(self._base), *checkpoints)
+        resume = (self._session.state_ref(self._base), *checkpoints)
         if self._request.keep_alternatives:
             resume += (self._session.branch_point(self._base),)
         initial = self._encoder.initial(self._setup.state)
         return EngineRequest(token_ids, sampling, self._base.position, resume, checkpoints, initial)
 
-    def _checkpoints(self) -> tuple[Snapshot, ...]:
+    def _checkpoints(self) -> tuple[StateRef, ...]:
         """Name the state after the new messages, before the reply.
 
         Where alternatives are kept, a regenerated reply will resume from that, and an edit of the last message from
@@ -164,7 +164,7 @@ class PendingTurn:
         """
         end = self._prompt.checkpoint
         if not self._request.keep_alternatives:
-            return (self._session.snapshot(self._mark_after(end), durable=False),)
+            return (self._session.state_ref(self._mark_after(end), durable=False),)
         last_message = [start for start in self._prompt.boundaries[-2:-1] if 0 < start < end]
         return tuple(self._session.branch_point(self._mark_after(tokens)) for tokens in (*last_message, end))
 
@@ -222,7 +222,7 @@ class PendingResponse(PendingTurn):
         encoder: HistoryEncoder,
         sessions: SessionManager,
         chain: Session,
-        prompt: Prompt,
+        prompt: TokenizedPrompt,
         request: GenerationRequest,
         response: NewResponse,
     ) -> None:
@@ -235,7 +235,7 @@ class PendingResponse(PendingTurn):
     def commit(self, reply: Reply) -> None:
         """Store the response, if it is to be stored. This blocks, since it may have to copy a chain."""
         if self._response.note:
-            offload.leave_event_loop()
+            thread_offload.leave_event_loop()
             turn, token_ids = self._record(reply)
             turn = replace(turn, note={**self._response.note(reply), "id": self._response.id})
             chain = store_response(self._sessions, self._response, replace(self._session, setup=self._setup), turn)

@@ -11,7 +11,18 @@ from typing import Any, NamedTuple
 
 from rwkv7.sessions.alternatives import is_well_formed
 from rwkv7.sessions.errors import DamagedRecord
-from rwkv7.sessions.records import Bookmark, DamagedSession, DamagedTurn, Json, Key, Log, Receipt, Session, Setup, Turn
+from rwkv7.sessions.records import (
+    Bookmark,
+    DamagedSession,
+    DamagedTurn,
+    Json,
+    Key,
+    Receipt,
+    Session,
+    SessionLog,
+    SessionSetup,
+    Turn,
+)
 
 # What a damaged turn becomes when the turns around it are written again. Neither decodes, so it stays damaged.
 _DAMAGED, _DAMAGED_WITHOUT_NOTE = '"damaged"', "null"
@@ -25,7 +36,7 @@ _JSON_TYPES: dict[str, Any] = {
 }
 
 
-class Row(NamedTuple):
+class SessionRow(NamedTuple):
     """A session as a store holds it: what its index says, and the record."""
 
     owner: str
@@ -43,19 +54,19 @@ def encode(record: object) -> str:
     return json.dumps(record, separators=(",", ":"), default=_fields)
 
 
-def decode_session(row: Row) -> Session:
+def decode_session(row: SessionRow) -> Session:
     """The session, or a `DamagedSession` if its record cannot be decoded or contradicts the index."""
     key = Key(row.owner, row.id)
     try:
         fields = _parse(row.record)
-        session = Session(Key(*fields.pop("key")), Setup(**_checked(fields.pop("setup"))), **fields)
+        session = Session(Key(*fields.pop("key")), SessionSetup(**_checked(fields.pop("setup"))), **fields)
         session.describe()  # which a list has to be able to do
         if (session.key, session.group, str(session.version)) == (key, row.group, str(row.version)):
             return session
     except _DECODING_ERRORS:
         pass
     group = row.group if re.fullmatch("[0-9a-f]{32}", row.group) else ""
-    return DamagedSession(key, Setup("chat"), group, created=row.updated, updated=row.updated)
+    return DamagedSession(key, SessionSetup("chat"), group, created=row.updated, updated=row.updated)
 
 
 def decode_turn(record: str | None) -> Turn:
@@ -66,11 +77,11 @@ def decode_turn(record: str | None) -> Turn:
         return DamagedTurn(note=None if record == _DAMAGED_WITHOUT_NOTE else {})
 
 
-def decode_log(row: Row, turns: Mapping[int, str | None], start: int, stop: int) -> Log:
+def decode_log(row: SessionRow, turns: Mapping[int, str | None], start: int, stop: int) -> SessionLog:
     """A session with its turns from `start` to `stop`, given their records by number. Raises `DamagedRecord`."""
     session = decode_session(row)
     numbers = range(start, min(stop, session.turns))
-    log = Log(session, [decode_turn(turns.get(number)) for number in numbers])
+    log = SessionLog(session, [decode_turn(turns.get(number)) for number in numbers])
     if log.is_damaged:
         raise DamagedRecord(log)
     return log
@@ -80,7 +91,7 @@ def decode_receipt(session: Session, record: str) -> Receipt | None:
     """The receipt in the record of a turn. Raises `DamagedRecord`, as None would let the turn happen twice."""
     turn = decode_turn(record)
     if isinstance(turn, DamagedTurn):
-        raise DamagedRecord(Log(session, [turn]))
+        raise DamagedRecord(SessionLog(session, [turn]))
     return turn.receipt
 
 

@@ -1,7 +1,7 @@
 """How a request about a session can fail."""
 
 from rwkv7.errors import EngineError, RequestError
-from rwkv7.sessions.records import Log
+from rwkv7.sessions.records import SessionLog
 
 
 class UnknownSession(RequestError):
@@ -51,7 +51,7 @@ class DamagedRecord(StoreError):
 
     code = "record_damaged"
 
-    def __init__(self, log: Log, name: str | None = None) -> None:
+    def __init__(self, log: SessionLog, name: str | None = None) -> None:
         name = name or f"Session {log.session.key.id!r}"
         super().__init__(f"{name} has a damaged record in the log, and cannot be read. It can still be deleted.")
         self.log = log

@@ -14,7 +14,7 @@ from rwkv7.chat.tools import parse_tools
 from rwkv7.errors import RequestError
 from rwkv7.sessions.alternatives import check_size, is_well_formed, map_alternatives
 from rwkv7.sessions.encoding import encode
-from rwkv7.sessions.records import Bookmark, Log, Setup, Turn, check_name
+from rwkv7.sessions.records import Bookmark, SessionLog, SessionSetup, Turn, check_name
 from rwkv7.states import file as state_file
 from rwkv7.states.file import StateFileError, StoredState
 
@@ -25,23 +25,23 @@ _YEAR_9999 = 253_370_764_800
 
 
 @dataclasses.dataclass(frozen=True)
-class Exported:
+class SessionExport:
     """The log in a file. It says nothing of the session's id or owner."""
 
     format: int
     created: float
-    setup: Setup
+    setup: SessionSetup
     turns: Sequence[Turn] = ()
     name: str = ""
 
 
-def dump(log: Log, state: StoredState | None) -> bytes:
+def dump(log: SessionLog, state: StoredState | None) -> bytes:
     turns = [dataclasses.replace(turn, receipt=None, note=None) for turn in log.turns]
-    exported = Exported(FORMAT, log.session.created, log.session.setup, turns, log.session.name)
+    exported = SessionExport(FORMAT, log.session.created, log.session.setup, turns, log.session.name)
     return state_file.dump(state, encode(exported).encode())
 
 
-def parse(data: bytes) -> tuple[Exported, StoredState | None]:
+def parse(data: bytes) -> tuple[SessionExport, StoredState | None]:
     """Check all that can be checked without a model."""
     try:
         state, text = state_file.parse(data)
@@ -63,15 +63,16 @@ def parse(data: bytes) -> tuple[Exported, StoredState | None]:
     return exported, state
 
 
-def _parse_log(text: bytes) -> Exported:
+def _parse_log(text: bytes) -> SessionExport:
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError):
         _refuse("has a log that is not JSON")
-    if isinstance(fields, dict) and isinstance(found := fields.get("format"), int) and found > FORMAT:
+    found = fields.get("format") if isinstance(fields, dict) else None
+    if isinstance(found, int) and found > FORMAT:
         _refuse(f"has a log of format {found}, which needs a newer rwkv7")
     try:
-        exported = TypeAdapter(Exported).validate_python(fields)
+        exported = TypeAdapter(SessionExport).validate_python(fields)
         if exported.format != FORMAT or not 0 <= exported.created < _YEAR_9999:
             raise RequestError("its format or its date is out of range")
         parse_tools(list(exported.setup.tools))
@@ -86,13 +87,13 @@ def _parse_log(text: bytes) -> Exported:
         _refuse(f"has an invalid log: {error}")
 
 
-def _checked_with_alternatives(turn: Turn, setup: Setup) -> Turn:
+def _checked_with_alternatives(turn: Turn, setup: SessionSetup) -> Turn:
     check_size(turn.alternatives)
     # Only the selected turns get their marks worked out again, and a mark from a file is not to be trusted.
     return map_alternatives(_checked(turn, setup), lambda other: _checked(other, setup).with_outdated_mark())
 
 
-def _checked(turn: Turn, setup: Setup) -> Turn:
+def _checked(turn: Turn, setup: SessionSetup) -> Turn:
     if not is_well_formed(turn):
         raise RequestError("a turn's alternatives are out of range")
     if (turn.text or turn.token_ids) if setup.kind == "chat" else turn.messages:

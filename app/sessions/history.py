@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.chat.messages import Message, ToolCall, parse_messages
 from rwkv7.chat.template import Template, encode_chat
 from rwkv7.chat.tools import FENCED, Tool, parse_tools
@@ -15,7 +15,7 @@ from rwkv7.engine.initial_state import InitialState
 from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.token_ids import checked_ids, in_vocabulary
 from rwkv7.sessions.errors import UnknownState
-from rwkv7.sessions.records import LOCAL, Bookmark, Setup, Turn
+from rwkv7.sessions.records import LOCAL, Bookmark, SessionSetup, Turn
 from rwkv7.states.names import digest, name_after
 
 # Their rendering stands for the template, so that a release which renders a history differently outdates older
@@ -62,13 +62,13 @@ class HistoryEncoder:
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """Encode text of a chat. Raises `TooManyTokens` past `limit`."""
-        offload.charge(len(text))
+        thread_offload.charge(len(text))
         return encode_chat(self.tokenizer, text, limit)
 
     def message_ids(self, messages: Sequence[Message]) -> list[int]:
         return [token for text in self.template.turns(messages) for token in self.encode(text)]
 
-    def opening(self, setup: Setup) -> list[int]:
+    def opening(self, setup: SessionSetup) -> list[int]:
         """The tokens before the first turn."""
         tuned = setup.state or "" in self._engine.states  # "" is a state that is merged into the checkpoint
         start = [END_OF_TEXT] if setup.add_special_tokens and not tuned else []
@@ -99,15 +99,15 @@ class HistoryEncoder:
             return initial.digest
         return self._engine.states.get(initial or "", "0")
 
-    def origin(self, setup: Setup) -> Bookmark:
+    def origin(self, setup: SessionSetup) -> Bookmark:
         """Return the bookmark before the first turn."""
         return Bookmark(self._reading(setup), self.starting_name(setup.state), 0, self.opening(setup))
 
-    def is_current(self, mark: Bookmark, setup: Setup) -> bool:
+    def is_current(self, mark: Bookmark, setup: SessionSetup) -> bool:
         """Whether a stored bookmark is one that this model would have made."""
         return mark.reading == self._reading(setup) and in_vocabulary(mark.unread, self._engine.vocab_size)
 
-    def advance(self, mark: Bookmark, setup: Setup, token_ids: Sequence[int]) -> Bookmark:
+    def advance(self, mark: Bookmark, setup: SessionSetup, token_ids: Sequence[int]) -> Bookmark:
         """Return the bookmark after a turn of these tokens."""
         tokens = [*mark.unread, *token_ids]
         # A prediction takes reading a token, and the next prompt of a raw session may be empty.
@@ -115,7 +115,7 @@ class HistoryEncoder:
         name, position = name_after(mark.name, read), mark.position + len(read)
         return dataclasses.replace(mark, name=name, position=position, unread=tokens[len(read) :])
 
-    def replay(self, setup: Setup, turns: Sequence[Turn]) -> TokenizedHistory:
+    def replay(self, setup: SessionSetup, turns: Sequence[Turn]) -> TokenizedHistory:
         """Tokenise a whole history."""
         marks = [self.origin(setup)]
         history = list(marks[0].unread)
@@ -135,6 +135,6 @@ class HistoryEncoder:
             return turn.token_ids
         return self.tokenizer.encode(turn.text)
 
-    def _reading(self, setup: Setup) -> str:
+    def _reading(self, setup: SessionSetup) -> str:
         before = [self.starting_name(setup.state), setup.add_special_tokens, setup.system, setup.tools]
         return digest([self._style, setup.kind, *before])

@@ -19,11 +19,11 @@ from rwkv7.sessions.errors import (
     TooManySessions,
     UnknownSession,
 )
-from rwkv7.sessions.records import Key, Log, Session, Setup, Turn, check_name, check_turn, title_of
-from rwkv7.sessions.states import FiledStates
+from rwkv7.sessions.records import Key, Session, SessionLog, SessionSetup, Turn, check_name, check_turn, title_of
+from rwkv7.sessions.states import OfflineStates
 from rwkv7.sessions.stores import open_store
 from rwkv7.sessions.stores.base import Commit, CommitResult, Store
-from rwkv7.sessions.stores.writer import CommitWriter
+from rwkv7.sessions.stores.group_commit import CommitWriter
 from rwkv7.states.names import prefix_group
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ PAGE, LARGEST_PAGE = 100, 1000
 class SessionManager:
     """The sessions of one store, with their cached states."""
 
-    def __init__(self, store: Store, states: FiledStates, max_sessions: int | None = None) -> None:
+    def __init__(self, store: Store, states: OfflineStates, max_sessions: int | None = None) -> None:
         self.store = store
         self._states = states
         self._max_sessions = max_sessions
@@ -43,7 +43,7 @@ class SessionManager:
 
     @classmethod
     def without_model(cls, options: SessionOptions) -> Self:
-        return cls(open_store(options), FiledStates(options.state_folder), options.max_sessions)
+        return cls(open_store(options), OfflineStates(options.state_folder), options.max_sessions)
 
     def close(self) -> None:
         self._writer.close()
@@ -76,7 +76,7 @@ class SessionManager:
             yield from page
             after = page[-1].key if page else None
 
-    def salvage(self, key: Key, start: int = 0, stop: int | None = None) -> Log | None:
+    def salvage(self, key: Key, start: int = 0, stop: int | None = None) -> SessionLog | None:
         """Like `Store.read`, but with stand-ins for damaged records. It is for listing and erasing."""
         try:
             return self.store.read(key, start, stop)
@@ -101,7 +101,7 @@ class SessionManager:
             raise UnknownSession(key.id)
         return session
 
-    def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log:
+    def read(self, key: Key, start: int = 0, stop: int | None = None) -> SessionLog:
         log = self.store.read(key, start, stop)
         if log is None:
             raise UnknownSession(key.id)
@@ -118,7 +118,7 @@ class SessionManager:
 
     def create(self, key: Key, title: str = "", system: str = "", state: str = "") -> Session:
         """Make a chat session that has no turns yet."""
-        log = _new_log(Session(key, Setup("chat", system=system, state=state), name=check_name(title)), ())
+        log = _new_log(Session(key, SessionSetup("chat", system=system, state=state), name=check_name(title)), ())
         self.check_room(key.owner)
         self._create(log)
         return log.session
@@ -301,7 +301,7 @@ class SessionManager:
                 return True
         return False
 
-    def _create(self, log: Log) -> None:
+    def _create(self, log: SessionLog) -> None:
         try:
             self.commit(*log)
         except SessionConflict:
@@ -313,7 +313,7 @@ def check_limit(limit: object) -> None:
         raise RequestError(f"limit must be a whole number from 1 to {LARGEST_PAGE}", "limit")
 
 
-def _new_log(session: Session, turns: Sequence[Turn]) -> Log:
+def _new_log(session: Session, turns: Sequence[Turn]) -> SessionLog:
     if not turns:
-        return Log(session.next(), turns)
-    return Log(session.next(turns=len(turns), mark=turns[-1].mark, title=title_of(turns[0])), turns)
+        return SessionLog(session.next(), turns)
+    return SessionLog(session.next(turns=len(turns), mark=turns[-1].mark, title=title_of(turns[0])), turns)

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from rwkv7.errors import RequestError
 from rwkv7.states.names import digest
-from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.state_ref import StateRef
 
 Json = dict[str, Any]
 Kind = Literal["chat", "raw"]
@@ -32,7 +32,7 @@ class Key(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Setup:
+class SessionSetup:
     """What comes before the turns."""
 
     kind: Kind
@@ -91,7 +91,7 @@ class Session:
     """All of a session but its turns, so its size does not grow with them."""
 
     key: Key
-    setup: Setup
+    setup: SessionSetup
     # Names the session's states. It is random, so that an id that is used again shares nothing with its past.
     group: str = field(default_factory=lambda: secrets.token_hex(16))
     version: int = 0  # the number of commits so far
@@ -107,12 +107,12 @@ class Session:
         """The version that follows this one."""
         return replace(replace(self, version=self.version + 1, updated=time.time(), receipt=None), **changes)
 
-    def snapshot(self, mark: Bookmark, *, durable: bool = True) -> Snapshot:
-        return Snapshot(mark.position, self.group, mark.name, durable)
+    def state_ref(self, mark: Bookmark, *, durable: bool = True) -> StateRef:
+        return StateRef(mark.position, self.group, mark.name, durable)
 
-    def branch_point(self, mark: Bookmark) -> Snapshot:
-        """Name a state that an alternative may start from. Unlike a `snapshot`, later turns do not displace it."""
-        return Snapshot(mark.position, branch_group(self.group), mark.name)
+    def branch_point(self, mark: Bookmark) -> StateRef:
+        """Name a state that an alternative may start from. Unlike a `state_ref`, later turns do not displace it."""
+        return StateRef(mark.position, branch_group(self.group), mark.name)
 
     def describe(self) -> Json:
         return {
@@ -142,7 +142,7 @@ class DamagedTurn(Turn):
     """Stands in for a turn whose record cannot be decoded. Its note is empty, or None once that has been deleted."""
 
 
-class Log(NamedTuple):
+class SessionLog(NamedTuple):
     session: Session
     turns: Sequence[Turn]
 

@@ -10,12 +10,12 @@ from rwkv7.sessions.records import DamagedSession, DamagedTurn, Json, Key, Sessi
 from rwkv7.sessions.responses import chain_key, chain_owner, id_at, parse_id
 
 
-class Listed(NamedTuple):
+class ListedResponse(NamedTuple):
     summary: Json
     cursor: str  # the `after` that continues from here: its id, unless it is the first response of a spare chain
 
 
-def list_responses(manager: SessionManager, owner: str, after: str | None = None) -> Iterator[Listed]:
+def list_responses(manager: SessionManager, owner: str, after: str | None = None) -> Iterator[ListedResponse]:
     """Chain by chain, and the oldest first within each. The response `after` need not exist any more."""
     chain = None
     if after:
@@ -29,7 +29,9 @@ def list_responses(manager: SessionManager, owner: str, after: str | None = None
         yield from _in_chain(manager, session.key)
 
 
-def page_responses(manager: SessionManager, owner: str, after: str | None, limit: int) -> tuple[list[Listed], bool]:
+def page_responses(
+    manager: SessionManager, owner: str, after: str | None, limit: int
+) -> tuple[list[ListedResponse], bool]:
     """Responses, and whether there are more."""
     check_limit(limit)
     found = list(islice(list_responses(manager, owner, after), limit + 1))
@@ -47,7 +49,7 @@ def delete_all_responses(manager: SessionManager, owner: str) -> tuple[int, bool
     return count, manager.scrub(owner)
 
 
-def _in_chain(manager: SessionManager, chain: Key, start: int = 0) -> Iterator[Listed]:
+def _in_chain(manager: SessionManager, chain: Key, start: int = 0) -> Iterator[ListedResponse]:
     while log := manager.salvage(chain, start, start + PAGE):
         if isinstance(log.session, DamagedSession):  # one entry stands for the whole chain
             if start == 0:
@@ -61,7 +63,7 @@ def _in_chain(manager: SessionManager, chain: Key, start: int = 0) -> Iterator[L
             return
 
 
-def _listed(chain: Session, number: int, turn: Turn) -> Listed:
+def _listed(chain: Session, number: int, turn: Turn) -> ListedResponse:
     note, stand_in = turn.note or {}, id_at(chain.key, number)
     response_id, response = note.get("id", stand_in), note.get("response", {})
     summary = {
@@ -74,4 +76,4 @@ def _listed(chain: Session, number: int, turn: Turn) -> Listed:
     }
     if isinstance(turn, DamagedTurn):
         summary["damaged"] = True
-    return Listed(summary, response_id if parse_id(response_id) == (chain.key.id, number) else stand_in)
+    return ListedResponse(summary, response_id if parse_id(response_id) == (chain.key.id, number) else stand_in)

@@ -16,12 +16,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.chat.reply import Reply
 from rwkv7.errors import RequestError
 from rwkv7.sessions.errors import DamagedRecord, SessionConflict
 from rwkv7.sessions.manager import SessionManager
-from rwkv7.sessions.records import DamagedSession, DamagedTurn, Json, Key, Log, Session, Turn
+from rwkv7.sessions.records import DamagedSession, DamagedTurn, Json, Key, Session, SessionLog, Turn
 from rwkv7.states.names import digest
 
 # The chain; a random part, as a turn's number is used again after a delete or a disconnect; and that number.
@@ -65,7 +65,7 @@ class Responses:
         claim, chain = _Claim(), chain_key(owner, secrets.token_hex(12))
         if previous_id is None:
             return NewResponse(_new_id(chain, 0), owner, chain, claim)
-        offload.leave_event_loop()
+        thread_offload.leave_event_loop()
         with self._lock:  # before the chain is read, so that it does not grow in between
             is_first = stored and self._claims.setdefault((owner, previous_id), claim) is claim
         number, (previous, turns) = _find(self._manager, owner, previous_id, "previous_response_id")
@@ -162,7 +162,7 @@ def parse_id(response_id: str) -> tuple[str, int] | None:
 
 def locate(
     manager: SessionManager, owner: str, response_id: str, param: str = "id", start: int | None = None
-) -> tuple[int, Log]:
+) -> tuple[int, SessionLog]:
     """The number of a response's turn, and its chain with that turn, or with those from `start` to it.
 
     A damaged record has lost its id, so it is taken for the response if no whole one has that id.
@@ -188,7 +188,7 @@ def locate(
 
 def _find(
     manager: SessionManager, owner: str, response_id: str, param: str = "id", start: int | None = None
-) -> tuple[int, Log]:
+) -> tuple[int, SessionLog]:
     """Like `locate`, for a response that has to be readable."""
     number, log = locate(manager, owner, response_id, param, start)
     if log.is_damaged:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rwkv7.errors import RequestError
 from rwkv7.sessions.manager import PAGE, SessionManager, check_limit
-from rwkv7.sessions.records import Json, Key, Log
+from rwkv7.sessions.records import Json, Key, SessionLog
 
 MAX_QUERY = 200  # characters
 _SECONDS = 1.0  # after which a search returns what it has, and where to go on
@@ -38,7 +38,7 @@ def search(
     return found, page[-1].key if page else None, has_more
 
 
-def _excerpt(log: Log, words: Sequence[str]) -> str | None:
+def _excerpt(log: SessionLog, words: Sequence[str]) -> str | None:
     """Return the text around the first word, or None unless the title and the transcript hold all of them."""
     messages = (str(message["content"]) for turn in log.turns for message in turn.messages)
     raw_text = "".join(turn.text for turn in log.turns)

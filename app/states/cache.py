@@ -7,7 +7,7 @@ from enum import Enum, auto
 from itertools import chain
 from typing import NamedTuple
 
-from rwkv7.states.snapshot import Snapshot, StateKey
+from rwkv7.states.state_ref import StateKey, StateRef
 
 WRITE_DELAY = 2.0  # seconds. A quick conversation's states replace each other before any is written.
 _WRITES_AT_ONCE = 2
@@ -47,38 +47,38 @@ class StateCache:
         self._writing: Counter[int] = Counter()  # host slots
         self._flushing = False
 
-    def __contains__(self, snapshot: Snapshot) -> bool:
-        key = snapshot.key
+    def __contains__(self, state_ref: StateRef) -> bool:
+        key = state_ref.key
         return key in self.device.slots or key in self.host.slots
 
     @property
     def all_written(self) -> bool:
         return not (self._unwritten or self._writing)
 
-    def restore(self, snapshot: Snapshot, slot: int, copies: list[StateCopy]) -> None:
+    def restore(self, state_ref: StateRef, slot: int, copies: list[StateCopy]) -> None:
         """Copy a cached state into a sequence's slot."""
-        key = snapshot.key
+        key = state_ref.key
         self._mark_used(key)
         if key in self.device.slots:
             copies.append(StateCopy(Direction.ON_DEVICE, self.device.slots[key], slot))
-            if snapshot.durable:  # the turn that starts from it will most likely replace it
+            if state_ref.durable:  # the turn that starts from it will most likely replace it
                 self.device.slots.move_to_end(key, last=False)
         else:
             copies.append(StateCopy(Direction.FROM_HOST, self.host.slots[key], slot))
 
-    def save(self, snapshot: Snapshot, slot: int, copies: list[StateCopy]) -> bool:
+    def save(self, state_ref: StateRef, slot: int, copies: list[StateCopy]) -> bool:
         """Cache the state in a sequence's slot. False if there is no room until a file has been written."""
-        key = snapshot.key
-        if snapshot.durable:  # first, so that a state which this one replaces gives up its slot, at no copy
-            for other in self._groups.get(snapshot.group, set()) - {key}:
+        key = state_ref.key
+        if state_ref.durable:  # first, so that a state which this one replaces gives up its slot, at no copy
+            for other in self._groups.get(state_ref.group, set()) - {key}:
                 self._mark_replaced(other)
-        if snapshot not in self:
+        if state_ref not in self:
             if not (self.device.free or self._evict_from_device(copies)):
                 return False
             self._insert(self.device, key, self.device.free.pop())
             copies.append(StateCopy(Direction.ON_DEVICE, slot, self.device.slots[key]))
         self._mark_used(key)
-        if snapshot.durable and self.has_files:
+        if state_ref.durable and self.has_files:
             self._unwritten.setdefault(key, time.monotonic() + WRITE_DELAY)
         return True
 
@@ -103,12 +103,12 @@ class StateCache:
                 return None
         return self.host.free.pop()
 
-    def return_host_slot(self, slot: int, snapshot: Snapshot | None) -> None:
+    def return_host_slot(self, slot: int, state_ref: StateRef | None) -> None:
         """Take back a lent slot, with the state that it holds, if any."""
-        if snapshot is None or snapshot in self:
+        if state_ref is None or state_ref in self:
             self.host.free.append(slot)
         else:
-            self._insert(self.host, snapshot.key, slot)
+            self._insert(self.host, state_ref.key, slot)
 
     def flush(self) -> None:
         """Write what waits for its file without further delay."""
@@ -120,7 +120,7 @@ class StateCache:
             return None
         return 0 if self._flushing else max(next(iter(self._unwritten.values())) - time.monotonic(), 0)
 
-    def start_writes(self, copies: list[StateCopy]) -> list[tuple[Snapshot, int]]:
+    def start_writes(self, copies: list[StateCopy]) -> list[tuple[StateRef, int]]:
         """Return the states to write now, with their host slots, each of which stays as it is until `finish_write`."""
         writes = []
         while self.seconds_to_next_write() == 0:
@@ -133,7 +133,7 @@ class StateCache:
                 key = other
             del self._unwritten[key]
             self._writing[self.host.slots[key]] += 1
-            writes.append((Snapshot(*key, durable=True), self.host.slots[key]))
+            writes.append((StateRef(*key, durable=True), self.host.slots[key]))
         self._flushing &= bool(self._unwritten)
         return writes
 

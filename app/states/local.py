@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rwkv7.private_files import make_private, make_private_folder, private_opener
 from rwkv7.states.file import SUFFIX
-from rwkv7.states.snapshot import Room
+from rwkv7.states.state_ref import TierUsage
 
 _LARGEST_DEFAULT_BUDGET = 32 * 2**30
 _LARGEST_RESERVE = 2**30
@@ -84,13 +84,13 @@ class LocalFiles:
         with self._accounting:
             self._added -= size
 
-    def room(self) -> Room:
+    def room(self) -> TierUsage:
         """Return the bytes used, but for what other processes have added since the last measurement."""
         with contextlib.suppress(OSError):  # the last measurement has to do
             self._account(0)
-        return Room(max((self._measured or 0) + self._added, 0), self._budget)
+        return TierUsage(max((self._measured or 0) + self._added, 0), self._budget)
 
-    def give_way(self) -> bool:
+    def free_disk_space(self) -> bool:
         """If less than the reserve is free, remove files until twice that is. Returns whether any was removed."""
         free, reserve = self._space()
         if free >= reserve:

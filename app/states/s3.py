@@ -17,7 +17,7 @@ from botocore.exceptions import NoCredentialsError, PartialCredentialsError
 from s3fs import S3FileSystem
 
 from rwkv7.circuit_breaker import CircuitBreaker
-from rwkv7.states.snapshot import Room
+from rwkv7.states.state_ref import TierUsage
 
 _MARKER = "open"
 _NO_SESSION = "00/00"  # a folder to try the bucket with
@@ -83,8 +83,8 @@ class BucketFiles:
             names = self.names(folder)
         self._remove(folder, *names - {_MARKER})
 
-    def room(self) -> Room:
-        return Room(0, 0)
+    def room(self) -> TierUsage:
+        return TierUsage(0, 0)
 
     def close(self) -> None:
         self._breaker.close()

@@ -13,8 +13,8 @@ from typing import Any
 from rwkv7.ipc.channel import DISCONNECTED, Channel
 from rwkv7.ipc.child_process import ChildProcess, RestartLimit, UnrecoverableError
 from rwkv7.states.file import StoredState
-from rwkv7.states.snapshot import Snapshot
-from rwkv7.states.store import StateStore
+from rwkv7.states.file_store import StateStore
+from rwkv7.states.state_ref import StateRef
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +35,15 @@ class S3Process:
         self._restart_limit = RestartLimit("The S3 process")
         self._start()
 
-    def present(self, snapshots: Iterable[Snapshot]) -> list[Snapshot]:
-        return list(self._call("present", list(snapshots)))
+    def present(self, state_refs: Iterable[StateRef]) -> list[StateRef]:
+        return list(self._call("present", list(state_refs)))
 
-    def read(self, snapshot: Snapshot) -> StoredState | None:
-        state: StoredState | None = self._call("read", snapshot)
+    def read(self, state_ref: StateRef) -> StoredState | None:
+        state: StoredState | None = self._call("read", state_ref)
         return state
 
-    def write(self, snapshot: Snapshot, state: StoredState) -> None:
-        self._call("write", snapshot, state)
+    def write(self, state_ref: StateRef, state: StoredState) -> None:
+        self._call("write", state_ref, state)
 
     def close(self) -> None:
         """End the process. No call may be under way."""

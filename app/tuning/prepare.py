@@ -25,7 +25,7 @@ from rwkv7.tuning.batches import hold_out, pack, shuffled_batches
 from rwkv7.tuning.examples import Example
 from rwkv7.tuning.samples import to_samples
 from rwkv7.tuning.trainer import Trainer
-from rwkv7.weights.base_model import BaseModel
+from rwkv7.weights.base_model import BaseModelRecord
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.source import open_model
@@ -65,7 +65,7 @@ def open_trainer(
     log.info("Samples: %d to learn from, %d held out. Steps to a pass: %d", len(training), len(held_out), len(one_pass))
     if source.checkpoint.state is not None:
         log.warning("Tuning starts from zeros: the new state is used in place of the one merged into %s.", source.name)
-    keep = partial(write_tuned_state, output, base=BaseModel.of(source.name, source.checkpoint))
+    keep = partial(write_tuned_state, output, base=BaseModelRecord.of(source.name, source.checkpoint))
     try:
         with backend.current():
             objective = Objective(load_network(source.checkpoint, backend))

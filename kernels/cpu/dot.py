@@ -10,8 +10,8 @@ from functools import reduce
 from llvmlite import ir
 from numba import types
 
+from rwkv7.kernels.cpu.simd import I32, INTS, Tile, call, join, operation, splat, split
 from rwkv7.kernels.cpu.target import LANES, TARGET
-from rwkv7.kernels.cpu.tiles import I32, INTS, Tile, call, join, operation, splat, split
 
 LARGEST_INPUT = 127
 

@@ -5,11 +5,11 @@ from numpy.typing import NDArray
 
 from rwkv7.kernels.cpu.buffers import Floats, check_room
 from rwkv7.kernels.cpu.compiler import inline
-from rwkv7.kernels.cpu.encoding import RUN, Grouped, GroupValues
 from rwkv7.kernels.cpu.pointers import as_int32, load, load_column, store
 from rwkv7.kernels.cpu.program import Launch
+from rwkv7.kernels.cpu.simd import arange, to_float
 from rwkv7.kernels.cpu.target import LANES
-from rwkv7.kernels.cpu.tiles import arange, to_float
+from rwkv7.kernels.cpu.weight_format import RUN, Grouped, GroupValues
 
 _BLOCK_ROWS = 4
 

@@ -3,7 +3,7 @@
 import math
 
 from rwkv7.kernels.cpu.compiler import inline
-from rwkv7.kernels.cpu.tiles import fma, from_bits, maximum, to_bits, to_float, where
+from rwkv7.kernels.cpu.simd import fma, from_bits, maximum, to_bits, to_float, where
 
 # Adding this to a small float rounds it to a whole number, which is left in the sum's lowest bits.
 ROUNDER = 1.5 * 2**23

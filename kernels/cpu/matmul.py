@@ -15,14 +15,14 @@ from rwkv7.kernels.cpu.arguments import Constant
 from rwkv7.kernels.cpu.buffers import Floats, check_room
 from rwkv7.kernels.cpu.compiler import inline
 from rwkv7.kernels.cpu.dot import dot
-from rwkv7.kernels.cpu.encoding import RUN, load_level
 from rwkv7.kernels.cpu.functions import sigmoid
 from rwkv7.kernels.cpu.panels import PANEL, VECTORS, Panels
 from rwkv7.kernels.cpu.pointers import as_float32, as_int32, load, load_column, prefetch, store
 from rwkv7.kernels.cpu.program import Launch, Stage
-from rwkv7.kernels.cpu.rounding import CODES, SCALE, START, SUM, round_inputs
+from rwkv7.kernels.cpu.quantize_inputs import CODES, SCALE, START, SUM, round_inputs
+from rwkv7.kernels.cpu.simd import fma, row_numbers, to_float, where, zeros
 from rwkv7.kernels.cpu.target import CACHE_LINE, TARGET
-from rwkv7.kernels.cpu.tiles import fma, row_numbers, to_float, where, zeros
+from rwkv7.kernels.cpu.weight_format import RUN, load_level
 
 STORE, ADD, TANH, SIGMOID, RELU_SQUARED = range(5)  # what becomes of a product
 

@@ -14,8 +14,8 @@ from rwkv7.kernels.cpu.buffers import Floats, check_room
 from rwkv7.kernels.cpu.compiler import inline
 from rwkv7.kernels.cpu.pointers import load, store
 from rwkv7.kernels.cpu.program import Launch
+from rwkv7.kernels.cpu.simd import fma, row_sum, sqrt, zeros
 from rwkv7.kernels.cpu.target import LANES
-from rwkv7.kernels.cpu.tiles import fma, row_sum, sqrt, zeros
 
 WIDTH_MULTIPLE = 32
 _VECTORS = WIDTH_MULTIPLE // LANES

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from rwkv7.kernels.cpu.buffers import Arena, round_up
 from rwkv7.kernels.cpu.dot import takes_signed_codes
-from rwkv7.kernels.cpu.encoding import RUN, Encoding, Grouped, scale_levels
 from rwkv7.kernels.cpu.target import LANES, TARGET
+from rwkv7.kernels.cpu.weight_format import RUN, Encoding, Grouped, scale_levels
 
 VECTORS = 4 if (LANES, TARGET.registers) == (4, 32) else 2
 PANEL = VECTORS * LANES

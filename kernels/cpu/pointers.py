@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from rwkv7.kernels.cpu.simd import FLOATS, I32, INTS, Tile, call, emit_fma, join, operation, shuffle, splat, split
 from rwkv7.kernels.cpu.target import LANES, TARGET
-from rwkv7.kernels.cpu.tiles import FLOATS, I32, INTS, Tile, call, emit_fma, join, operation, shuffle, splat, split
 
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)

@@ -15,8 +15,8 @@ from rwkv7.kernels.cpu.compiler import inline
 from rwkv7.kernels.cpu.functions import exp, log, log_ratio
 from rwkv7.kernels.cpu.pointers import load, store
 from rwkv7.kernels.cpu.program import Launch
+from rwkv7.kernels.cpu.simd import arange, bitmask, maximum, row_max, row_sum, scalar, to_bits, to_float, where, zeros
 from rwkv7.kernels.cpu.target import LANES
-from rwkv7.kernels.cpu.tiles import arange, bitmask, maximum, row_max, row_sum, scalar, to_bits, to_float, where, zeros
 
 _FAILED = -1
 _MIX_1, _MIX_2, _STRIDE = 0x7FEB352D, 0x2C1B3C6D, 0x3779B9B1

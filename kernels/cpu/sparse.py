@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from rwkv7.kernels.cpu.arguments import Constant
 from rwkv7.kernels.cpu.buffers import Floats, check_room, round_up
 from rwkv7.kernels.cpu.compiler import inline
-from rwkv7.kernels.cpu.encoding import load_level
 from rwkv7.kernels.cpu.pointers import as_float16, as_int32, as_uint16, load, prefetch, store
 from rwkv7.kernels.cpu.program import Launch, Stage
-from rwkv7.kernels.cpu.strips import PIECE, PIECE_VECTORS, STRIP, Strips
+from rwkv7.kernels.cpu.simd import arange, bitmask, fma, lowest_bit, to_float
+from rwkv7.kernels.cpu.sparse_layout import PIECE, PIECE_VECTORS, STRIP, Strips
 from rwkv7.kernels.cpu.target import CACHE_LINE, LANES
-from rwkv7.kernels.cpu.tiles import arange, bitmask, fma, lowest_bit, to_float
+from rwkv7.kernels.cpu.weight_format import load_level
 
 _SPAN = 64  # inputs, a bit for each
 _SPAN_VECTORS, _STRIP_VECTORS = _SPAN // LANES, STRIP // LANES

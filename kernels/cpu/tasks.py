@@ -12,8 +12,8 @@ from numba import types
 from rwkv7.kernels.cpu.arguments import Record
 from rwkv7.kernels.cpu.compiler import Function, inline
 from rwkv7.kernels.cpu.pointers import Pointer
+from rwkv7.kernels.cpu.simd import I32, call, operation
 from rwkv7.kernels.cpu.target import IS_ARM, IS_X86
-from rwkv7.kernels.cpu.tiles import I32, call, operation
 
 TASK = Record(part=types.int64, first_row=types.int64, end_row=types.int64, scratch=Pointer(types.float32))
 SCRATCH_FLOATS = 2**17  # that a task may use as it likes

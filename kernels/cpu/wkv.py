@@ -18,8 +18,8 @@ from rwkv7.kernels.cpu.functions import exp, sigmoid
 from rwkv7.kernels.cpu.norm import Sequences
 from rwkv7.kernels.cpu.pointers import as_float32, load, load_column, prefetch, store, store_row_products
 from rwkv7.kernels.cpu.program import ALL_ROWS, Launch
+from rwkv7.kernels.cpu.simd import arange, fma, from_bits, maximum, row_sum, sqrt, to_bits, where
 from rwkv7.kernels.cpu.target import CACHE_LINE, LANES
-from rwkv7.kernels.cpu.tiles import arange, fma, from_bits, maximum, row_sum, sqrt, to_bits, where
 
 HEAD_SIZES = (16, 32, 64, 128)
 

@@ -13,8 +13,8 @@ import torch
 
 from rwkv7.kernels.gpu import Gpu, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import kernel, tl, triton
-from rwkv7.kernels.matmul.projection import Projection, activate, find_tile
 from rwkv7.kernels.matmul.rows import load_rows, multiply_rows, prepare_vector
+from rwkv7.kernels.matmul.stacked_weights import Projection, activate, find_tile
 from rwkv7.kernels.norm.layer_norm import layer_norm
 from rwkv7.kernels.norm.token_shift import TokenShift
 from rwkv7.kernels.quant.eight_bit import Quantized

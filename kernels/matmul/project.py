@@ -7,7 +7,7 @@ import torch
 from rwkv7.kernels.gpu import Gpu, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.matmul.project_tma import TILING, project_tma
-from rwkv7.kernels.matmul.projection import Projection, ProjectionPart, activate, find_tile
+from rwkv7.kernels.matmul.stacked_weights import Projection, ProjectionPart, activate, find_tile
 from rwkv7.kernels.matmul.tiling import Tiling
 
 _MANY_ROWS = 320  # from here on arithmetic is all that counts, and cuBLAS does it best

@@ -6,7 +6,7 @@ import torch
 
 from rwkv7.kernels.gpu import Gpu
 from rwkv7.kernels.language import INTERPRETED, TensorDescriptor, kernel, tl, triton
-from rwkv7.kernels.matmul.projection import activate
+from rwkv7.kernels.matmul.stacked_weights import activate
 from rwkv7.kernels.matmul.tiling import Tiling
 
 TILING = Tiling(128, 256, 64, warps=8, stages=4)

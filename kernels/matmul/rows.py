@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rwkv7.kernels.language import INTERPRETED, tl, triton
-from rwkv7.kernels.quant.convert import RAISED_BY, fma, to_float
+from rwkv7.kernels.quant.int8_to_float import RAISED_BY, fma, to_float
 from rwkv7.kernels.quant.planes import load_scales, load_words, split_nibbles, to_units
 
 

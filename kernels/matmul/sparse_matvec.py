@@ -13,7 +13,7 @@ from rwkv7.kernels.gpu import Gpu, prefetch, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.matmul.matvec import PendingShift, finish_shift
 from rwkv7.kernels.matmul.split_k import SplitKScratch, add_shares
-from rwkv7.kernels.quant.convert import RAISED_BY, fma, to_float
+from rwkv7.kernels.quant.int8_to_float import RAISED_BY, fma, to_float
 from rwkv7.kernels.quant.operand import Weight, operand
 from rwkv7.kernels.quant.planes import Planes, join_nibbles, load_nibble_scales, load_words, to_units
 

@@ -1,4 +1,4 @@
-"""Matrices in the grouped format, as tensors. `weights/grouped.py` defines the format and the order of its bits."""
+"""Matrices in the grouped format, as tensors. `weights/grouped_format.py` defines it, and the order of its bits."""
 
 from __future__ import annotations
 

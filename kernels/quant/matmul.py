@@ -10,8 +10,8 @@ import torch
 
 from rwkv7.kernels.gpu import Gpu, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import INTERPRETED, kernel, tl, triton
-from rwkv7.kernels.matmul.projection import LINEAR, Projection, ProjectionPart, activate
 from rwkv7.kernels.matmul.split_k import SplitKScratch, add_shares
+from rwkv7.kernels.matmul.stacked_weights import LINEAR, Projection, ProjectionPart, activate
 from rwkv7.kernels.quant.eight_bit import Quantized, store_codes, values_and_scales
 from rwkv7.kernels.quant.operand import count_strands, operand
 from rwkv7.kernels.quant.planes import Planes, split_nibbles

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rwkv7.kernels.language import tl, triton
-from rwkv7.kernels.quant.convert import nibbles_to_units
 from rwkv7.kernels.quant.grouped import RUN, GroupedWeight, group_values, unpack_codes
+from rwkv7.kernels.quant.int8_to_float import nibbles_to_units
 
 BUNDLE = 8  # outputs whose scales lie together, so that one load fetches those of a group
 

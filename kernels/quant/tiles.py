@@ -7,7 +7,7 @@ tile is therefore returned as that many *strands*, each with one output of every
 from __future__ import annotations
 
 from rwkv7.kernels.language import tl, triton
-from rwkv7.kernels.quant.convert import fma, nibbles_to_units, pair_to_half, pairs_to_half
+from rwkv7.kernels.quant.int8_to_float import fma, nibbles_to_units, pair_to_half, pairs_to_half
 from rwkv7.kernels.quant.planes import join_nibbles, load_nibble_scales, load_scales, load_words, to_units
 
 

@@ -9,7 +9,7 @@ from rwkv7.kernels.batch import Batch, Capacity
 from rwkv7.kernels.copy_slots import copy_slots_reference
 from rwkv7.kernels.embed import resolve_tokens
 from rwkv7.kernels.matmul.expand import Expansion, expand_reference
-from rwkv7.kernels.matmul.projection import Projection
+from rwkv7.kernels.matmul.stacked_weights import Projection
 from rwkv7.kernels.norm.token_shift import QUANTIZED_MIXES, TokenShift, norm_shift_reference
 from rwkv7.kernels.quant.eight_bit import FP8, quantize_reference, round_reference
 from rwkv7.kernels.quant.fp8_scale import hidden_scales_reference

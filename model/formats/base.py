@@ -11,12 +11,12 @@ from torch import Tensor
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.embed import embed
 from rwkv7.kernels.gpu import Gpu
-from rwkv7.kernels.matmul.projection import Projection, ProjectionPart, activate_reference
 from rwkv7.kernels.matmul.split_k import SplitKScratch
+from rwkv7.kernels.matmul.stacked_weights import Projection, ProjectionPart, activate_reference
 from rwkv7.kernels.quant.eight_bit import Quantized
 from rwkv7.kernels.quant.operand import Weight
 from rwkv7.weights.checkpoint import Checkpoint
-from rwkv7.weights.grouped import GroupLayout
+from rwkv7.weights.grouped_format import GroupLayout
 from rwkv7.weights.shape import ModelShape
 
 # With fewer rows a product is bound by reading its weights, and quantising its inputs would gain nothing.

@@ -7,11 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from rwkv7.kernels.matmul.accumulate import accumulate
 from rwkv7.kernels.matmul.project import project
-from rwkv7.kernels.matmul.projection import Projection, ProjectionPart
 from rwkv7.kernels.matmul.reference import multiply
+from rwkv7.kernels.matmul.residual_add import accumulate
 from rwkv7.kernels.matmul.sparse_matvec import multiply_sparse_reference
+from rwkv7.kernels.matmul.stacked_weights import Projection, ProjectionPart
 from rwkv7.model.formats.base import Format, LaunchContext, Matrix
 
 _MOST_SPARSE_ROWS = 48  # with more, PyTorch's dense product is faster

@@ -16,7 +16,16 @@ from rwkv7.model.formats.base import Format, Matrix
 from rwkv7.model.formats.dense import DenseMatrix
 from rwkv7.model.formats.grouped_quantizer import quantize_grouped
 from rwkv7.model.formats.planar import PlanarEmbedding, PlanarMatrix
-from rwkv7.weights.grouped import EIGHT_BITS, FIVE_BITS, FOUR_BITS, RUN, SIX_BITS, Grouped, GroupLayout, GroupValues
+from rwkv7.weights.grouped_format import (
+    EIGHT_BITS,
+    FIVE_BITS,
+    FOUR_BITS,
+    RUN,
+    SIX_BITS,
+    Grouped,
+    GroupLayout,
+    GroupValues,
+)
 from rwkv7.weights.schema import large_matrices
 from rwkv7.weights.shape import ModelShape
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rwkv7.kernels.quant.grouped import GroupedWeight, group_values, pack_codes
-from rwkv7.weights.grouped import GroupLayout
+from rwkv7.weights.grouped_format import GroupLayout
 
 _LARGEST_MULTIPLIER = 127
 _TINY = 1e-20

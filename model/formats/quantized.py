@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from rwkv7.kernels.matmul.projection import Projection, ProjectionPart
+from rwkv7.kernels.matmul.stacked_weights import Projection, ProjectionPart
 from rwkv7.kernels.quant.dequantize import dequantize, pays_to_dequantize
 from rwkv7.kernels.quant.eight_bit import Quantized
 from rwkv7.kernels.quant.matmul import accumulate_quantized, project_quantized

@@ -8,7 +8,7 @@ from rwkv7.model.operations import Operations
 from rwkv7.model.state import StatePool
 
 
-class Stream(NamedTuple):
+class ResidualStream(NamedTuple):
     """What passes from layer to layer."""
 
     x: torch.Tensor  # the residual stream: (tokens, width)
@@ -19,4 +19,4 @@ class Layer(Protocol):
     def state(self, pool: StatePool) -> Any:
         """Return this layer's views of the pool, as `forward` takes them."""
 
-    def forward(self, ops: Operations, stream: Stream, state: Any) -> Stream: ...
+    def forward(self, ops: Operations, stream: ResidualStream, state: Any) -> ResidualStream: ...

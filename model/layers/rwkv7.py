@@ -7,13 +7,13 @@ from typing import NamedTuple, Self
 import torch
 
 from rwkv7.kernels.matmul.expand import RANK_MULTIPLE, Expansion
-from rwkv7.kernels.matmul.projection import LINEAR, RELU_SQUARED, SIGMOID, TANH, Projection, ProjectionPart
+from rwkv7.kernels.matmul.stacked_weights import LINEAR, RELU_SQUARED, SIGMOID, TANH, Projection, ProjectionPart
 from rwkv7.kernels.norm.token_shift import TokenShift
 from rwkv7.kernels.wkv.common import WkvWeights
 from rwkv7.model.formats.base import Matrix
 from rwkv7.model.formats.dense import DenseMatrix
 from rwkv7.model.formats.eight_bit import quantize_fp8_key, quantize_fp8_value
-from rwkv7.model.layers.base import Stream
+from rwkv7.model.layers.base import ResidualStream
 from rwkv7.model.operations import Operations
 from rwkv7.model.reader import WeightReader, pad, round_up
 from rwkv7.model.state import StateLayout, StatePool, StateTensor
@@ -44,7 +44,7 @@ class TimeMix:
     wkv: WkvWeights
     output: Matrix
 
-    def forward(self, ops: Operations, stream: Stream, state: Rwkv7State) -> Stream:
+    def forward(self, ops: Operations, stream: ResidualStream, state: Rwkv7State) -> ResidualStream:
         x, first_projected = stream
         # m = u + (previous u − u) · mix, with u = LN(x) and a mix for each of r, k, v, w, a and g
         mixed = ops.token_shift(x, self.shift, state.time_shift)
@@ -57,7 +57,7 @@ class TimeMix:
             first_projected = projected
         # S ← S · diag(w) − (S κ)(κ · a)ᵀ + v kᵀ        y = (GroupNorm(S r) + bonus) · g
         y = ops.wkv(projected, first_projected, gates, self.wkv, state.wkv)
-        return Stream(ops.add_product(x, y, self.output), first_projected)
+        return ResidualStream(ops.add_product(x, y, self.output), first_projected)
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,10 @@ class Rwkv7Layer:
     time_mix: TimeMix
     channel_mix: ChannelMix
 
-    def forward(self, ops: Operations, stream: Stream, state: Rwkv7State) -> Stream:
+    def forward(self, ops: Operations, stream: ResidualStream, state: Rwkv7State) -> ResidualStream:
         x, first_projected = self.time_mix.forward(ops, stream, state)
         x = self.channel_mix.forward(ops, x, state)
-        return Stream(x, first_projected)
+        return ResidualStream(x, first_projected)
 
     @classmethod
     def load(cls, reader: WeightReader, index: int) -> Self:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from rwkv7.kernels.norm.layer_norm import layer_norm_reference
-from rwkv7.model.layers.base import Layer, Stream
+from rwkv7.model.layers.base import Layer, ResidualStream
 from rwkv7.model.layers.rwkv7 import Rwkv7State
 from rwkv7.model.network import Network
 from rwkv7.model.training.operations import TrainingOperations, multiply
@@ -42,7 +42,7 @@ class _LayerPass(NamedTuple):
     """One layer's part in a forward pass, cut off from the others' so that it can be differentiated alone."""
 
     layer: Layer
-    source: Stream
+    source: ResidualStream
     state: torch.Tensor
     out: torch.Tensor
 
@@ -63,7 +63,7 @@ class Objective:
     def typical_sizes(self, samples: Sequence[Sample]) -> torch.Tensor:
         """Return the root mean square of the states that these samples lead to from zero: (layers, heads, 1, 1)."""
         ops, sizes = self._pack(samples).ops, []
-        stream = Stream(ops.embed(self._network.embedding))
+        stream = ResidualStream(ops.embed(self._network.embedding))
         for layer, state in zip(self._network.layers, self.zero_state(), strict=True):
             stream = layer.forward(ops, stream, _starting_from(state))
             sizes.append(ops.last_states.square().mean((0, 2, 3)).sqrt())
@@ -109,7 +109,7 @@ class Objective:
         return F.cross_entropy(logits.float(), targets, reduction="sum")
 
     def _forward(self, batch: _Batch, state: torch.Tensor) -> list[_LayerPass]:
-        stream, passes = Stream(batch.ops.embed(self._network.embedding)), []
+        stream, passes = ResidualStream(batch.ops.embed(self._network.embedding)), []
         with torch.set_grad_enabled(stream.x.numel() * len(state) <= _KEPT_ACTIVATIONS):
             for index, layer in enumerate(self._network.layers):
                 # No state has acted on the first layer's input or projections, so they need no gradient.

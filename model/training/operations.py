@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rwkv7.kernels.matmul.expand import Expansion
-from rwkv7.kernels.matmul.projection import LINEAR, RELU_SQUARED, SIGMOID, TANH, Projection
+from rwkv7.kernels.matmul.stacked_weights import LINEAR, RELU_SQUARED, SIGMOID, TANH, Projection
 from rwkv7.kernels.norm.layer_norm import layer_norm_reference
 from rwkv7.kernels.norm.token_shift import TokenShift
 from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights, read_out_reference, to_heads_reference

@@ -218,7 +218,7 @@ def test_async_llm_has_the_same_methods_and_results(llm, async_llm):
 def test_cancelling_a_task_or_leaving_a_stream_frees_its_slots(async_llm):
     async def until_free(slots):
         deadline = time.monotonic() + 30
-        while (await asyncio.to_thread(async_llm._service.engine.usage)).free_slots != slots:
+        while (await asyncio.to_thread(async_llm._service.engine.stats)).free_slots != slots:
             assert time.monotonic() < deadline
             await asyncio.sleep(0.02)
 

@@ -21,7 +21,7 @@ from rwkv7.options.sessions import SessionOptions
 from rwkv7.server.keys import Keys
 from rwkv7.service.request import GenerationRequest
 from rwkv7.service.service import Service
-from rwkv7.weights.base_model import BaseModel
+from rwkv7.weights.base_model import BaseModelRecord
 from rwkv7.weights.checkpoint import open_checkpoint
 from rwkv7.weights.tuned import write_tuned_state
 
@@ -42,7 +42,7 @@ def files(model):
     files = {"a": model.with_name("a.pth"), "b": model.with_name("b.st")}
     for seed, file in enumerate(files.values()):
         wkv = torch.randn(2, 2, 64, 64, generator=torch.Generator().manual_seed(seed))
-        write_tuned_state(file, wkv, BaseModel.of("random", open_checkpoint(model)))
+        write_tuned_state(file, wkv, BaseModelRecord.of("random", open_checkpoint(model)))
     return files
 
 
@@ -198,7 +198,7 @@ def zipped(members, compression=zipfile.ZIP_STORED):
 
 def test_a_bad_file_is_refused_and_changes_nothing(http, files, tmp_path):
     good, wkv = files["a"].read_bytes(), torch.zeros(2, 2, 64, 64)
-    other = BaseModel.of("another", open_checkpoint(write_random_model(tmp_path / "another.pth", seed=1)))
+    other = BaseModelRecord.of("another", open_checkpoint(write_random_model(tmp_path / "another.pth", seed=1)))
     write_tuned_state(tmp_path / "other.pth", wkv, other)
     write_tuned_state(tmp_path / "other.st", wkv, other)
     with zipfile.ZipFile(io.BytesIO(good)) as archive:

@@ -18,8 +18,8 @@ from rwkv7.bench.cases import Case, LongPrompt, Result, parse_cases
 from rwkv7.bench.forward import _passes, time_forward
 from rwkv7.bench.generate import ROUNDS
 from rwkv7.bench.http import _longest_pause_ms, time_server
-from rwkv7.bench.limits import Ceilings, add_generation_shares
 from rwkv7.bench.official import official_model
+from rwkv7.bench.roofline import Ceilings, add_generation_shares
 from rwkv7.errors import RequestError
 from rwkv7.options.engine import EngineOptions
 from rwkv7.weights.checkpoint import open_checkpoint

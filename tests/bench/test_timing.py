@@ -10,8 +10,8 @@ from random_model import write_random_model
 from rwkv7 import LLM
 from rwkv7.bench import clock, forward, generate, http, wkv
 from rwkv7.bench.cases import Case
-from rwkv7.bench.client import Stream
-from rwkv7.bench.limits import Ceilings
+from rwkv7.bench.client import TimedResponse
+from rwkv7.bench.roofline import Ceilings
 from rwkv7.model.runner import Runner
 from rwkv7.options.engine import EngineOptions
 
@@ -64,7 +64,7 @@ def test_a_servers_streams_are_sampled_and_timed_from_their_sending(monkeypatch)
 
     async def stream(url, route, body, key):
         bodies.append(body)
-        reply = Stream()
+        reply = TimedResponse()
         for _ in range(3):
             reply.on_body(b"data")
         return reply

@@ -9,7 +9,7 @@ from grammar_walks import allows, random_text
 
 from rwkv7 import RequestError, SamplingParams
 from rwkv7.chat.options import ReplyOptions
-from rwkv7.chat.plan import plan_reply, raw_sampling
+from rwkv7.chat.reply_plan import plan_reply, raw_sampling
 from rwkv7.chat.template import TEMPLATES
 
 LISTS = r"""

@@ -3,7 +3,7 @@ import pytest
 
 from rwkv7 import RequestError
 from rwkv7.chat.messages import Message, parse_messages
-from rwkv7.chat.prompts import is_batch, parse_prompts
+from rwkv7.chat.raw_prompts import is_batch, parse_prompts
 
 
 def test_developer_parts_and_null_content():

@@ -11,8 +11,8 @@ from scripted_engine import ScriptedEngine
 
 from rwkv7 import SamplingParams
 from rwkv7.chat.options import ReplyOptions
-from rwkv7.chat.plan import plan_reply
 from rwkv7.chat.reply_parser import new_reply
+from rwkv7.chat.reply_plan import plan_reply
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.chat.tools import FENCED, TAGGED, form_of, parse_tools
 from rwkv7.engine.messages import EngineRequest, Logprobs

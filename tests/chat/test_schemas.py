@@ -20,7 +20,7 @@ from pydantic import AnyUrl, BaseModel, Field, SecretStr, TypeAdapter, create_mo
 from rwkv7 import RequestError, SamplingParams
 from rwkv7.chat.grammar.schema_simplifier import simplify
 from rwkv7.chat.options import ReplyOptions
-from rwkv7.chat.plan import plan_reply, raw_sampling
+from rwkv7.chat.reply_plan import plan_reply, raw_sampling
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.chat.tools import FENCED, parse_tools
 

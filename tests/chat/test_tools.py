@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 from rwkv7 import RequestError, SamplingParams
 from rwkv7.chat.messages import parse_messages
 from rwkv7.chat.options import ReplyOptions
-from rwkv7.chat.plan import plan_reply
+from rwkv7.chat.reply_plan import plan_reply
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.chat.tools import FENCED, TAGGED, parse_tools
 from rwkv7.engine.grammar import index_vocabulary

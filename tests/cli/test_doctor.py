@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from rwkv7.model import report, self_check
+from rwkv7.model import diagnostics, self_check
 from rwkv7.weights.shape import ModelShape, Ranks
 
 
 @pytest.fixture
 def doctor(run, monkeypatch):
     """The status and the report. The check runs on a small model."""
-    monkeypatch.setattr(report, "_CHECKED_SHAPE", ModelShape(1, 64, 64, 256, 256, Ranks(32, 32, 0, 32)))
+    monkeypatch.setattr(diagnostics, "_CHECKED_SHAPE", ModelShape(1, 64, 64, 256, 256, Ranks(32, 32, 0, 32)))
     monkeypatch.setattr(self_check, "BATCHES", ([1, 1, 20], [1]))
 
     def doctor(*options):
@@ -60,7 +60,7 @@ def test_the_report_has_no_secret_and_no_user_name(doctor, monkeypatch):
     variables |= {"RWKV7_API_KEY": "hunter2", "RWKV7_SESSION_STORE": "redis://:hunter2@127.0.0.1"}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(report, "choose_device", broken)
+    monkeypatch.setattr(diagnostics, "choose_device", broken)
     status, out = doctor()
     assert status == 1 and "cannot open ~/lib.so" in out and "RWKV7_API_KEY" in out
     assert "lovelace" not in out and "hunter2" not in out

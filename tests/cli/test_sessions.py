@@ -16,7 +16,7 @@ from server import RWKV7, environment
 from rwkv7 import LLM, SamplingParams
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.manager import SessionManager
-from rwkv7.sessions.records import Key, Session, Setup
+from rwkv7.sessions.records import Key, Session, SessionSetup
 
 SAMPLE = Path(__file__).parents[1] / "data/formats/1"
 EXACT = {"device": "cpu", "dtype": "float32"}
@@ -81,7 +81,9 @@ def test_a_call_to_a_sessions_tool_is_shown(run, data):
     function = {"name": "get_weather", "description": "Get the weather in a city.", "parameters": parameters}
     with closing(SessionManager.without_model(SessionOptions(data_dir=data))) as manager:
         manager.commit(
-            Session(Key("local", "ada"), Setup("chat", tools=[{"type": "function", "function": function}])).next()
+            Session(
+                Key("local", "ada"), SessionSetup("chat", tools=[{"type": "function", "function": function}])
+            ).next()
         )
     options = ["--model", "demo", "--session", "ada", "--temperature", 0]
     status, out, _ = run("chat", *options, stdin=b"What is the weather in Paris?")

@@ -13,10 +13,10 @@ from server import serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.cli import app
-from rwkv7.engine.messages import Usage
+from rwkv7.engine.messages import EngineStats
 from rwkv7.options.values import parse_duration
 from rwkv7.service.service import Service
-from rwkv7.states.snapshot import Room
+from rwkv7.states.state_ref import TierUsage
 
 pytestmark = pytest.mark.replicas
 KUBERNETES = "1.32"
@@ -88,7 +88,7 @@ def test_manifests_fit_each_other_and_the_server(objects):
     assert pod["terminationGracePeriodSeconds"] > draining + STATE_SECONDS
 
     engine = ScriptedEngine()
-    engine.recent_usage = lambda timeout: Usage(1, 1, 0, *[Room(0, 0)] * 3)
+    engine.recent_stats = lambda timeout: EngineStats(1, 1, 0, *[TierUsage(0, 0)] * 3)
     with serve_in_thread(Service(engine, TEMPLATES["g1"])) as url, httpx.Client(base_url=url, trust_env=False) as http:
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             http.get(container[probe]["httpGet"]["path"]).raise_for_status()

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from pretend_device import CONFIG, Rig, next_token, snapshot
+from pretend_device import CONFIG, PretendDevice, next_token, state_ref
 
 from rwkv7.engine.fair_queue import TIME_SLICE
 from rwkv7.engine.messages import EngineRequest
@@ -33,7 +33,7 @@ def shares(rig, steps=12):
 @pytest.mark.parametrize("owner", ["", "other"])
 @pytest.mark.parametrize("config", [ROOMY, replace(ROOMY, host_cache_slots=1)], ids=["with a cache", "without"])
 def test_a_newcomer_is_answered_in_the_next_steps_beside_a_call_that_fills_every_slot(config, owner, prompt):
-    rig = Rig(config)
+    rig = PretendDevice(config)
     submit(rig, 0, 2000, prompt=prompt)
     shares(rig, 3)
     submit(rig, 5000, 1, owner)
@@ -42,7 +42,7 @@ def test_a_newcomer_is_answered_in_the_next_steps_beside_a_call_that_fills_every
 
 
 def test_slots_are_shared_between_owners_and_then_between_their_calls():
-    rig = Rig(ROOMY)
+    rig = PretendDevice(ROOMY)
     for first_id, owner in [(0, "a"), (100, "a"), (200, "a"), (300, "b")]:
         submit(rig, first_id, 50, owner)
         settled = shares(rig)
@@ -50,7 +50,7 @@ def test_slots_are_shared_between_owners_and_then_between_their_calls():
 
 
 def test_a_call_gets_its_slots_back_and_its_parked_sequences_go_first():
-    rig = Rig(ROOMY)
+    rig = PretendDevice(ROOMY)
     submit(rig, 0, 50)
     shares(rig)
     submit(rig, 100, 6, tokens=3)
@@ -59,7 +59,7 @@ def test_a_call_gets_its_slots_back_and_its_parked_sequences_go_first():
 
 
 def test_nothing_is_parked_while_a_slot_is_free_or_within_one_call():
-    rig = Rig(ROOMY)
+    rig = PretendDevice(ROOMY)
     submit(rig, 0, 10, "a", tokens=20)
     submit(rig, 100, 2, "b", tokens=20)
     rig.now += 100
@@ -71,7 +71,7 @@ def test_nothing_is_parked_while_a_slot_is_free_or_within_one_call():
 
 
 def test_more_calls_than_slots_take_turns():
-    rig = Rig(ROOMY)
+    rig = PretendDevice(ROOMY)
     for request_id in range(13):
         submit(rig, request_id, 1)
     assert 12 not in shares(rig)
@@ -84,7 +84,7 @@ def test_more_calls_than_slots_take_turns():
 
 @pytest.mark.parametrize("owners", [1, 40], ids=["calls", "owners"])
 def test_turns_go_round_when_each_has_more_sequences_in_line(owners):
-    rig = Rig(ROOMY)
+    rig = PretendDevice(ROOMY)
     for call in range(40):
         submit(rig, 10 * call, 2, owner=str(call % owners))
     served = set(shares(rig))
@@ -95,7 +95,7 @@ def test_turns_go_round_when_each_has_more_sequences_in_line(owners):
 
 
 def test_an_owner_that_has_its_share_does_not_keep_anothers_newcomer_waiting():
-    rig = Rig(ROOMY)
+    rig = PretendDevice(ROOMY)
     submit(rig, 0, 50, "a")
     submit(rig, 100, 50, "b")
     assert shares(rig) == {0: 6, 100: 6}
@@ -104,7 +104,7 @@ def test_an_owner_that_has_its_share_does_not_keep_anothers_newcomer_waiting():
 
 
 def test_with_no_room_to_park_more_the_parked_take_turns_behind_one_that_has_no_claim():
-    rig = Rig(replace(ROOMY, host_cache_slots=1))
+    rig = PretendDevice(replace(ROOMY, host_cache_slots=1))
     submit(rig, 0, 12)
     shares(rig)
     submit(rig, 100, 1, "b")  # the first to be parked belongs to a call that keeps its other slots
@@ -122,7 +122,7 @@ def test_with_no_room_to_park_more_the_parked_take_turns_behind_one_that_has_no_
 
 
 def test_one_owners_countless_calls_leave_room_for_another_owner():
-    rig = Rig(replace(ROOMY, host_cache_slots=1))
+    rig = PretendDevice(replace(ROOMY, host_cache_slots=1))
     for request_id in range(500):
         submit(rig, request_id, 1, "a")
     for _ in range(30):
@@ -133,9 +133,9 @@ def test_one_owners_countless_calls_leave_room_for_another_owner():
 
 
 def test_a_newcomer_does_not_wait_for_a_state_that_another_call_may_never_get_to():
-    rig, prompt = Rig(ROOMY), [2] * 20
+    rig, prompt = PretendDevice(ROOMY), [2] * 20
     submit(rig, 0, 50)
-    shared = {"resume": (snapshot(prompt[:10]),), "save": (snapshot(prompt[:10]),)}
+    shared = {"resume": (state_ref(prompt[:10]),), "save": (state_ref(prompt[:10]),)}
     rig.scheduler.add(50, EngineRequest(prompt, Sampling(), call=0, **shared))
     shares(rig)
     rig.scheduler.add(51, EngineRequest(prompt, Sampling(), **shared))
@@ -146,11 +146,13 @@ def test_a_newcomer_does_not_wait_for_a_state_that_another_call_may_never_get_to
 @pytest.mark.parametrize("seed", range(30))
 def test_any_mix_of_owners_calls_and_cancels_equals_each_request_alone(seed):
     rng = random.Random(seed)
-    rig = Rig(replace(CONFIG, host_cache_slots=rng.choice([1, 4, 30])), lead=seed % 2, files=rng.choice([None, {}]))
+    rig = PretendDevice(
+        replace(CONFIG, host_cache_slots=rng.choice([1, 4, 30])), lead=seed % 2, files=rng.choice([None, {}])
+    )
     requests, cancelled = {}, set()
     for call in range(30):
         prompt = [rng.randrange(2) for _ in range(rng.choice([1, 4, 50]))]
-        states = (snapshot(prompt[:3], "01", durable=rng.random() < 0.5),)
+        states = (state_ref(prompt[:3], "01", durable=rng.random() < 0.5),)
         sampling = Sampling(max_tokens=rng.choice([0, 1, 5, 30]), ignore_eos=True)
         request = EngineRequest(prompt, sampling, 0, states, states, owner=rng.choice("aab"), call=call)
         for _ in range(rng.choice([1, 1, 7])):

@@ -10,8 +10,8 @@ from random_model import write_random_model
 from server import wait_until
 
 from rwkv7.engine.client import Engine
+from rwkv7.states.file_store import StateStore
 from rwkv7.states.s3_process import S3Process
-from rwkv7.states.store import StateStore
 
 pytestmark = pytest.mark.replicas
 HISTORIES = [[seed, 1, 2] for seed in range(60)]
@@ -59,7 +59,7 @@ def test_closing_uploads_every_state_and_a_killed_s3_process_loses_none(model, f
 def test_a_slow_store_gets_fewer_states_instead_of_holding_requests_up(model, folder, monkeypatch):
     written, released = [], threading.Event()
     monkeypatch.setattr(
-        S3Process, "write", lambda self, snapshot, state: released.wait(60) and written.append(snapshot)
+        S3Process, "write", lambda self, state_ref, state: released.wait(60) and written.append(state_ref)
     )
     with Engine(exact(model, state_folder=folder.url, device_cache=0, host_cache=0)) as engine:
         save_all(engine)

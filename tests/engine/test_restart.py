@@ -17,7 +17,7 @@ from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest
 from rwkv7.errors import EngineError
 from rwkv7.sampling_params import Sampling
-from rwkv7.states.store import StateStore
+from rwkv7.states.file_store import StateStore
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_a_killed_engine_comes_back_with_its_states_and_closing_cuts_a_restart_s
         assert threads.get(timeout=60) is threading.main_thread()
 
     async def serve():
-        with engine.reporting_here():
+        with engine.deliver_in_event_loop():
             await asyncio.to_thread(kill_and_wait)
 
     with Engine(exact(model, state_folder=str(tmp_path / "states")), isolated=True) as engine:

@@ -21,7 +21,7 @@ from rwkv7.engine.scheduler import Scheduler
 from rwkv7.engine.worker import ThreadWorker
 from rwkv7.errors import RequestError, StateMissing
 from rwkv7.options.engine import EngineOptions
-from rwkv7.states.store import StateStore
+from rwkv7.states.file_store import StateStore
 from rwkv7.weights.errors import LoadError
 
 HISTORIES = [[seed, *range(seed, seed + 70)] for seed in range(12)]
@@ -65,7 +65,7 @@ def test_a_state_is_bit_identical_from_the_host_from_a_file_and_after_a_restart(
             save(engine, options, index)
             expected.append(logprobs(resume(engine, index)))
         assert [logprobs(resume(engine, index)) for index in range(len(STATES))] == expected
-        usage = engine.usage()
+        usage = engine.stats()
         assert usage.device.used == usage.device.budget
         assert 0 < usage.host.used <= usage.host.budget
     with Engine(replace(options, **budgets)) as engine:
@@ -146,7 +146,7 @@ def test_forgetting_clears_every_tier(options, wait):
         for index in (0, 1):
             engine.forget(STATES[index].group, wait=wait)
             assert isinstance(resume(engine, index).end().error, StateMissing)
-        assert (engine.usage().device.used, engine.usage().host.used) == (0, 0)
+        assert (engine.stats().device.used, engine.stats().host.used) == (0, 0)
     assert files(options) == []
 
 

@@ -11,7 +11,7 @@ from rwkv7.engine import watchdog
 from rwkv7.engine.client import Engine
 from rwkv7.engine.executor import Executor
 from rwkv7.engine.scheduler import Scheduler
-from rwkv7.engine.watchdog import Verdict, Watchdog
+from rwkv7.engine.watchdog import EngineHealth, Watchdog
 from rwkv7.errors import EngineError
 
 
@@ -26,14 +26,14 @@ def engine(tmp_path, monkeypatch):
 def test_silence_is_a_stall_and_then_a_hang_and_a_busy_cpu_gets_thirty_timeouts(cpu_share, stalled, hung):
     dog = Watchdog()
     verdicts = [dog.check(10, cpu_share * second) for second in range(400)]
-    assert (verdicts.index(Verdict.STALLED), verdicts.index(Verdict.HUNG)) == (stalled, hung)
+    assert (verdicts.index(EngineHealth.STALLED), verdicts.index(EngineHealth.HUNG)) == (stalled, hung)
     dog.record_progress()
-    assert dog.check(10, cpu_share * 400) is Verdict.RUNNING
+    assert dog.check(10, cpu_share * 400) is EngineHealth.RUNNING
 
 
 def test_a_step_counts_as_work_of_the_cpu(engine, monkeypatch):
     seen = []
-    monkeypatch.setattr(Watchdog, "check", lambda self, timeout, seconds: seen.append(seconds) or Verdict.RUNNING)
+    monkeypatch.setattr(Watchdog, "check", lambda self, timeout, seconds: seen.append(seconds) or EngineHealth.RUNNING)
     before = wait_until(lambda: seen)[0]
     Call(engine, [1] * 500).tokens()
     wait_until(lambda: seen[-1] > before)
@@ -66,6 +66,6 @@ def test_a_stalled_loop_fails_its_waiters_and_is_not_healthy_until_it_recovers(e
     with pytest.raises(EngineError, match="stalled"):
         Call(engine, [1])
     gate.set()
-    engine.usage()
+    engine.stats()
     assert len(Call(engine, [1]).tokens()) == 20
-    assert engine.usage().free_slots == engine.usage().slots
+    assert engine.stats().free_slots == engine.stats().slots

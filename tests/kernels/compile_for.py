@@ -15,8 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from rwkv7.engine.sampler import Sampler
-from rwkv7.kernels.feed import Feed
 from rwkv7.kernels.gpu import Gpu
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.kernels.wkv.training.autograd import recurrence
 from rwkv7.kernels.wkv.training.tiles import RecurrenceInputs
 from rwkv7.model.backends.triton.backend import TritonBackend

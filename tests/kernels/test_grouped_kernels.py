@@ -1,4 +1,4 @@
-"""The kernels for grouped weights, against float64 products with the weights as `weights/grouped.py` defines them."""
+"""The kernels for grouped weights, against float64 products with them as `weights/grouped_format.py` defines them."""
 
 from dataclasses import replace
 
@@ -9,15 +9,15 @@ from rig import DEVICE, GPUS, ON_GPU, error, identical, make_batch, needs_triton
 
 from rwkv7.kernels.embed import embed
 from rwkv7.kernels.matmul.matvec import PendingShift, add_matvec, shift_matvec
-from rwkv7.kernels.matmul.projection import RELU_SQUARED, TANH, Projection, ProjectionPart
 from rwkv7.kernels.matmul.sparse_matvec import sparse_matvec
 from rwkv7.kernels.matmul.split_k import SplitKScratch
+from rwkv7.kernels.matmul.stacked_weights import RELU_SQUARED, TANH, Projection, ProjectionPart
 from rwkv7.kernels.norm.layer_norm import Norm, layer_norm_reference
 from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift_reference
 from rwkv7.kernels.quant.dequantize import dequantize
 from rwkv7.kernels.quant.matmul import accumulate_quantized, project_quantized
 from rwkv7.model.formats.grouped import GroupedMatrix
-from rwkv7.weights.grouped import EIGHT_BITS, FIVE_BITS, FOUR_BITS, SIX_BITS, GroupLayout
+from rwkv7.weights.grouped_format import EIGHT_BITS, FIVE_BITS, FOUR_BITS, SIX_BITS, GroupLayout
 
 # Blocks are gone by the time the kernels see a matrix. Without them, its inputs can be of any awkward number.
 LAYOUTS = {

@@ -18,14 +18,14 @@ from rig import (
     project_reference,
 )
 
-from rwkv7.kernels.matmul.accumulate import accumulate
 from rwkv7.kernels.matmul.expand import Expansion, expand, expand_reference
 from rwkv7.kernels.matmul.matvec import PendingShift, add_matvec
 from rwkv7.kernels.matmul.project import project
 from rwkv7.kernels.matmul.project_tma import project_tma
-from rwkv7.kernels.matmul.projection import LINEAR, RELU_SQUARED, SIGMOID, TANH, Projection, ProjectionPart
+from rwkv7.kernels.matmul.residual_add import accumulate
 from rwkv7.kernels.matmul.sparse_matvec import MOST_SPARSE_ROWS, sparse_matvec
 from rwkv7.kernels.matmul.split_k import SplitKScratch
+from rwkv7.kernels.matmul.stacked_weights import LINEAR, RELU_SQUARED, SIGMOID, TANH, Projection, ProjectionPart
 
 pytestmark = [needs_triton, pytest.mark.parametrize("gpu", GPUS)]
 

@@ -21,9 +21,9 @@ from rig import (
 )
 
 from rwkv7.kernels.matmul.matvec import PendingShift, add_matvec, shift_matvec
-from rwkv7.kernels.matmul.projection import RELU_SQUARED, TANH, Projection, ProjectionPart
 from rwkv7.kernels.matmul.sparse_matvec import sparse_matvec
 from rwkv7.kernels.matmul.split_k import SplitKScratch
+from rwkv7.kernels.matmul.stacked_weights import RELU_SQUARED, TANH, Projection, ProjectionPart
 from rwkv7.kernels.norm.layer_norm import Norm
 from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift, norm_shift_reference
 from rwkv7.kernels.quant.dequantize import dequantize

@@ -6,10 +6,10 @@ from rig import DEVICE, GPUS, as_matrix, error, identical, make_batch, needs_tri
 
 from rwkv7.kernels.copy_slots import copy_slots, copy_slots_reference
 from rwkv7.kernels.embed import embed, resolve_tokens
-from rwkv7.kernels.feed import SAMPLED
 from rwkv7.kernels.norm.layer_norm import Norm, layer_norm_reference, norm_rows
 from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift, norm_shift_reference
 from rwkv7.kernels.quant.eight_bit import Quantized
+from rwkv7.kernels.sequence_feed import SAMPLED
 
 pytestmark = needs_triton
 on_each_gpu = pytest.mark.parametrize("gpu", GPUS)

@@ -11,7 +11,7 @@ from models import CPU, CPU_HALF, EXACT, FORMATS, make_runner, quantized, read_i
 from random_model import write_random_model
 from rig import error
 
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.model.backends.choice import choose_backend
 from rwkv7.model.backends.cpu.backend import CpuBackend
 from rwkv7.model.backends.cpu.cores import usable_cores

@@ -17,7 +17,7 @@ from rwkv7.model.loader import load_network
 from rwkv7.model.reader import WeightReader
 from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
 from rwkv7.weights.gguf_blocks import BLOCK_TYPES
-from rwkv7.weights.grouped import EIGHT_BITS, FIVE_BITS, FOUR_BITS, SIX_BITS, GroupLayout
+from rwkv7.weights.grouped_format import EIGHT_BITS, FIVE_BITS, FOUR_BITS, SIX_BITS, GroupLayout
 from rwkv7.weights.releases import SIZES
 from rwkv7.weights.schema import large_matrices
 

@@ -10,7 +10,7 @@ from models import FORMATS, TRITON, make_runner
 from random_model import random_weights, write_random_model
 from rig import DEVICE, GPUS, error, needs_triton
 
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.model.formats.choice import format_for
 from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
 from rwkv7.weights.synthetic import synthetic_checkpoint

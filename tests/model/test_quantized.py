@@ -10,7 +10,7 @@ from random_model import random_weights, write_random_model
 from recurrence import rounded
 from rig import DEVICE, GPUS, HAS_FP8, error, needs_triton
 
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.model.backends.reference import ReferenceBackend
 from rwkv7.model.formats.choice import choose_format
 from rwkv7.model.loader import load_network

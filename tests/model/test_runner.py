@@ -12,7 +12,7 @@ from random_model import write_random_model
 from rig import DEVICE, MODEST_GPU, error, identical, needs_triton
 
 from rwkv7.kernels.batch import Capacity
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.model.backends.triton.graphs import with_progress
 from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
 from rwkv7.weights.synthetic import synthetic_checkpoint

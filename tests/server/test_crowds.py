@@ -62,7 +62,7 @@ def url(service):
 
 def test_tokens_reach_the_event_loop_without_a_thread_between(service, url):
     httpx.get(f"{url}/health", timeout=60, trust_env=False).raise_for_status()
-    service.engine.usage()  # the engine's thread may take one more message
+    service.engine.stats()  # the engine's thread may take one more message
     in_a_loop = SimpleQueue()
     request = EngineRequest([1], Sampling(max_tokens=3, ignore_eos=True))
     service.engine.submit(request, lambda update: in_a_loop.put(asyncio.get_running_loop().is_running()))

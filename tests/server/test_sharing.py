@@ -165,7 +165,7 @@ def test_the_largest_result_ends_when_all_no_longer_fit(stack, http, engine, tok
     streams = [stack.enter_context(http.stream("POST", TEXT, json=body)) for _ in range(2)]
     small, large = (engine.held.get(timeout=20) for _ in streams)
     for request_id, count in ((small, 900), (large, tokens)):
-        engine.send(request_id, 1, "a", earlier=[1] * count)
+        engine.send(request_id, 1, "a", earlier_tokens=[1] * count)
     assert engine.cancelled.get(timeout=20) == large
     engine.send(small, 0, "", "stop")
     last_events = [json.loads(stream.read().split(b"data: ")[-2]) for stream in streams]
@@ -175,7 +175,7 @@ def test_the_largest_result_ends_when_all_no_longer_fit(stack, http, engine, tok
 def test_a_result_that_is_not_streamed_counts_while_it_grows(stack, http, engine):
     engine.script = None
     connection, (request_id,) = hold(stack, http, engine, 1, max_tokens=10**9)
-    engine.send(request_id, 1, "a", earlier=[1] * 2500)
+    engine.send(request_id, 1, "a", earlier_tokens=[1] * 2500)
     assert engine.cancelled.get(timeout=20) == request_id and b" 413 " in connection.recv(100)
 
 

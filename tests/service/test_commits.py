@@ -11,7 +11,7 @@ import pytest
 from generations import append, chat
 from scripted_engine import ScriptedEngine
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.server.app import create_app
@@ -175,7 +175,7 @@ def test_a_turn_is_committed_while_the_loops_threads_are_taken_and_none_can_star
         slow_turn = loop.run_in_executor(None, committed.wait, 30)
         with monkeypatch.context() as patch:
             patch.delattr(threading.Thread, "start")
-            await asyncio.wait_for(finish(await offload.run(lambda: chat(service, HELLO, session_id="a"))), 20)
+            await asyncio.wait_for(finish(await thread_offload.run(lambda: chat(service, HELLO, session_id="a"))), 20)
         committed.set()
         return await slow_turn
 

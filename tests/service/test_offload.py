@@ -8,7 +8,7 @@ import pytest
 from generations import chat, complete
 from scripted_engine import ScriptedEngine
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.service.service import Service
@@ -36,7 +36,7 @@ def uses_a_thread(service, text="Hi", system=(), **fields):
 
     async def turn():
         asyncio.get_running_loop().set_default_executor(threads)
-        async with await offload.run(lambda: chat(service, messages, **fields)) as generation:
+        async with await thread_offload.run(lambda: chat(service, messages, **fields)) as generation:
             async for _ in generation:
                 pass
 
@@ -67,7 +67,7 @@ def test_only_a_usual_turn_stays_in_the_event_loop_and_none_is_applied_twice(tmp
 def test_many_choices_are_made_and_submitted_on_a_thread(tmp_path):
     async def start(service):
         asyncio.get_running_loop().set_default_executor(threads)
-        generation = await offload.run(lambda: complete(service, ["a"] * 16, n=16))
+        generation = await thread_offload.run(lambda: complete(service, ["a"] * 16, n=16))
         assert threads.count == 1
         async with generation:
             assert threads.count == 2

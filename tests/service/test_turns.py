@@ -83,7 +83,7 @@ def test_a_turn_sends_only_what_is_new_and_loads_no_history(service, engine, mon
     for text in ("One", "Two", "Three"):
         say(service, system("Be brief."), user(text))
     assert [request.sampling.max_tokens for request in engine.requests] == [4096, 0] * 3
-    assert [[snapshot.durable for snapshot in request.save] for request in engine.requests] == [[False], [True]] * 3
+    assert [[state_ref.durable for state_ref in request.save] for request in engine.requests] == [[False], [True]] * 3
     assert engine.tokenizer.decode(engine.generating[-1].prompt) == f"User: Three\n\n{CUE}"
     assert engine.last_prompt.startswith("System: Be brief.\n\nUser: One\n\nAssistant: Fine.\n\nUser: Two")
 
@@ -120,7 +120,7 @@ def test_owners_share_neither_sessions_nor_prefixes(service, engine):
         service.sessions.read(KEY)
     for owner in ("ada", "bob"):
         say(service, user("The same long message from both"), session_id=None, owner=owner)
-    ada, bob = ({snapshot.key for snapshot in request.save + request.resume} for request in engine.generating[-2:])
+    ada, bob = ({state_ref.key for state_ref in request.save + request.resume} for request in engine.generating[-2:])
     assert ada and bob and not ada & bob
 
 

@@ -17,7 +17,7 @@ from stored import listed, on_disk, respond, said, say, serving
 
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.errors import StoreError
-from rwkv7.sessions.records import Key, Session, Setup, Turn
+from rwkv7.sessions.records import Key, Session, SessionSetup, Turn
 from rwkv7.sessions.stores import check_store, open_store
 from rwkv7.sessions.stores import sqlite as sqlite_store
 from rwkv7.sessions.stores.sqlite import SQLiteStore
@@ -167,7 +167,7 @@ def test_a_commit_is_refused_if_the_folder_goes_while_it_is_written(data, monkey
     write = sqlite_store._commit
     monkeypatch.setattr(sqlite_store, "_commit", lambda *arguments: shutil.rmtree(data) or write(*arguments))
     with closing(SQLiteStore(data / LOG)) as store, pytest.raises(StoreError, match="removed or replaced"):
-        commit(store, Session(Key("local", "s"), Setup("raw")).next(turns=1), [Turn(text="Lost")])
+        commit(store, Session(Key("local", "s"), SessionSetup("raw")).next(turns=1), [Turn(text="Lost")])
 
 
 @pytest.mark.parametrize("obstacle", ["data", f"data/{LOG}"])

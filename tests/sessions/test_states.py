@@ -132,11 +132,11 @@ def test_erasing_leaves_no_state_in_any_tier(model, tmp_path):
             assert time.monotonic() < deadline
             time.sleep(0.05)
         llm.chat(question, GREEDY, session_id="s")  # whose state is still on its way
-        usage = llm._service.engine.usage()
+        usage = llm._service.engine.stats()
         assert usage.device.used and usage.host.used
 
         llm.sessions.delete("s")
-        usage = llm._service.engine.usage()
+        usage = llm._service.engine.stats()
         assert (usage.device.used, usage.host.used) == (0, 0)
         assert not llm.chat(question, GREEDY).cached_tokens
     assert not files(tmp_path) and b"secret" not in (tmp_path / "sessions.sqlite3").read_bytes()

@@ -16,11 +16,11 @@ from commits import commit
 
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.errors import StoreError
-from rwkv7.sessions.records import Bookmark, Key, Receipt, Session, Setup, Turn
+from rwkv7.sessions.records import Bookmark, Key, Receipt, Session, SessionSetup, Turn
 from rwkv7.sessions.stores import open_store
 from rwkv7.sessions.stores.sqlite import SQLiteStore
 
-KEY, RAW = Key("ada", "s"), Setup("raw")
+KEY, RAW = Key("ada", "s"), SessionSetup("raw")
 VALKEY = pytest.param("valkey", marks=pytest.mark.replicas)
 SMALL_PAGES = Path(__file__).parents[1] / "data/formats/1/data/sessions.sqlite3"  # of 512 bytes
 
@@ -52,7 +52,7 @@ def texts(store, *bounds):
 
 def test_every_field_comes_back(store):
     mark, receipt = Bookmark("aa", "bb", 0, [7]), Receipt("cc", {"text": "é"}, "dd")
-    setup = Setup("chat", False, "\0\ud83e", [{"type": "function"}], "poet")
+    setup = SessionSetup("chat", False, "\0\ud83e", [{"type": "function"}], "poet")
     session = Session(KEY, setup).next(turns=1, title="t", mark=mark, receipt=receipt)
     turn = Turn([{"role": "user", "content": ""}], "a", [0, 1], "ee", mark, receipt, {"a": None})
     assert commit(store, session, [turn])

@@ -15,7 +15,7 @@ from commits import commit
 from rwkv7 import EngineError
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.errors import StoreDown, StoreError, StoreFull
-from rwkv7.sessions.records import Key, Session, Setup, Turn
+from rwkv7.sessions.records import Key, Session, SessionSetup, Turn
 from rwkv7.sessions.stores import check_store, open_store
 
 pytestmark = pytest.mark.replicas
@@ -34,7 +34,7 @@ def store(valkey):
 
 
 def add(store, text):
-    session = store.load(KEY) or Session(KEY, Setup("raw"))
+    session = store.load(KEY) or Session(KEY, SessionSetup("raw"))
     return commit(store, session.next(turns=session.turns + 1), [Turn(text=text)])
 
 

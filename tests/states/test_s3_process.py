@@ -12,10 +12,10 @@ from calls import named
 from rwkv7.ipc.child_process import UnrecoverableError
 from rwkv7.states import s3_process
 from rwkv7.states.file import StoredState
+from rwkv7.states.file_store import StateStore
 from rwkv7.states.s3_process import S3Process
-from rwkv7.states.store import StateStore
 
-SNAPSHOT = named([1, 2, 3])
+STATE_REF = named([1, 2, 3])
 STATE = StoredState("weights", 3, {"shifts": np.ones((2, 2, 8), np.float16), "wkv": np.arange(2**18, dtype=np.float32)})
 
 
@@ -25,17 +25,17 @@ def child():
 
 
 def test_calls_survive_two_deaths_of_the_process_and_fail_from_the_third(tmp_path):
-    StateStore(tmp_path).open_group(SNAPSHOT.group)
+    StateStore(tmp_path).open_group(STATE_REF.group)
     with closing(S3Process(str(tmp_path), 4)) as files, ThreadPoolExecutor(4) as pool:
-        files.write(SNAPSHOT, STATE)
+        files.write(STATE_REF, STATE)
         with pytest.raises(FileNotFoundError):
             files.write(named([1, 2, 3], "ff"), STATE)
         for _ in range(2):
             child().kill()
-            for state in pool.map(files.read, [SNAPSHOT] * 8):
+            for state in pool.map(files.read, [STATE_REF] * 8):
                 np.testing.assert_array_equal(state.tensors["wkv"], STATE.tensors["wkv"])
         child().kill()
-        for call in [pool.submit(files.present, [SNAPSHOT]) for _ in range(8)]:
+        for call in [pool.submit(files.present, [STATE_REF]) for _ in range(8)]:
             with pytest.raises(UnrecoverableError, match="died 3 times"):
                 call.result(60)
 
@@ -49,5 +49,5 @@ def test_a_frozen_process_is_replaced(tmp_path, monkeypatch):
         monkeypatch.setattr(
             s3_process.log, "warning", lambda *_: monkeypatch.setattr(s3_process, "_ANSWER_SECONDS", 60)
         )
-        assert files.present([SNAPSHOT]) == []
+        assert files.present([STATE_REF]) == []
         assert not frozen.is_running()

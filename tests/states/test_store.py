@@ -11,8 +11,8 @@ from backends import eventually
 from rwkv7.errors import EngineError
 from rwkv7.states import file as state_file
 from rwkv7.states.file import StateFileError, StoredState
-from rwkv7.states.snapshot import Snapshot
-from rwkv7.states.store import StateStore
+from rwkv7.states.file_store import StateStore
+from rwkv7.states.state_ref import StateRef
 
 RNG = np.random.default_rng(0)
 TENSORS = {"shifts": RNG.random((2, 2, 8), np.float32), "wkv": RNG.random((2, 2, 4, 4)).astype(np.float16)}
@@ -66,7 +66,7 @@ def test_a_newer_format_and_another_kind_of_file_are_named():
 
 
 def test_an_interrupted_write_keeps_the_old_state_and_a_finished_one_replaces_it(tmp_path, monkeypatch):
-    folder, old, new = StateStore(tmp_path), Snapshot(9, "aa", "01"), Snapshot(9, "aa", "02")
+    folder, old, new = StateStore(tmp_path), StateRef(9, "aa", "01"), StateRef(9, "aa", "02")
     folder.open_group("aa")
     folder.write(old, STATE)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
@@ -90,12 +90,12 @@ def place(request, tmp_path):
 def test_what_one_process_writes_another_reads_and_replaces(place):
     location, files = place
     ours, theirs = StateStore(location), StateStore(location)
-    old, new, neighbour = Snapshot(9, "aa", "01"), Snapshot(9, "aa", "02"), Snapshot(9, "aab", "01")
+    old, new, neighbour = StateRef(9, "aa", "01"), StateRef(9, "aa", "02"), StateRef(9, "aab", "01")
     ours.check()
     assert not files()
-    for snapshot in (old, neighbour):
-        ours.open_group(snapshot.group)
-        ours.write(snapshot, STATE)
+    for state_ref in (old, neighbour):
+        ours.open_group(state_ref.group)
+        ours.write(state_ref, STATE)
     assert np.array_equal(theirs.read(old).tensors["wkv"], TENSORS["wkv"])
     theirs.write(new, STATE)
     assert ours.present([old, new, neighbour]) == [new, neighbour] and ours.read(old) is None
@@ -107,10 +107,10 @@ def test_a_late_write_cannot_undo_an_erase(place):
     location, files = place
     folder = StateStore(location)
     folder.open_group("aa")
-    folder.write(Snapshot(9, "aa", "01"), STATE)
+    folder.write(StateRef(9, "aa", "01"), STATE)
     StateStore(location).erase("aa")
     with pytest.raises(FileNotFoundError):
-        folder.write(Snapshot(9, "aa", "02"), STATE)
+        folder.write(StateRef(9, "aa", "02"), STATE)
     assert not files()
 
 
@@ -119,14 +119,14 @@ def test_a_late_write_cannot_undo_an_erase(place):
 def test_in_a_bucket_an_erase_wins_wherever_it_meets_a_write(s3, outer, inner):
     def write(folder):
         with contextlib.suppress(FileNotFoundError):
-            folder.write(Snapshot(9, "aa", "02"), STATE)
+            folder.write(StateRef(9, "aa", "02"), STATE)
 
     actions = {"write": write, "erase": lambda folder: folder.erase("aa")}
     for interrupted in range(4):  # each of the two makes four requests
         url, calls = s3.new_url(), itertools.count()
         ours, theirs = StateStore(url), StateStore(url)
         ours.open_group("aa")
-        ours.write(Snapshot(9, "aa", "01"), STATE)
+        ours.write(StateRef(9, "aa", "01"), STATE)
 
         def call(*arguments, real=ours._files._call, calls=calls, at=interrupted, theirs=theirs, **named):
             if next(calls) == at:
@@ -141,17 +141,17 @@ def test_in_a_bucket_an_erase_wins_wherever_it_meets_a_write(s3, outer, inner):
 @pytest.mark.slow
 @pytest.mark.replicas
 def test_a_hung_bucket_is_a_miss_and_refuses_to_erase_until_it_is_back(s3):
-    folder, snapshot = StateStore(s3.new_url()), Snapshot(9, "aa", "01")
+    folder, state_ref = StateStore(s3.new_url()), StateRef(9, "aa", "01")
     folder.open_group("aa")
-    folder.write(snapshot, STATE)
+    folder.write(state_ref, STATE)
     s3.hang()
     for _ in range(1000):  # which would take hours if each waited
-        assert (folder.present([snapshot]), folder.read(snapshot)) == ([], None)
-    for call in (lambda: folder.erase("aa"), lambda: folder.write(snapshot, STATE)):
+        assert (folder.present([state_ref]), folder.read(state_ref)) == ([], None)
+    for call in (lambda: folder.erase("aa"), lambda: folder.write(state_ref, STATE)):
         with pytest.raises(ConnectionError):
             call()
     s3.resume()
-    assert eventually(lambda: folder.read(snapshot)).fingerprint == "f0"
+    assert eventually(lambda: folder.read(state_ref)).fingerprint == "f0"
 
 
 @pytest.mark.parametrize("url", ["s3://key:hunter2@states", "s3://states?key=hunter2", "s3://", "ftp://hunter2"])
@@ -168,14 +168,14 @@ def test_trimming_leaves_the_other_files_of_a_folder(tmp_path):
 
 
 def test_the_files_used_longest_ago_make_room(tmp_path):
-    folder, snapshots = StateStore(tmp_path, budget=4 * SIZE), [Snapshot(9, f"{i:02x}", "01") for i in range(12)]
-    for age, snapshot in enumerate(snapshots):
-        folder.open_group(snapshot.group)
-        folder.write(snapshot, STATE)
-        os.utime(next(tmp_path.glob(f"*/{snapshot.group}/*")), (age, age))
-        assert folder.read(snapshots[0])
+    folder, state_refs = StateStore(tmp_path, budget=4 * SIZE), [StateRef(9, f"{i:02x}", "01") for i in range(12)]
+    for age, state_ref in enumerate(state_refs):
+        folder.open_group(state_ref.group)
+        folder.write(state_ref, STATE)
+        os.utime(next(tmp_path.glob(f"*/{state_ref.group}/*")), (age, age))
+        assert folder.read(state_refs[0])
         assert folder.room().used == sum(file.stat().st_size for file in tmp_path.rglob("*.*")) <= 4 * SIZE
-    assert folder.present(snapshots)[-2:] == snapshots[-2:]
+    assert folder.present(state_refs)[-2:] == state_refs[-2:]
 
 
 @pytest.mark.parametrize("group", ["..", "a/b", ""])
@@ -191,6 +191,6 @@ def test_files_and_folders_are_private_and_older_ones_become_so(tmp_path):
     for root in (tmp_path / "data/states", tmp_path / "new/states"):
         folder = StateStore(root)
         folder.open_group("aa")
-        folder.write(Snapshot(9, "aa", "01"), STATE)
+        folder.write(StateRef(9, "aa", "01"), STATE)
     private = [older, older.parent, tmp_path / "new", *(tmp_path / "new").rglob("*")]
     assert [path.stat().st_mode & 0o077 for path in private] == [0] * 7

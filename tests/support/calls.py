@@ -6,7 +6,7 @@ import queue
 from rwkv7.engine.messages import EngineRequest
 from rwkv7.options.engine import EngineOptions
 from rwkv7.sampling_params import Sampling
-from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.state_ref import StateRef
 
 
 def exact(model, **options):
@@ -14,7 +14,7 @@ def exact(model, **options):
 
 
 def named(tokens, group="00", durable=False):
-    return Snapshot(len(tokens), group, hashlib.sha256(repr(tokens).encode()).hexdigest(), durable)
+    return StateRef(len(tokens), group, hashlib.sha256(repr(tokens).encode()).hexdigest(), durable)
 
 
 class Call:
@@ -23,8 +23,8 @@ class Call:
     def __init__(self, engine, prompt, cache=(), fields=None, **sampling):
         self.queue = queue.SimpleQueue()
         sampling = Sampling(**{"max_tokens": 20, "ignore_eos": True} | sampling)
-        snapshots = tuple(named(prompt[:length]) for length in cache)
-        request = EngineRequest(prompt, sampling, **{"resume": snapshots, "save": snapshots} | (fields or {}))
+        state_refs = tuple(named(prompt[:length]) for length in cache)
+        request = EngineRequest(prompt, sampling, **{"resume": state_refs, "save": state_refs} | (fields or {}))
         self.id = engine.submit(request, self.queue.put)
         self.updates = []
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rwkv7.weights.grouped import Grouped, GroupValues, pack_codes
+from rwkv7.weights.grouped_format import Grouped, GroupValues, pack_codes
 
 # name: bits, inputs to a group, inputs to a block that has multipliers, whether there are minimums
 GROUPED = {

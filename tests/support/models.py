@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from rig import DEVICE, GPU
 
-from rwkv7.kernels.feed import Feed
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.model.backends.choice import choose_backend
 from rwkv7.model.backends.reference import ReferenceBackend
 from rwkv7.model.backends.triton.backend import TritonBackend

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from rwkv7.engine.scheduler import Scheduler
 from rwkv7.engine.step import SchedulerConfig, StepOutput
-from rwkv7.kernels.feed import SAMPLED
+from rwkv7.kernels.sequence_feed import SAMPLED
 from rwkv7.states.cache import Direction
-from rwkv7.states.snapshot import Snapshot
+from rwkv7.states.state_ref import StateRef
 
 PIECES = [bytes([97 + token]) for token in range(8)]
 CONFIG = SchedulerConfig(
@@ -18,11 +18,11 @@ def next_token(history):
     return hash(tuple(history)) % len(PIECES)
 
 
-def snapshot(tokens, group="00", durable=False):
-    return Snapshot(len(tokens), group, "0a" + "".join(map(str, tokens)), durable)
+def state_ref(tokens, group="00", durable=False):
+    return StateRef(len(tokens), group, "0a" + "".join(map(str, tokens)), durable)
 
 
-class Rig:
+class PretendDevice:
     def __init__(self, config=CONFIG, lead=1, files=None):
         self.config, self.lead, self.files = config, lead, files
         self.scheduler = Scheduler(config, PIECES, has_files=files is not None, clock=lambda: self.now)
@@ -48,7 +48,7 @@ class Rig:
             self.scheduler.cache.finish_write(slot)
         if self.loads:
             load = self.loads.pop(0)
-            found = next((s for s in load.snapshots if self.files.get(s.group, [None])[0] == s.key), None)
+            found = next((s for s in load.state_refs if self.files.get(s.group, [None])[0] == s.key), None)
             if found:
                 self.host[load.slot] = list(self.files[found.group][1])
             self.scheduler.admission.finish_load(load, found)
@@ -91,4 +91,6 @@ class Rig:
             (self.host if direction is Direction.TO_HOST else self.states)[target] = state
 
     def tokens(self, request_id):
-        return [t for update in self.updates[request_id] for t in (*update.earlier, update.token) if t is not None]
+        return [
+            t for update in self.updates[request_id] for t in (*update.earlier_tokens, update.token) if t is not None
+        ]

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from rwkv7.kernels.batch import Capacity, pack
-from rwkv7.kernels.feed import Feed
 from rwkv7.kernels.gpu import Gpu
 from rwkv7.kernels.language import HAS_TRITON
 from rwkv7.kernels.quant.eight_bit import Quantized
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.model.formats.dense import DenseMatrix
 from rwkv7.model.formats.eight_bit import EightBitMatrix
 

@@ -81,13 +81,13 @@ class ScriptedEngine:
     def progress(self, request_id):
         return 0
 
-    def reporting_here(self):
+    def deliver_in_event_loop(self):
         return contextlib.nullcontext()
 
-    def recent_usage(self, timeout):
+    def recent_stats(self, timeout):
         return None
 
-    def read_state(self, snapshot):
+    def read_state(self, state_ref):
         return None
 
     def forget(self, group, wait=True):
@@ -102,7 +102,7 @@ class ScriptedEngine:
             return None
         tokens = [*(found[0][: request.offset] if found else ()), *request.prompt]
         assert all(state == tokens[: len(state)] for state in found), "a name stands for other tokens"
-        self.cache |= {snapshot.key: tokens[: snapshot.position] for snapshot in request.save}
+        self.cache |= {state_ref.key: tokens[: state_ref.position] for state_ref in request.save}
         return tokens
 
     def _play(self, request_id, script, sampling):

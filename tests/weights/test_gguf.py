@@ -13,7 +13,7 @@ from model_files import refused
 from random_model import random_weights, write_random_model
 
 from rwkv7.chat.template import template_for
-from rwkv7.weights.base_model import BaseModel
+from rwkv7.weights.base_model import BaseModelRecord
 from rwkv7.weights.checkpoint import open_checkpoint
 from rwkv7.weights.schema import large_matrices, tensor_shapes
 from rwkv7.weights.source import open_model
@@ -94,16 +94,16 @@ def test_the_files_of_llama_quantize(reference, kind):
         stored_name = name.replace("blocks.", "blk.").replace("att.", "time_mix_").replace("ffn.", "channel_mix_")
         stored_name = stored_name.replace("emb.", "token_embd.").replace("head.", "output.")
         assert np.array_equal(checkpoint.grouped(name).dequantize(), stored[stored_name]), name
-    records = BaseModel.of("tiny", original), BaseModel.of("tiny", checkpoint)
+    records = BaseModelRecord.of("tiny", original), BaseModelRecord.of("tiny", checkpoint)
     assert records[0].matches(records[1]) and records[1].matches(records[0])
 
 
 def test_a_state_tuned_for_a_model_fits_its_gguf_file_and_no_other(path):
-    base = BaseModel.of("model", open_checkpoint(write_random_model(path.with_suffix(".pth"))))
+    base = BaseModelRecord.of("model", open_checkpoint(write_random_model(path.with_suffix(".pth"))))
     write_gguf(path, random_weights(), Type.Q4_0)
-    assert base.matches(BaseModel.of("", open_checkpoint(path)))
+    assert base.matches(BaseModelRecord.of("", open_checkpoint(path)))
     write_gguf(path, random_weights(seed=1), Type.Q4_0)
-    assert not base.matches(BaseModel.of("", open_checkpoint(path)))
+    assert not base.matches(BaseModelRecord.of("", open_checkpoint(path)))
 
 
 # Vocabularies

@@ -9,7 +9,7 @@ import torch
 from model_files import as_fla, as_rwkv_rs, as_st, as_state, refused, write_safetensors
 from random_model import random_weights
 
-from rwkv7.weights.base_model import BaseModel
+from rwkv7.weights.base_model import BaseModelRecord
 from rwkv7.weights.checkpoint import open_checkpoint
 from rwkv7.weights.tuned import load_tuned_states, write_tuned_state
 
@@ -37,7 +37,7 @@ def in_four_bits(weights):
 
 @pytest.fixture(params=["state.pth", "state.st"])
 def state(tmp_path, request):
-    base = BaseModel.of("the-base", opened(tmp_path, WEIGHTS, "base.pth"))
+    base = BaseModelRecord.of("the-base", opened(tmp_path, WEIGHTS, "base.pth"))
     write_tuned_state(tmp_path / request.param, WKV, base)
     return tmp_path / request.param
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rwkv7.chat.messages import as_object, parse_messages
-from rwkv7.chat.prompts import parse_prompts
+from rwkv7.chat.raw_prompts import parse_prompts
 from rwkv7.cli.datafiles.fields import RowFields, read_data_file
 from rwkv7.cli.datafiles.rows import DataRow, Json
 from rwkv7.errors import RequestError

@@ -61,7 +61,7 @@ def _run_batch(service: Service, batch: BatchInput, options: BatchOptions, outpu
     fingerprint = digest([engine.fingerprint, sorted(engine.states.items())]) if engine.states else engine.fingerprint
     output.begin(engine.name, fingerprint)
     # A second batch waits inside the engine, so a slot is filled in the step after it falls free.
-    window = 2 * engine.usage().slots
+    window = 2 * engine.stats().slots
     prepare = partial(_prepare, service, options, batch.is_openai)
     failed = 0
 

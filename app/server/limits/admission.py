@@ -20,7 +20,7 @@ class QueueEntry:
     silent_ticks: int = 0  # since its client last heard anything; whoever sends resets it
 
 
-class Admission:
+class AdmissionControl:
     """Counts the generations that have been let in and not yet sent. Other threads may call only `check_room`.
 
     One timer serves them all, since a timer for each would cost a busy server more than the work. At each tick it wakes

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, SkipValidation, ValidationError
 from pydantic_core import from_json
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.errors import RequestError
 from rwkv7.options.server import Limits
 from rwkv7.server.errors import TooLarge
@@ -71,7 +71,7 @@ class RequestBody(BaseModel):
 
 
 def load_object(data: bytes, deepest: int) -> Json:
-    offload.charge(len(data))
+    thread_offload.charge(len(data))
     try:
         body = _load(data)
     except (ValueError, RecursionError) as error:

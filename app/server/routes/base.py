@@ -9,11 +9,11 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.errors import RequestError
 from rwkv7.options.server import Limits, ServerOptions
 from rwkv7.server.auth import Authenticator
-from rwkv7.server.limits.admission import Admission
+from rwkv7.server.limits.admission import AdmissionControl
 from rwkv7.server.limits.bodies import BodyReader, check_length
 from rwkv7.server.metrics import Metrics
 from rwkv7.server.models import ModelNames
@@ -37,7 +37,7 @@ class AppState(NamedTuple):
     models: ModelNames
     auth: Authenticator
     body_reader: BodyReader
-    admission: Admission
+    admission: AdmissionControl
     metrics: Metrics
 
 
@@ -68,7 +68,7 @@ class ApiRequest(Request):
         return await self.shared.body_reader.read(self.receive, self.record, limit)
 
     async def parse(self, body_type: type[BodyType]) -> BodyType:
-        return await offload.run(body_type.parse, await self.read(), self.limits)
+        return await thread_offload.run(body_type.parse, await self.read(), self.limits)
 
     def base_request(self, body: GenerationBody) -> GenerationRequest:
         """Say who asks, in which session and within which limits. `body.prepare` adds what is asked."""
@@ -122,7 +122,7 @@ def json_response(body: object, status: int = 200) -> Response:
 
 async def answer_on_thread(work: Callable[[], object]) -> Response:
     """Answer with the JSON of what `work` returns. Both may take long."""
-    return await offload.management.run(lambda: json_response(work()))
+    return await thread_offload.management.run(lambda: json_response(work()))
 
 
 def documented(

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import HTMLResponse
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.server.docs_page import render
 from rwkv7.server.protocols.body import Json
 from rwkv7.server.routes.base import ApiRequest, ApiRoute, answer_on_thread
@@ -36,7 +36,7 @@ async def get_document(request: ApiRequest) -> Response:
 
 @router.get("/docs")
 async def get_page(request: ApiRequest) -> Response:
-    return HTMLResponse(await offload.management.run(lambda: render(_document(request))), headers=_POLICY)
+    return HTMLResponse(await thread_offload.management.run(lambda: render(_document(request))), headers=_POLICY)
 
 
 def _document(request: ApiRequest) -> Json:

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.server.protocols.anthropic.body import MessagesBody
 from rwkv7.server.protocols.generation_body import GenerationBody
 from rwkv7.server.protocols.openai.body import ChatBody, CompletionBody
@@ -46,7 +46,7 @@ async def create_chat_completion(request: ApiRequest) -> Response:
 
     Returns OpenAI's `chat.completion`, or a stream of `chat.completion.chunk`.
     """
-    return await offload.run(_prepare, request, ChatBody, await request.read())
+    return await thread_offload.run(_prepare, request, ChatBody, await request.read())
 
 
 @router.post(
@@ -67,7 +67,7 @@ async def create_completion(request: ApiRequest) -> Response:
 
     Returns OpenAI's `text_completion`, or a stream of them.
     """
-    return await offload.run(_prepare, request, CompletionBody, await request.read())
+    return await thread_offload.run(_prepare, request, CompletionBody, await request.read())
 
 
 @router.post(
@@ -87,7 +87,7 @@ async def create_response(request: ApiRequest) -> Response:
 
     Returns OpenAI's `response`, or a stream of its events.
     """
-    return await offload.run(_prepare, request, ResponsesBody, await request.read())
+    return await thread_offload.run(_prepare, request, ResponsesBody, await request.read())
 
 
 @router.post(
@@ -112,7 +112,7 @@ async def create_message(request: ApiRequest) -> Response:
 
     Returns Anthropic's `message`, or a stream of its events.
     """
-    return await offload.run(_prepare, request, MessagesBody, await request.read())
+    return await thread_offload.run(_prepare, request, MessagesBody, await request.read())
 
 
 def _prepare(request: ApiRequest, body_type: type[GenerationBody], data: bytes) -> Response:

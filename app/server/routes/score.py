@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 from pydantic import SkipValidation
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.errors import RequestError
 from rwkv7.options.server import MAX_CHOICES, Limits
 from rwkv7.server.protocols.body import RequestBody
@@ -53,11 +53,11 @@ async def score_continuations(request: ApiRequest) -> Response:
 
     A `score` is the continuation's log-probability, summed over its `tokens`.
     """
-    scoring, model = await offload.run(_prepare, request, await request.read())
+    scoring, model = await thread_offload.run(_prepare, request, await request.read())
     async with running(scoring.generation, request.shared.admission, request.record, request.receive):
         async for _ in scoring.generation:
             pass
-    return await offload.run(_answer, scoring, model)
+    return await thread_offload.run(_answer, scoring, model)
 
 
 def _prepare(request: ApiRequest, data: bytes) -> tuple[Scoring, str]:
@@ -78,7 +78,7 @@ def _prepare(request: ApiRequest, data: bytes) -> tuple[Scoring, str]:
 
 def _answer(scoring: Scoring, model: str) -> Response:
     scores, context = scoring.scores(), scoring.generation.replies[0]
-    offload.charge(len(scores) * PROMPT_COST)
+    thread_offload.charge(len(scores) * PROMPT_COST)
     data = [
         {"object": "score", "index": index, "score": each.logprob, "tokens": each.tokens}
         for index, each in enumerate(scores)

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 from fastapi import APIRouter, Depends, Path, Query, Response
 from pydantic import SkipValidation
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.server.models import named_state
 from rwkv7.server.protocols.body import Json, JsonList, RequestBody
 from rwkv7.server.protocols.generation_body import SpecialTokens, StartingState, TurnsKept
@@ -137,7 +137,7 @@ async def create_session(request: ApiRequest) -> Response:
 )
 async def append_to_session(request: ApiRequest, key: SessionKey) -> Response:
     """Read messages or text into a session, without generating."""
-    generation = await offload.run(_prepare_append, request, key, await request.read())
+    generation = await thread_offload.run(_prepare_append, request, key, await request.read())
     async with running(generation, request.shared.admission, request.record, request.receive):
         async for _ in generation:
             pass
@@ -176,7 +176,7 @@ async def select_alternative(request: ApiRequest, key: SessionKey) -> Response:
 @router.get("/{id}/export", response_class=Response, responses={200: _FILE})
 async def export_session(request: ApiRequest, key: SessionKey) -> Response:
     """Export a session as a safetensors file."""
-    data = await offload.management.run(request.service.sessions.export, key)
+    data = await thread_offload.management.run(request.service.sessions.export, key)
     headers = {"content-disposition": f'attachment; filename="{key.id}.safetensors"'}
     return Response(data, headers=headers, media_type="application/octet-stream")
 
@@ -216,7 +216,7 @@ async def delete_session(request: ApiRequest, key: SessionKey) -> Response:
 
     The answer is 202 with `erasure_pending` while another program reads the log.
     """
-    scrubbed = await offload.management.run(request.service.sessions.delete, key)
+    scrubbed = await thread_offload.management.run(request.service.sessions.delete, key)
     return deleted({"id": key.id, "object": "session"}, scrubbed)
 
 
@@ -231,7 +231,7 @@ async def import_session(request: ApiRequest, key: SessionKey) -> Response:
 async def _loaded_state(request: ApiRequest, body: UpdateBody) -> str | None:
     """Return the body's `state`, or refuse one that is not loaded."""
     state = named_state(body.state)
-    await offload.run(request.service.check_state, request.owner, state)
+    await thread_offload.run(request.service.check_state, request.owner, state)
     return state
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Response
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.server.routes.base import ApiRequest, ApiRoute, answer_on_thread, documented, json_response
 
 router = APIRouter(prefix="/v1/states", tags=["Tuned states"], route_class=ApiRoute)
@@ -29,14 +29,14 @@ async def put_state(request: ApiRequest, name: Name) -> Response:
 @router.get("", openapi_extra=documented({"object": "list", "data": [_STATE]}))
 async def list_states(request: ApiRequest) -> Response:
     """List the states that you have uploaded."""
-    records = await offload.management.run(request.service.tuned_states.records, request.owner)
+    records = await thread_offload.management.run(request.service.tuned_states.records, request.owner)
     return json_response({"object": "list", "data": [record.describe() for record in records]})
 
 
 @router.get("/{name}", response_class=Response, responses={200: _FILE})
 async def get_state(request: ApiRequest, name: Name) -> Response:
     """Fetch a state's file, as it was uploaded."""
-    file = await offload.management.run(request.service.tuned_states.file, request.owner, name)
+    file = await thread_offload.management.run(request.service.tuned_states.file, request.owner, name)
     return Response(file, media_type="application/octet-stream")
 
 
@@ -46,5 +46,5 @@ async def delete_state(request: ApiRequest, name: Name) -> Response:
 
     Its sessions stay. They go on once it is uploaded again, or a turn names another `state`.
     """
-    await offload.management.run(request.service.tuned_states.delete, request.owner, name)
+    await thread_offload.management.run(request.service.tuned_states.delete, request.owner, name)
     return json_response({"id": name, "object": "state", "deleted": True})

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Response
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.errors import RequestError
 from rwkv7.server.routes.base import ApiRequest, ApiRoute, answer_on_thread, documented
 from rwkv7.server.routes.sessions import PageLimit, PageStart, deleted
@@ -48,7 +48,7 @@ async def erase_all_responses(
     """
     if confirmed != "true":  # or a client whose id is empty by mistake would erase everything
         raise RequestError("name a response in the path, or add ?all=true to erase all of them", "all")
-    count, scrubbed = await offload.management.run(delete_all_responses, request.service.sessions, request.owner)
+    count, scrubbed = await thread_offload.management.run(delete_all_responses, request.service.sessions, request.owner)
     return deleted({"object": "list", "count": count}, scrubbed)
 
 
@@ -66,5 +66,7 @@ async def erase_response(request: ApiRequest, response_id: ResponseId) -> Respon
 
     The answer is 202 with `erasure_pending` while another program reads the log.
     """
-    scrubbed = await offload.management.run(delete_response, request.service.sessions, request.owner, response_id)
+    scrubbed = await thread_offload.management.run(
+        delete_response, request.service.sessions, request.owner, response_id
+    )
     return deleted({"id": response_id, "object": "response"}, scrubbed)

@@ -9,8 +9,8 @@ from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.errors import StoreDown, StoreError
 from rwkv7.sessions.stores.base import Store
 from rwkv7.sessions.stores.sqlite import SQLiteStore
+from rwkv7.states.file_store import StateStore, is_url, missing_extra
 from rwkv7.states.local import LocalFiles
-from rwkv7.states.store import StateStore, is_url, missing_extra
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ def open_store(options: SessionOptions) -> Store:
         states = options.state_folder
         if states and not is_url(states):
             # Only an engine knows the budget.
-            return SQLiteStore(options.log_file, make_room=LocalFiles(Path(states), sys.maxsize).give_way)
+            return SQLiteStore(options.log_file, make_room=LocalFiles(Path(states), sys.maxsize).free_disk_space)
         return SQLiteStore(options.log_file)
     try:
         from rwkv7.sessions.stores.valkey import ValkeyStore

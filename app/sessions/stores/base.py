@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from rwkv7.sessions.records import Key, Log, Receipt, Session, Turn
+from rwkv7.sessions.records import Key, Receipt, Session, SessionLog, Turn
 
 
 class Commit(NamedTuple):
@@ -35,7 +35,7 @@ class Store(Protocol):
 
     def load(self, key: Key) -> Session | None: ...
 
-    def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log | None:
+    def read(self, key: Key, start: int = 0, stop: int | None = None) -> SessionLog | None:
         """A session with a slice of its turns."""
 
     def receipt(self, session: Session, idempotency_key: str) -> Receipt | None:

@@ -9,9 +9,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rwkv7 import offload
-from rwkv7.sessions.encoding import Row, decode_log, decode_receipt, decode_session, encode
-from rwkv7.sessions.records import DamagedSession, Key, Log, Receipt, Session
+from rwkv7 import thread_offload
+from rwkv7.sessions.encoding import SessionRow, decode_log, decode_receipt, decode_session, encode
+from rwkv7.sessions.records import DamagedSession, Key, Receipt, Session, SessionLog
 from rwkv7.sessions.stores.base import Commit
 from rwkv7.sessions.stores.sqlite_database import PADDING, Database
 
@@ -68,17 +68,17 @@ class SQLiteStore:
         rows = self._rows("owner = ? AND id = ?", *key)
         return decode_log(rows[0], {}, 0, 0).session if rows else None
 
-    def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log | None:
-        offload.leave_event_loop()
+    def read(self, key: Key, start: int = 0, stop: int | None = None) -> SessionLog | None:
+        thread_offload.leave_event_loop()
         stop = 2**62 if stop is None else stop
-        rows = {number: Row(*columns) for number, *columns in self._database.query(_READ, *key, start, stop)}
+        rows = {number: SessionRow(*columns) for number, *columns in self._database.query(_READ, *key, start, stop)}
         session = rows.pop(None, None)
         if not session:
             return None
         return decode_log(session, {number: row.record for number, row in rows.items()}, start, stop)
 
     def receipt(self, session: Session, idempotency_key: str) -> Receipt | None:
-        offload.leave_event_loop()
+        thread_offload.leave_event_loop()
         statement = "SELECT record FROM turns INDEXED BY turns_by_key WHERE grp = ? AND idempotency_key = ?"
         rows = self._database.query(statement, session.group, idempotency_key)
         return decode_receipt(session, rows[0][0]) if rows else None
@@ -122,8 +122,10 @@ class SQLiteStore:
     def _sessions(self, condition: str, *values: object) -> list[Session]:
         return [decode_session(row) for row in self._rows(condition, *values)]
 
-    def _rows(self, condition: str, *values: object) -> list[Row]:
-        return [Row(*row) for row in self._database.query(f"SELECT {_ROW} FROM sessions WHERE {condition}", *values)]
+    def _rows(self, condition: str, *values: object) -> list[SessionRow]:
+        return [
+            SessionRow(*row) for row in self._database.query(f"SELECT {_ROW} FROM sessions WHERE {condition}", *values)
+        ]
 
 
 def _commit(db: sqlite3.Connection, commits: Sequence[Commit]) -> list[bool]:

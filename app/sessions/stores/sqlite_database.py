@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.sessions.errors import StoreError, StoreFull
 from rwkv7.sessions.stores import sqlite_files
 
@@ -60,7 +60,7 @@ class Database:
         """The rows of one statement, which sees one moment of the database."""
         with _as_store_errors():
             if not (self._writer and self._path and sqlite_files.inode(self._path) == self._identity[0]):
-                offload.leave_event_loop()
+                thread_offload.leave_event_loop()
                 with self._lock:
                     if self._path is None:
                         return self._open().execute(statement, values).fetchall()
@@ -87,7 +87,7 @@ class Database:
             with _transaction(self._open()) as connection:
                 return change(connection)
 
-        offload.leave_event_loop()
+        thread_offload.leave_event_loop()
         with self._lock, self._recording_failure():
             result = self._making_room(attempt)
             if self._disconnect_if_replaced():

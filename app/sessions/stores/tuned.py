@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.records import Json, Key
 from rwkv7.sessions.stores.sqlite_database import PADDING, Database
+from rwkv7.states.file_store import is_url
 from rwkv7.states.local import LocalFiles
-from rwkv7.states.store import is_url
 
 FORMAT = 1
 
@@ -63,7 +63,7 @@ def open_tuned_store(options: SessionOptions) -> TunedStore:
         return ValkeyTunedStore(options.session_store, allow_lossy=options.allow_lossy_store)
     path, cached = options.data_dir and options.data_dir / _FILE, options.state_folder
     if cached and not is_url(cached):
-        return SQLiteTunedStore(path, make_room=LocalFiles(Path(cached), sys.maxsize).give_way)
+        return SQLiteTunedStore(path, make_room=LocalFiles(Path(cached), sys.maxsize).free_disk_space)
     return SQLiteTunedStore(path)
 
 
@@ -82,7 +82,7 @@ class SQLiteTunedStore:
         return [TunedRecord(*row) for row in rows]
 
     def read(self, key: Key) -> tuple[TunedRecord, bytes] | None:
-        offload.leave_event_loop()
+        thread_offload.leave_event_loop()
         statement = f"SELECT {_RECORD}, CAST(file AS BLOB) FROM states WHERE owner = ? AND name = ?"
         rows = self._database.query(statement, *key)
         return (TunedRecord(*rows[0][:-1]), rows[0][-1]) if rows else None

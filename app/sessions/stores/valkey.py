@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from rwkv7.sessions.encoding import Row, decode_log, decode_receipt, decode_session, encode
+from rwkv7.sessions.encoding import SessionRow, decode_log, decode_receipt, decode_session, encode
 from rwkv7.sessions.errors import StoreDown, StoreError
-from rwkv7.sessions.records import DamagedSession, Key, Log, Receipt, Session, Turn
+from rwkv7.sessions.records import DamagedSession, Key, Receipt, Session, SessionLog, Turn
 from rwkv7.sessions.stores import valkey_scripts as scripts
 from rwkv7.sessions.stores.base import Commit, CommitResult
 from rwkv7.sessions.stores.valkey_connection import ValkeyPool
@@ -40,7 +40,7 @@ class ValkeyStore:
         found = self._connection.run(scripts.READ, *key, 0, 0)
         return decode_log(_row(*found[0]), {}, 0, 0).session if found else None
 
-    def read(self, key: Key, start: int = 0, stop: int | None = None) -> Log | None:
+    def read(self, key: Key, start: int = 0, stop: int | None = None) -> SessionLog | None:
         stop = 2**53 if stop is None else stop
         found = self._connection.run(scripts.READ, *key, start, stop)
         if not found:
@@ -139,7 +139,7 @@ def _record(turn: str) -> str:
     return turn.partition(" ")[2]
 
 
-def _row(name: str, at: str, updated: str, record: str) -> Row:
+def _row(name: str, at: str, updated: str, record: str) -> SessionRow:
     owner, _, session_id = name.rpartition("/")
     group, _, version = at.partition(" ")
-    return Row(owner, session_id, group, version, float(updated), record)
+    return SessionRow(owner, session_id, group, version, float(updated), record)

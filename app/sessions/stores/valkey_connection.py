@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import valkey
 from valkey import exceptions
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 from rwkv7.circuit_breaker import CircuitBreaker
 from rwkv7.sessions.errors import StoreDown, StoreError, StoreFull
 from rwkv7.sessions.stores.valkey_scripts import FORMAT, NEWER
@@ -89,7 +89,7 @@ class ValkeyPool:
 
     @contextlib.contextmanager
     def _as_store_errors(self, insist: bool = False) -> Iterator[None]:
-        offload.leave_event_loop()
+        thread_offload.leave_event_loop()
         if self._breaker.down and not insist:
             raise StoreDown(_DOWN)
         try:

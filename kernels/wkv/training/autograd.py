@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from rwkv7.kernels.requirements import missing_requirement
 from rwkv7.kernels.wkv.common import HEAD_SIZE
 from rwkv7.kernels.wkv.training.gradients import gradients, gradients_reference
-from rwkv7.kernels.wkv.training.sweep import Trace, sweep, sweep_reference
+from rwkv7.kernels.wkv.training.recurrence import Trace, sweep, sweep_reference
 from rwkv7.kernels.wkv.training.tiles import Chunks, RecurrenceInputs
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from rwkv7.kernels.cpu.matmul import multiply
 from rwkv7.kernels.cpu.norm import WIDTH_MULTIPLE, Sequences, layer_norm
 from rwkv7.kernels.cpu.panels import Panels
 from rwkv7.kernels.cpu.program import Program, Stage
-from rwkv7.kernels.cpu.rounding import rounding_buffer
+from rwkv7.kernels.cpu.quantize_inputs import rounding_buffer
 from rwkv7.kernels.cpu.target import TARGET
 from rwkv7.kernels.cpu.threads import thread_pool
 from rwkv7.kernels.cpu.wkv import HEAD_SIZES

@@ -10,9 +10,9 @@ from rwkv7.kernels.cpu.matmul import ADD, RELU_SQUARED, SIGMOID, STORE, TANH, ad
 from rwkv7.kernels.cpu.norm import Sequences, norm_shift
 from rwkv7.kernels.cpu.panels import Panels
 from rwkv7.kernels.cpu.program import Launch, Stage
-from rwkv7.kernels.cpu.rounding import rounding_buffer
+from rwkv7.kernels.cpu.quantize_inputs import rounding_buffer
 from rwkv7.kernels.cpu.sparse import ActiveInputs, add_sparse
-from rwkv7.kernels.cpu.strips import Strips
+from rwkv7.kernels.cpu.sparse_layout import Strips
 from rwkv7.kernels.cpu.wkv import WkvInputs, WkvWeights, wkv
 from rwkv7.model.layers.rwkv7 import MIXES, Rwkv7State
 from rwkv7.model.state import StatePool

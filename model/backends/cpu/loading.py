@@ -11,7 +11,7 @@ from rwkv7.kernels.cpu.embed import embed
 from rwkv7.kernels.cpu.norm import layer_norm
 from rwkv7.kernels.cpu.panels import Panels, pack_panels
 from rwkv7.kernels.cpu.program import Stage
-from rwkv7.kernels.cpu.strips import Strips, pack_strips
+from rwkv7.kernels.cpu.sparse_layout import Strips, pack_strips
 from rwkv7.kernels.cpu.wkv import WkvWeights
 from rwkv7.model.backends.cpu.layer import LOW_RANK_ACTIVATIONS, ChannelMix, CompiledLayer, TimeMix
 from rwkv7.model.formats.base import Matrix
@@ -20,7 +20,7 @@ from rwkv7.model.formats.eight_bit import EightBitMatrix
 from rwkv7.model.formats.grouped import GroupedEmbedding, GroupedMatrix
 from rwkv7.model.layers.rwkv7 import MIXES, WKV_VECTORS
 from rwkv7.model.reader import WeightReader, round_up
-from rwkv7.weights.grouped import RUN, Grouped, GroupValues, pack_codes
+from rwkv7.weights.grouped_format import RUN, Grouped, GroupValues, pack_codes
 
 
 class Packer:

@@ -9,7 +9,7 @@ import torch
 from rwkv7.kernels.batch import Batch, Capacity
 from rwkv7.kernels.copy_slots import copy_slots
 from rwkv7.kernels.gpu import Gpu
-from rwkv7.kernels.matmul.projection import ProjectionPart
+from rwkv7.kernels.matmul.stacked_weights import ProjectionPart
 from rwkv7.kernels.norm.layer_norm import norm_rows
 from rwkv7.kernels.quant.eight_bit import FP8
 from rwkv7.kernels.sample import sample

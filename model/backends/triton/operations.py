@@ -8,8 +8,8 @@ from torch import Tensor
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.matmul.expand import Expansion, expand
 from rwkv7.kernels.matmul.matvec import PendingShift, add_matvec, shift_matvec
-from rwkv7.kernels.matmul.projection import Projection
 from rwkv7.kernels.matmul.sparse_matvec import MOST_SPARSE_ROWS, sparse_matvec
+from rwkv7.kernels.matmul.stacked_weights import Projection
 from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift
 from rwkv7.kernels.quant.dequantize import FEWEST_ROWS
 from rwkv7.kernels.quant.eight_bit import Quantized, quantize

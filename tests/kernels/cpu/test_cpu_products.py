@@ -7,9 +7,9 @@ from rwkv7.kernels.cpu.buffers import Arena, activations
 from rwkv7.kernels.cpu.embed import embed
 from rwkv7.kernels.cpu.panels import pack_panels
 from rwkv7.kernels.cpu.program import Program
-from rwkv7.kernels.cpu.rounding import rounding_buffer
+from rwkv7.kernels.cpu.quantize_inputs import rounding_buffer
 from rwkv7.kernels.cpu.sparse import ActiveInputs, add_sparse
-from rwkv7.kernels.cpu.strips import pack_strips
+from rwkv7.kernels.cpu.sparse_layout import pack_strips
 
 COMMON = ["float16", "int8", "Q4_K", "Q6_K"]  # each further format is two more kernels to compile
 formats = pytest.mark.parametrize(

@@ -14,10 +14,10 @@ from rwkv7.kernels.batch import Capacity, pack
 from rwkv7.kernels.cpu import norm, sample, wkv
 from rwkv7.kernels.cpu.program import Program
 from rwkv7.kernels.cpu.target import CPU_FEATURES
-from rwkv7.kernels.feed import Feed
 from rwkv7.kernels.norm.layer_norm import Norm
 from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift_reference
 from rwkv7.kernels.sample import IN_PROMPT, SamplerState, Settings, sample_reference
+from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights
 from rwkv7.kernels.wkv.decode import wkv_decode_reference
 from rwkv7.kernels.wkv.prefill import wkv_prefill_reference

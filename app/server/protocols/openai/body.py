@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SkipValidation
 
 from rwkv7.chat.messages import parse_messages
-from rwkv7.chat.prompts import RawPrompt, parse_prompts
+from rwkv7.chat.raw_prompts import RawPrompt, parse_prompts
 from rwkv7.chat.reply import Reply
 from rwkv7.errors import RequestError
 from rwkv7.options.server import MAX_CHOICES, Limits

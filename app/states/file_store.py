@@ -11,7 +11,7 @@ from rwkv7.errors import EngineError
 from rwkv7.states import file as state_file
 from rwkv7.states.file import SUFFIX, StateFileError, StoredState
 from rwkv7.states.local import LocalFiles
-from rwkv7.states.snapshot import Room, Snapshot
+from rwkv7.states.state_ref import StateRef, TierUsage
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Files(Protocol):
     def erase(self, folder: str) -> None:
         """Remove its files, and close it."""
 
-    def room(self) -> Room: ...
+    def room(self) -> TierUsage: ...
 
     def close(self) -> None: ...
 
@@ -53,9 +53,9 @@ class StateStore:
         """Let a group take files. A closed one takes none, so that no late write by any process can undo `erase`."""
         self._files.open(_folder(group))
 
-    def read(self, snapshot: Snapshot) -> StoredState | None:
+    def read(self, state_ref: StateRef) -> StoredState | None:
         """Return a state, or None if its file is missing, damaged or out of reach."""
-        folder, name = _folder(snapshot.group), _name(snapshot)
+        folder, name = _folder(state_ref.group), _name(state_ref)
         try:
             state, _ = state_file.parse(self._files.read(folder, name))
         except (FileNotFoundError, ConnectionError):  # an outage is logged once, where it is noticed
@@ -63,25 +63,25 @@ class StateStore:
         except (OSError, StateFileError) as error:
             log.warning("Ignoring the state file %s/%s, and reading its history again: %s", folder, name, error)
             return None
-        return state if state and state.position == snapshot.position else None
+        return state if state and state.position == state_ref.position else None
 
-    def present(self, snapshots: Iterable[Snapshot]) -> list[Snapshot]:
+    def present(self, state_refs: Iterable[StateRef]) -> list[StateRef]:
         """Return those that have a file within reach, at the cost of one listing a group."""
-        snapshots = list(snapshots)
+        state_refs = list(state_refs)
         try:
-            names = {group: self._files.names(_folder(group)) for group in {s.group for s in snapshots}}
+            names = {group: self._files.names(_folder(group)) for group in {s.group for s in state_refs}}
         except OSError:
             return []
-        return [snapshot for snapshot in snapshots if snapshot.name + SUFFIX in names[snapshot.group]]
+        return [state_ref for state_ref in state_refs if state_ref.name + SUFFIX in names[state_ref.group]]
 
-    def write(self, snapshot: Snapshot, state: StoredState) -> None:
+    def write(self, state_ref: StateRef, state: StoredState) -> None:
         """Replace the group's files with this one, wholly or not at all. FileNotFoundError if the group is not open."""
-        self._files.replace(_folder(snapshot.group), _name(snapshot), state_file.pieces(state))
+        self._files.replace(_folder(state_ref.group), _name(state_ref), state_file.pieces(state))
 
     def erase(self, group: str) -> None:
         self._files.erase(_folder(group))
 
-    def room(self) -> Room:
+    def room(self) -> TierUsage:
         return self._files.room()
 
     def close(self) -> None:
@@ -117,8 +117,8 @@ def _folder(group: str) -> str:
     return f"{_hex(group)[:2]}/{group}"
 
 
-def _name(snapshot: Snapshot) -> str:
-    return _hex(snapshot.name) + SUFFIX
+def _name(state_ref: StateRef) -> str:
+    return _hex(state_ref.name) + SUFFIX
 
 
 def _hex(name: str) -> str:

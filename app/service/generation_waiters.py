@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
-from rwkv7 import offload
+from rwkv7 import thread_offload
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ class LoopWaiter:
             self._is_woken = True
 
     def run(self, work: Callable[[], None]) -> Awaitable[None]:
-        return offload.run(work)
+        return thread_offload.run(work)
 
 
 class _Wakeups:

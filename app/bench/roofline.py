@@ -53,7 +53,7 @@ class Ceilings:
     def generation_seconds(
         self, case: Case, prompt_tokens: int, shape: ModelShape, backend: Backend, beside: LongPrompt | None = None
     ) -> float:
-        """A pass over the prompts, and one for each later token. The one's operations may hide in the others' bytes."""
+        """Return the least time for a prefill and its decode steps, whose operations and memory traffic may overlap."""
         reading = _work(Case(case.sequences, prompt_tokens), shape, backend)
         step = _work(Case(case.sequences, 1), shape, backend)
         moved, operations = (once + (case.tokens - 1) * each for once, each in zip(reading, step, strict=True))
@@ -83,7 +83,7 @@ def add_generation_shares(results: list[Result], prompt_tokens: int, shape: Mode
 
 
 def add_shares(results: list[Result], backend: Backend, least: Callable[[Ceilings, Result], float]) -> None:
-    """`least` gives a limit in seconds. If the device cannot be measured, the results stand without shares."""
+    """Set each result's share of its limit, which `least` gives in seconds, unless the device cannot be measured."""
     try:
         with backend.current():
             ceilings = Ceilings.measure(backend)

@@ -1,4 +1,4 @@
-"""What the kernels need to know of a matrix's format when they are compiled. `weights/grouped.py` has the format.
+"""What compiling a kernel needs to know of a matrix's format. `weights/grouped_format.py` has the format.
 
 A group's scale, like its minimum, is its block's *base* times its own *factor*. A format may lack either.
 """
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rwkv7.kernels.cpu.compiler import inline
 from rwkv7.kernels.cpu.pointers import as_float16, as_float32, as_int8, load
-from rwkv7.kernels.cpu.tiles import to_float, zeros
+from rwkv7.kernels.cpu.simd import to_float, zeros
 
 RUN = 32  # inputs whose codes are packed together
 
@@ -23,7 +23,7 @@ class GroupValues(Protocol):
 
 
 class Grouped(Protocol):
-    """As in `weights/grouped.py`. Its bases may also be float32, one for a whole row."""
+    """As in `weights/grouped_format.py`. Its bases may also be float32, one for a whole row."""
 
     @property
     def packed(self) -> NDArray[np.uint8]: ...

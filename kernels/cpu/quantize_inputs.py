@@ -10,8 +10,8 @@ from rwkv7.kernels.cpu.functions import ROUNDER, ROUNDER_BITS
 from rwkv7.kernels.cpu.panels import Panels
 from rwkv7.kernels.cpu.pointers import as_float32, as_int8, load, store
 from rwkv7.kernels.cpu.program import Launch
+from rwkv7.kernels.cpu.simd import fma, from_bits, maximum, row_max, row_sum, scalar, to_bits, to_float
 from rwkv7.kernels.cpu.target import LANES
-from rwkv7.kernels.cpu.tiles import fma, from_bits, maximum, row_max, row_sum, scalar, to_bits, to_float
 
 # A rounded group is these 32-bit words, and then its codes. SUM is that of its rounded values. The integer sums of its
 # products begin at START, which takes the weights' zero point off them.

@@ -18,7 +18,7 @@ from rwkv7.model.memory import free_memory, plan_memory
 from rwkv7.model.self_check import error_limit, largest_error
 from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.errors import LoadError, brief
-from rwkv7.weights.grouped import GroupLayout
+from rwkv7.weights.grouped_format import GroupLayout
 from rwkv7.weights.releases import SIZES
 from rwkv7.weights.shape import ModelShape
 

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rwkv7.kernels.cpu.buffers import Arena, round_up
-from rwkv7.kernels.cpu.encoding import Encoding, Grouped, scale_levels
 from rwkv7.kernels.cpu.panels import outputs_last
 from rwkv7.kernels.cpu.target import LANES
+from rwkv7.kernels.cpu.weight_format import Encoding, Grouped, scale_levels
 
 STRIP = 128
 PIECE_VECTORS = 8

@@ -5,7 +5,7 @@ from typing import NamedTuple
 StateKey = tuple[int, str, str]
 
 
-class Snapshot(NamedTuple):
+class StateRef(NamedTuple):
     """A state that has read `position` tokens, named by the caller.
 
     Attributes:
@@ -25,6 +25,6 @@ class Snapshot(NamedTuple):
         return self[:3]
 
 
-class Room(NamedTuple):
+class TierUsage(NamedTuple):
     used: int  # bytes
     budget: int

@@ -17,7 +17,7 @@ import psutil
 
 from rwkv7.engine.background import Callback
 from rwkv7.engine.initial_state import InitialState, RecentStates
-from rwkv7.engine.messages import Command, ModelInfo, Report, Submit, Update
+from rwkv7.engine.messages import Command, EngineOutput, ModelInfo, Submit, Update
 from rwkv7.engine.worker import Reporter, ThreadWorker
 from rwkv7.errors import EngineError
 from rwkv7.ipc.channel import DISCONNECTED, Channel, NonBlockingChannel, Receiver
@@ -157,7 +157,7 @@ class ProcessWorker:
         self._child.reap()
         self._channel.close()
 
-    def _handle(self, message: Report | logging.LogRecord | _Failed) -> None:
+    def _handle(self, message: EngineOutput | logging.LogRecord | _Failed) -> None:
         if isinstance(message, list):
             self._report(list(map(Update._make, message)))
         elif isinstance(message, logging.LogRecord):
@@ -191,7 +191,7 @@ def _serve(channels: list[Channel], options: EngineOptions, log_level: int) -> N
     logger.addHandler(_LogForwarder(channel))
     logger.propagate = False
 
-    def report(message: Report) -> None:
+    def report(message: EngineOutput) -> None:
         # Plain tuples pickle far faster than named ones.
         channel.send(list(map(tuple, message)) if isinstance(message, list) else message)
 
