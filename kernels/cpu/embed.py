@@ -9,13 +9,13 @@ from rwkv7.kernels.cpu.pointers import as_int32, load, load_column, store
 from rwkv7.kernels.cpu.program import Launch
 from rwkv7.kernels.cpu.simd import arange, to_float
 from rwkv7.kernels.cpu.target import LANES
-from rwkv7.kernels.cpu.weight_format import RUN, Grouped, GroupValues
+from rwkv7.kernels.cpu.weight_format import RUN, GroupedLike, GroupValuesLike
 
 _BLOCK_ROWS = 4
 
 
 def embed(
-    table: NDArray[np.float16] | Grouped, tokens: NDArray[np.int32], x: Floats, *, signed: bool = False
+    table: NDArray[np.float16] | GroupedLike, tokens: NDArray[np.int32], x: Floats, *, signed: bool = False
 ) -> Launch:
     """The caller has to check the tokens' range. Eight-bit codes may be `signed` in place of having 128 added."""
     vocab, width = table.shape
@@ -23,7 +23,7 @@ def embed(
     if isinstance(table, np.ndarray):
         return Launch(_embed_floats, 1, _BLOCK_ROWS, table=table, tokens=tokens, x=x, width=width)
 
-    def multipliers(values: GroupValues) -> NDArray[np.int8]:
+    def multipliers(values: GroupValuesLike) -> NDArray[np.int8]:
         groups = width // table.group_size
         ones = np.broadcast_to(np.ones(groups, np.int8), (vocab, groups))
         return ones if values.multipliers is None else values.multipliers

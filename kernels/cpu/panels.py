@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rwkv7.kernels.cpu.buffers import Arena, round_up
 from rwkv7.kernels.cpu.dot import takes_signed_codes
 from rwkv7.kernels.cpu.target import LANES, TARGET
-from rwkv7.kernels.cpu.weight_format import RUN, Encoding, Grouped, scale_levels
+from rwkv7.kernels.cpu.weight_format import RUN, Encoding, GroupedLike, scale_levels
 
 VECTORS = 4 if (LANES, TARGET.registers) == (4, 32) else 2
 PANEL = VECTORS * LANES
@@ -29,7 +29,7 @@ class Panels(NamedTuple):
     blocks: int = 1
 
 
-def pack_panels(matrix: NDArray[np.float16] | Grouped, arena: Arena) -> Panels:
+def pack_panels(matrix: NDArray[np.float16] | GroupedLike, arena: Arena) -> Panels:
     """Pack a matrix of (outputs, inputs). The last panel is filled up with zeros."""
     outputs, inputs = matrix.shape
     count = round_up(outputs, PANEL) // PANEL
@@ -55,7 +55,7 @@ def outputs_last(array: NDArray[Any], width: int) -> NDArray[Any]:
     return np.moveaxis(array.reshape(-1, width, *array.shape[1:]), 1, -1)
 
 
-def _interleave(matrix: Grouped) -> NDArray[np.uint8]:
+def _interleave(matrix: GroupedLike) -> NDArray[np.uint8]:
     """Return (panels, blocks, bytes)."""
 
     def field(array: NDArray[Any], count: int) -> NDArray[np.uint8]:

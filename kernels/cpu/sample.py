@@ -27,7 +27,7 @@ _LOWEST = -math.inf
 _LEAST_WEIGHT = math.exp(-26)  # the noise spans less than 26, so a token with less of the best one's p never wins
 
 
-class SamplerState(NamedTuple):
+class SamplerArrays(NamedTuple):
     """As in `kernels/sample.py`."""
 
     settings: Floats
@@ -37,7 +37,9 @@ class SamplerState(NamedTuple):
     sampled: NDArray[np.int32]
 
 
-def sample(logits: Floats, vocab: int, slots: NDArray[np.int32], state: SamplerState, out: NDArray[np.int32]) -> Launch:
+def sample(
+    logits: Floats, vocab: int, slots: NDArray[np.int32], state: SamplerArrays, out: NDArray[np.int32]
+) -> Launch:
     """Choose among the first `vocab` columns of `logits`, which are overwritten. Rows of slot −1 are skipped."""
     for array in (logits, state.counts, state.biases):
         check_room(array, round_up(vocab, LANES))

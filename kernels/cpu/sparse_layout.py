@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from rwkv7.kernels.cpu.buffers import Arena, round_up
 from rwkv7.kernels.cpu.panels import outputs_last
 from rwkv7.kernels.cpu.target import LANES
-from rwkv7.kernels.cpu.weight_format import Encoding, Grouped, scale_levels
+from rwkv7.kernels.cpu.weight_format import Encoding, GroupedLike, scale_levels
 
 STRIP = 128
 PIECE_VECTORS = 8
@@ -32,7 +32,7 @@ class Strips(NamedTuple):
     shape: tuple[int, int]  # outputs, inputs
 
 
-def pack_strips(matrix: NDArray[np.float16] | Grouped, arena: Arena) -> Strips:
+def pack_strips(matrix: NDArray[np.float16] | GroupedLike, arena: Arena) -> Strips:
     """Pack a matrix of (outputs, inputs). The last strip is filled up with zeros."""
 
     def keep(level: NDArray[Any] | None) -> NDArray[np.uint8]:

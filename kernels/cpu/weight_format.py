@@ -15,22 +15,22 @@ from rwkv7.kernels.cpu.simd import to_float, zeros
 RUN = 32  # inputs whose codes are packed together
 
 
-class GroupValues(Protocol):
+class GroupValuesLike(Protocol):
     @property
     def bases(self) -> NDArray[np.floating[Any]]: ...
     @property
     def multipliers(self) -> NDArray[np.int8] | None: ...
 
 
-class Grouped(Protocol):
+class GroupedLike(Protocol):
     """As in `weights/grouped_format.py`. Its bases may also be float32, one for a whole row."""
 
     @property
     def packed(self) -> NDArray[np.uint8]: ...
     @property
-    def scales(self) -> GroupValues: ...
+    def scales(self) -> GroupValuesLike: ...
     @property
-    def minimums(self) -> GroupValues | None: ...
+    def minimums(self) -> GroupValuesLike | None: ...
     @property
     def shape(self) -> tuple[int, int]: ...
     @property
@@ -47,7 +47,7 @@ class Encoding(NamedTuple):
     factor_bytes: int = 0  # 0, 1 for int8, or 2 for float16
 
     @classmethod
-    def of(cls, matrix: Grouped) -> "Encoding":
+    def of(cls, matrix: GroupedLike) -> "Encoding":
         bases, factors = scale_levels(matrix)
         bits, group = matrix.packed.shape[2] * 8 // RUN, min(matrix.group_size, RUN)
         sizes = (0 if level is None else level.itemsize for level in (bases, factors))
@@ -68,7 +68,7 @@ class Encoding(NamedTuple):
         return 1 + self.has_minimums
 
 
-def scale_levels(matrix: Grouped) -> tuple[NDArray[Any] | None, NDArray[Any] | None]:
+def scale_levels(matrix: GroupedLike) -> tuple[NDArray[Any] | None, NDArray[Any] | None]:
     """Return the bases, (outputs, blocks, kinds), and the factors, (outputs, groups, kinds)."""
     kinds = [values for values in (matrix.scales, matrix.minimums) if values is not None]
     bases = np.stack([values.bases for values in kinds], axis=-1)

@@ -31,7 +31,7 @@ _LARGEST_FLOAT16 = 65504.0
 _ROWS = 4 if LANES == 16 else 2  # of the state, updated together
 
 
-class WkvInputs(NamedTuple):
+class InputArrays(NamedTuple):
     """Each is (rows, width). The last four are the low-rank outputs, before bias and activation."""
 
     r: Floats
@@ -44,7 +44,7 @@ class WkvInputs(NamedTuple):
     gate: Floats
 
 
-class WkvWeights(NamedTuple):
+class WeightArrays(NamedTuple):
     """Vectors of the model's width."""
 
     decay_bias: Floats
@@ -57,7 +57,7 @@ class WkvWeights(NamedTuple):
     norm_bias: Floats
 
 
-def wkv(inputs: WkvInputs, weights: WkvWeights, state: NDArray[Any], sequences: Sequences, out: Floats) -> Launch:
+def wkv(inputs: InputArrays, weights: WeightArrays, state: NDArray[Any], sequences: Sequences, out: Floats) -> Launch:
     """state: float32 or float16 (slots, heads, values, keys); out: (rows, width)."""
     _, heads, size, _ = state.shape
     if size not in HEAD_SIZES:

@@ -157,7 +157,7 @@ def test_a_dropped_stream_frees_its_slot_and_its_session(one_slot):
 def test_ctrl_c_cancels_a_batch(one_slot):
     def press_once_both_are_in(thread):
         try:
-            wait_until(lambda: (usage := one_slot._service.engine.stats()).waiting and not usage.free_slots)
+            wait_until(lambda: (stats := one_slot._service.engine.stats()).waiting and not stats.free_slots)
         finally:
             signal.pthread_kill(thread, signal.SIGINT)
 

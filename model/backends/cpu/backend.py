@@ -25,7 +25,7 @@ from rwkv7.kernels.cpu.wkv import HEAD_SIZES
 from rwkv7.kernels.sample import SamplerState
 from rwkv7.model.backends.base import Backend, Size, Workspace
 from rwkv7.model.backends.cpu.cores import torch_on_this_thread_only, usable_cores
-from rwkv7.model.backends.cpu.layer import Activations, CompiledLayer
+from rwkv7.model.backends.cpu.layer import CompiledLayer, LayerBuffers
 from rwkv7.model.backends.cpu.loading import Packer, embedding_stages
 from rwkv7.model.formats.base import Linear
 from rwkv7.model.layers.base import Layer
@@ -98,7 +98,7 @@ class CpuBackend(Backend):
         return _Workspace(self, network, pool, capacity.rows)
 
     def workspace_bytes(self, shape: ModelShape, rows: int) -> int:
-        return Activations(shape, rows).nbytes  # zeros take no memory until they are written
+        return LayerBuffers(shape, rows).nbytes  # zeros take no memory until they are written
 
     def largest_batch(self) -> tuple[int, int]:
         return 32, 512
@@ -114,7 +114,7 @@ class CpuBackend(Backend):
 
 
 def _sampling_stages(logits: Any, vocab: int, slots: Any, out: Any, *state: Any) -> list[Stage]:
-    return [[sampler.sample(logits, vocab, slots, sampler.SamplerState(*state), out)]]
+    return [[sampler.sample(logits, vocab, slots, sampler.SamplerArrays(*state), out)]]
 
 
 class _Head(NamedTuple):
@@ -135,7 +135,7 @@ class _Workspace:
         self._backend, self._network, self._sampled = backend, network, pool.sampled.numpy()
         self._head_weights = shape.vocab * shape.width
         self._layer_weights = shape.parameters - 2 * self._head_weights
-        self._act, self._sequences = Activations(shape, rows), Sequences(*np.zeros((3, rows), np.int32))
+        self._act, self._sequences = LayerBuffers(shape, rows), Sequences(*np.zeros((3, rows), np.int32))
         self.x = torch.from_numpy(self._act.x[:, : shape.width])
         self._tokens = np.zeros(rows, np.int32)
         stages = embedding_stages(network.embedding, self._tokens, self._act.x)

@@ -13,7 +13,7 @@ from rwkv7.kernels.cpu.program import Launch, Stage
 from rwkv7.kernels.cpu.quantize_inputs import rounding_buffer
 from rwkv7.kernels.cpu.sparse import ActiveInputs, add_sparse
 from rwkv7.kernels.cpu.sparse_layout import Strips
-from rwkv7.kernels.cpu.wkv import WkvInputs, WkvWeights, wkv
+from rwkv7.kernels.cpu.wkv import InputArrays, WeightArrays, wkv
 from rwkv7.model.layers.rwkv7 import MIXES, Rwkv7State
 from rwkv7.model.state import StatePool
 from rwkv7.weights.shape import ModelShape
@@ -21,7 +21,7 @@ from rwkv7.weights.shape import ModelShape
 LOW_RANK_ACTIVATIONS = {"w": TANH, "a": STORE, "v": STORE, "g": SIGMOID}
 
 
-class Activations:
+class LayerBuffers:
     """The buffers that all layers share, each (rows, columns) or a stack of such."""
 
     def __init__(self, shape: ModelShape, rows: int) -> None:
@@ -40,17 +40,17 @@ class Activations:
         return sum(array.nbytes for group in groups for array in group)
 
 
-class TimeMix(NamedTuple):
+class PackedTimeMix(NamedTuple):
     norm: Floats
     mixes: Floats
     rkv: list[Panels]
     down: list[Panels]  # the first halves of the four low-rank projections
     up: list[Panels]
-    wkv: WkvWeights
+    wkv: WeightArrays
     output: Panels
 
 
-class ChannelMix(NamedTuple):
+class PackedChannelMix(NamedTuple):
     norm: Floats
     mixes: Floats
     key: Panels
@@ -62,17 +62,17 @@ class CompiledLayer:
     """The equations of `model/layers/rwkv7.py`, in the order and the stages in which a CPU runs them."""
 
     index: int
-    time_mix: TimeMix
-    channel_mix: ChannelMix
+    time_mix: PackedTimeMix
+    channel_mix: PackedChannelMix
 
     def state(self, pool: StatePool) -> Rwkv7State:
         return Rwkv7State.of(pool, self.index)
 
-    def stages(self, act: Activations, pool: StatePool, sequences: Sequences) -> list[Stage]:
+    def stages(self, act: LayerBuffers, pool: StatePool, sequences: Sequences) -> list[Stage]:
         time_shift, state, channel_shift = (tensor.numpy() for tensor in self.state(pool))
         return self._mix_time(act, time_shift, state, sequences) + self._mix_channels(act, channel_shift, sequences)
 
-    def _mix_time(self, act: Activations, shift: Floats, state: NDArray[Any], sequences: Sequences) -> list[Stage]:
+    def _mix_time(self, act: LayerBuffers, shift: Floats, state: NDArray[Any], sequences: Sequences) -> list[Stage]:
         weights, is_first = self.time_mix, self.index == 0
         v = act.first_v if is_first else act.v  # the first layer's v is mixed with itself
         downs, ups = [], []
@@ -91,12 +91,12 @@ class CompiledLayer:
             [norm_shift(act.x, weights.norm, weights.mixes, shift, sequences, act.mixed)],
             roundings + downs,
             ups + products,
-            [wkv(WkvInputs(act.r, act.k, v, act.first_v, *act.gates), weights.wkv, state, sequences, act.y)],
+            [wkv(InputArrays(act.r, act.k, v, act.first_v, *act.gates), weights.wkv, state, sequences, act.y)],
             # In trained models, one channel of the first layer's y dwarfs the others.
             *(add_precisely(*output) if is_first else multiply(*output, ADD)),
         ]
 
-    def _mix_channels(self, act: Activations, shift: Floats, sequences: Sequences) -> list[Stage]:
+    def _mix_channels(self, act: LayerBuffers, shift: Floats, sequences: Sequences) -> list[Stage]:
         weights = self.channel_mix
         return [
             [norm_shift(act.x, weights.norm, weights.mixes, shift, sequences, act.mixed)],

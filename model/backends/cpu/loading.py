@@ -12,8 +12,8 @@ from rwkv7.kernels.cpu.norm import layer_norm
 from rwkv7.kernels.cpu.panels import Panels, pack_panels
 from rwkv7.kernels.cpu.program import Stage
 from rwkv7.kernels.cpu.sparse_layout import Strips, pack_strips
-from rwkv7.kernels.cpu.wkv import WkvWeights
-from rwkv7.model.backends.cpu.layer import LOW_RANK_ACTIVATIONS, ChannelMix, CompiledLayer, TimeMix
+from rwkv7.kernels.cpu.wkv import WeightArrays
+from rwkv7.model.backends.cpu.layer import LOW_RANK_ACTIVATIONS, CompiledLayer, PackedChannelMix, PackedTimeMix
 from rwkv7.model.formats.base import Matrix
 from rwkv7.model.formats.dense import DenseMatrix
 from rwkv7.model.formats.eight_bit import EightBitMatrix
@@ -29,16 +29,16 @@ class Packer:
 
     def layer(self, index: int) -> CompiledLayer:
         block, att, ffn = f"blocks.{index}", f"blocks.{index}.att", f"blocks.{index}.ffn"
-        time_mix = TimeMix(
+        time_mix = PackedTimeMix(
             norm=self._vectors([f"{block}.ln1.weight", f"{block}.ln1.bias"]),
             mixes=self._vectors(f"{att}.x_{name}" for name in MIXES),
             down=[self._low_rank(f"{att}.{name}1") for name in LOW_RANK_ACTIVATIONS],
             up=[self._low_rank(f"{att}.{name}2") for name in LOW_RANK_ACTIVATIONS],
             rkv=[self.panels(f"{att}.{name}.weight") for name in ("receptance", "key", "value")],
-            wkv=WkvWeights(*self._vectors(f"{att}.{name}" for name in WKV_VECTORS)),
+            wkv=WeightArrays(*self._vectors(f"{att}.{name}" for name in WKV_VECTORS)),
             output=self.panels(f"{att}.output.weight"),
         )
-        channel_mix = ChannelMix(
+        channel_mix = PackedChannelMix(
             norm=self._vectors([f"{block}.ln2.weight", f"{block}.ln2.bias"]),
             mixes=self._vectors([f"{ffn}.x_k"]),
             key=self.panels(f"{ffn}.key.weight"),

@@ -5,7 +5,7 @@ import pytest
 
 from rwkv7.kernels.cpu.norm import Sequences, layer_norm, norm_shift
 from rwkv7.kernels.cpu.program import Program
-from rwkv7.kernels.cpu.wkv import WkvInputs, WkvWeights, wkv
+from rwkv7.kernels.cpu.wkv import InputArrays, WeightArrays, wkv
 
 SLOTS, LENGTHS = [4, 0, 2, 5], [1, 1, 18, 3]
 ROWS = sum(LENGTHS)
@@ -54,13 +54,13 @@ def test_norm_shift(normal):
 
 def run_wkv(inputs, weights, state, sequences, threads=2):
     out = np.full_like(inputs[0], np.nan)
-    Program([[wkv(WkvInputs(*inputs), WkvWeights(*weights), state, sequences, out)]]).run(len(out), threads)
+    Program([[wkv(InputArrays(*inputs), WeightArrays(*weights), state, sequences, out)]]).run(len(out), threads)
     return out
 
 
 def exact_step(inputs, weights, state):
     r, k, v, first_v, decay, rate, residual, gate = np.float64(inputs).reshape(8, *state.shape[:2])
-    weights = WkvWeights(*weights.reshape(8, *state.shape[:2]))
+    weights = WeightArrays(*weights.reshape(8, *state.shape[:2]))
     rate = sigmoid(rate + weights.rate_bias)
     removal = k * weights.removal_scale
     removal /= np.maximum(np.linalg.norm(removal, axis=1, keepdims=True), 1e-12)

@@ -52,9 +52,9 @@ def test_norm_shift(batch):
 def test_wkv(batch, dtype):
     projected, first_projected = torch.randn(2, ROWS, 3, WIDTH)
     gates, weights, state = torch.randn(ROWS, 4, WIDTH), torch.randn(8, WIDTH), torch.randn(6, 3, 64, 64).to(dtype)
-    inputs = wkv.WkvInputs(*(x.numpy() for x in (*projected.unbind(1), first_projected[:, 2], *gates.unbind(1))))
+    inputs = wkv.InputArrays(*(x.numpy() for x in (*projected.unbind(1), first_projected[:, 2], *gates.unbind(1))))
     our_state, out = state.numpy().copy(), np.empty((ROWS, WIDTH), np.float32)
-    Program([[wkv.wkv(inputs, wkv.WkvWeights(*weights.numpy()), our_state, sequences(batch), out)]]).run(ROWS)
+    Program([[wkv.wkv(inputs, wkv.WeightArrays(*weights.numpy()), our_state, sequences(batch), out)]]).run(ROWS)
 
     expected, inputs = torch.empty(ROWS, WIDTH), WkvInputs(projected.flatten(1), first_projected.flatten(1), gates)
     for reference in (wkv_decode_reference, wkv_prefill_reference):
@@ -75,7 +75,7 @@ def test_the_sampler_chooses_the_same_tokens():
     seeds, slots = torch.randint(-(2**31), 2**31 - 9, (rows, 4), dtype=torch.int32), torch.randperm(rows).int()
     counts = IN_PROMPT * (torch.rand(rows, columns) < 0.3)
     theirs = SamplerState(torch.tensor(settings), seeds, counts, torch.randn(rows, columns), torch.zeros_like(slots))
-    ours = sample.SamplerState(*(tensor.numpy().copy() for tensor in theirs))
+    ours = sample.SamplerArrays(*(tensor.numpy().copy() for tensor in theirs))
     logits, tokens, expected = 3 * torch.randn(rows, columns), np.zeros(rows, np.int32), torch.zeros_like(slots)
     logits[:, vocab:] = 1e4
     for _ in range(10):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rwkv7.kernels.cpu.program import Program
-from rwkv7.kernels.cpu.sample import SamplerState, sample
+from rwkv7.kernels.cpu.sample import SamplerArrays, sample
 
 DEFAULTS = {"temperature": 1, "top_p": 1, "top_k": 2**30, "min_p": 0}
 DEFAULTS |= {"presence": 0, "frequency": 0, "decay": 1, "repetition": 1, "biased": 0}
@@ -13,7 +13,7 @@ def make_state(rows, **settings):
     seeds[:, 0] = np.arange(rows) - 3
     counts, biases = np.zeros((2, rows, 48), np.float32)
     table = np.float32([list((DEFAULTS | settings).values())] * rows)
-    return SamplerState(table, seeds, counts, biases, np.zeros(rows, np.int32))
+    return SamplerArrays(table, seeds, counts, biases, np.zeros(rows, np.int32))
 
 
 def choose(logits, state, slots=None):
