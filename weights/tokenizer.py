@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
+END_OF_TEXT = 0
 SURROGATE = re.compile("[\ud800-\udfff]")
 WINDOW = 2**16  # characters that are encoded at once
 _MARGIN = 512  # characters; several times the longest token

@@ -17,7 +17,7 @@ from rwkv7.weights.tokenizer import Tokenizer
 Encoder = Callable[[str], list[int]]
 
 # Id 0 needs a name that no text can spell: GPT-2's alphabet has no space, and Latin-1 no ellipsis.
-END_OF_TEXT = "end of text…"
+_END_NAME = "end of text…"
 
 
 class WorldTokenizer(Tokenizer):
@@ -77,10 +77,10 @@ def _parse_entry(line: str, expected_id: int) -> bytes:
 
 def _word_piece_encoder(pieces: list[bytes]) -> Encoder:
     """Build the encoder for tokenizers 1.0 on: WordPiece over one endless word, which is greedy longest match."""
-    vocab = {spell(piece) or END_OF_TEXT: i for i, piece in enumerate(pieces)}
+    vocab = {spell(piece) or _END_NAME: i for i, piece in enumerate(pieces)}
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordPiece(
-            vocab, unk_token=END_OF_TEXT, continuing_subword_prefix="", max_input_chars_per_word=2**31
+            vocab, unk_token=_END_NAME, continuing_subword_prefix="", max_input_chars_per_word=2**31
         )
     )
     tokenizer.normalizer = tokenizers.normalizers.ByteLevel()
@@ -90,8 +90,8 @@ def _word_piece_encoder(pieces: list[bytes]) -> Encoder:
 
 def _added_token_encoder(pieces: list[bytes]) -> Encoder:
     """Build the encoder for tokenizers before 1.0, of added tokens: only those are matched in linear time there."""
-    vocab = {piece.decode("latin-1") or END_OF_TEXT: i for i, piece in enumerate(pieces)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, unk_token=END_OF_TEXT))
-    tokenizer.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in vocab if token != END_OF_TEXT])
+    vocab = {piece.decode("latin-1") or _END_NAME: i for i, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, unk_token=_END_NAME))
+    tokenizer.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in vocab if token != _END_NAME])
     # Unlike encode(), the batch call releases the GIL.
     return lambda text: tokenizer.encode_batch_fast([text.encode().decode("latin-1")])[0].ids

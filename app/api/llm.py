@@ -22,7 +22,6 @@ from rwkv7.api.completion import Completion
 from rwkv7.api.progress import progress_bar
 from rwkv7.api.sessions import Sessions
 from rwkv7.api.states import States
-from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.token_ids import checked_ids
 from rwkv7.errors import RequestError
 from rwkv7.options.declare import describe_keywords, from_keywords
@@ -30,6 +29,7 @@ from rwkv7.options.engine import EngineOptions
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.sampling_params import SamplingParams
 from rwkv7.service.service import Service
+from rwkv7.weights.tokenizer import END_OF_TEXT
 
 if TYPE_CHECKING:  # it imports torch, which a bad option should not have to wait for
     from rwkv7.api.forward import ForwardResult, Output, State

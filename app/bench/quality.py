@@ -10,12 +10,12 @@ import torch
 
 from rwkv7.engine.executor import Executor
 from rwkv7.engine.logprobs import LOGPROB_ROWS
-from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.sequence import NOT_FINITE
 from rwkv7.errors import EngineError, RequestError
 from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.options.engine import EngineOptions
 from rwkv7.weights.errors import LoadError
+from rwkv7.weights.tokenizer import END_OF_TEXT
 
 log = logging.getLogger(__name__)
 

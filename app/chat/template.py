@@ -13,11 +13,10 @@ from itertools import groupby
 from rwkv7.chat.messages import Message
 from rwkv7.chat.text_cleaning import clean_answer, clean_prose, without_turn_breaks
 from rwkv7.chat.tools import Tool, render_call, render_result, render_tools
-from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.errors import RequestError
 from rwkv7.sampling_params import Sampling
 from rwkv7.weights.errors import LoadError
-from rwkv7.weights.tokenizer import Tokenizer
+from rwkv7.weights.tokenizer import END_OF_TEXT, Tokenizer
 
 END_OF_TURN = "\n\nUser:"
 

@@ -11,10 +11,9 @@ from weakref import WeakKeyDictionary, WeakSet
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from rwkv7.engine.background import BackgroundPool, Callback
-from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.sequence import Sequence
 from rwkv7.errors import RequestError
-from rwkv7.weights.tokenizer import Tokenizer
+from rwkv7.weights.tokenizer import END_OF_TEXT, Tokenizer
 
 # Each optional property of an object takes four items in a row of the parser, and each tool adds to the lexer.
 PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 10_000, "initial_lexer_fuel": 2_000_000, "verbose_errors": False}

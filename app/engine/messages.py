@@ -13,8 +13,6 @@ from rwkv7.weights.base_model import BaseModelRecord
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.tokenizer import Tokenizer
 
-END_OF_TEXT = 0
-
 FinishReason = Literal["stop", "length"]
 
 

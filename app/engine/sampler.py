@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.sequence import Sequence
 from rwkv7.kernels.sample import FAINTEST, IN_PROMPT, SamplerState, Settings
 from rwkv7.model.runner import Runner
 from rwkv7.model.transfer import to_device
+from rwkv7.weights.tokenizer import END_OF_TEXT
 
 _MIN_TEMPERATURE = 1e-5  # a lower temperature is greedy
 # Both are finite, because the kernel takes an infinite logit for a failure. A grammar that allows only the end wins.

@@ -7,8 +7,9 @@ from functools import lru_cache, partial
 
 from rwkv7.engine.detokenizer import Detokenizer
 from rwkv7.engine.initial_state import InitialState
-from rwkv7.engine.messages import END_OF_TEXT, EngineRequest, FinishReason, Logprobs, Update
+from rwkv7.engine.messages import EngineRequest, FinishReason, Logprobs, Update
 from rwkv7.states.state_ref import StateRef
+from rwkv7.weights.tokenizer import END_OF_TEXT
 
 NOT_FINITE = "the model's output is not finite: its weights may be damaged, or need dtype float32"
 NO_SLOT = -1

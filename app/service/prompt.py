@@ -15,13 +15,12 @@ from rwkv7.chat.reply import Reply, ScoredReply
 from rwkv7.chat.reply_parser import new_reply
 from rwkv7.chat.reply_plan import plan_reply, raw_sampling
 from rwkv7.chat.tools import parse_tools
-from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.errors import PromptTooLong, RequestError
 from rwkv7.sampling_params import PREFILL_ONLY, Sampling
 from rwkv7.service.request import SEQUENCE_COST, GenerationRequest
 from rwkv7.sessions.history import HistoryEncoder
 from rwkv7.sessions.records import Json, Kind, SessionSetup, Turn
-from rwkv7.weights.tokenizer import TooManyTokens
+from rwkv7.weights.tokenizer import END_OF_TEXT, TooManyTokens
 
 _MAX_TOKENS_PER_CHARACTER = 4  # one for each byte
 

@@ -12,11 +12,11 @@ from rwkv7.chat.template import Template, encode_chat
 from rwkv7.chat.tools import FENCED, Tool, parse_tools
 from rwkv7.engine.client import Engine
 from rwkv7.engine.initial_state import InitialState
-from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.token_ids import checked_ids, in_vocabulary
 from rwkv7.sessions.errors import UnknownState
 from rwkv7.sessions.records import LOCAL, Bookmark, SessionSetup, Turn
 from rwkv7.states.names import digest, name_after
+from rwkv7.weights.tokenizer import END_OF_TEXT
 
 # Their rendering stands for the template, so that a release which renders a history differently outdates older
 # bookmarks. Each rule of the template has to show in it.

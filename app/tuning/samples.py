@@ -11,11 +11,10 @@ from functools import partial
 from rwkv7.chat.messages import Message, split_system
 from rwkv7.chat.template import END_OF_TURN, END_THINK, Template, clean, encode_chat
 from rwkv7.chat.tools import TAGGED
-from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.errors import RequestError
 from rwkv7.model.training.objective import Sample
 from rwkv7.tuning.examples import Example
-from rwkv7.weights.tokenizer import Tokenizer
+from rwkv7.weights.tokenizer import END_OF_TEXT, Tokenizer
 
 
 def to_samples(

@@ -4,7 +4,8 @@ import codecs
 from collections.abc import Iterable, Sequence
 
 from rwkv7.chat.reply import Score
-from rwkv7.engine.messages import END_OF_TEXT, Logprobs
+from rwkv7.engine.messages import Logprobs
+from rwkv7.weights.tokenizer import END_OF_TEXT
 
 END_OF_TEXT_NAME = "<|rwkv_end_of_text|>"
 

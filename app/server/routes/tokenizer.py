@@ -7,7 +7,6 @@ from typing import Annotated
 from fastapi import APIRouter, Response
 from pydantic import FailFast
 
-from rwkv7.engine.messages import END_OF_TEXT
 from rwkv7.engine.token_ids import checked_ids
 from rwkv7.errors import PromptTooLong, RequestError
 from rwkv7.server.errors import TooLarge
@@ -19,7 +18,7 @@ from rwkv7.server.protocols.openai.body import ChatBody
 from rwkv7.server.routes.base import ApiRequest, ApiRoute, answer_on_thread, documented, json_response, user_says
 from rwkv7.service.generation import Generation
 from rwkv7.service.request import GenerationRequest
-from rwkv7.weights.tokenizer import TooManyTokens
+from rwkv7.weights.tokenizer import END_OF_TEXT, TooManyTokens
 
 router = APIRouter(tags=["Tokenizer"], route_class=ApiRoute)
 
