@@ -79,6 +79,12 @@ def _converting_stages(gpu: Gpu, tiling: Tiling, weight: Quantized | Planes, *, 
     """Return the longest pipeline that fits in shared memory: in half of it, if that is long enough."""
     bytes_per_weight = weight.loaded_bytes if isinstance(weight, Planes) else 1
     weights, inputs = int(tiling.depth * tiling.columns * bytes_per_weight), 2 * tiling.depth * tiling.rows
-    in_registers = weights if gpu.multiplies_from_shared_memory else weights + inputs  # of the stage being multiplied
+    # The bytes of the stage being multiplied that need no shared memory.
+    if gpu.multiplies_from_shared_memory:
+        in_registers = weights
+    elif count_strands(weight) == 2:  # their tile passes through shared memory once more
+        in_registers = inputs
+    else:
+        in_registers = weights + inputs
     whole, half = ((gpu.shared_memory // share + in_registers) // (weights + inputs) for share in (1, 2))
     return min(whole, max(half, _SHORT_PIPELINE)) if shares_sm else whole

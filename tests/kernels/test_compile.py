@@ -15,13 +15,15 @@ import rwkv7.kernels
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
-def compile_for(capability):
+def compile_for(capability, script, *arguments):
+    """Returns what the script prints."""
     # A process of its own, because nothing compiles once the interpreter is switched on.
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["TRITON_DEFAULT_FP_FUSION"] = "0"  # as from Triton 3.10 on
-    script = Path(__file__).with_name("compile_for.py")
-    command = [sys.executable, "-P", script, str(capability), str(SHARED_MEMORY[capability]), "1.5B"]
-    return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    command = [sys.executable, Path(__file__).with_name(script), str(capability), str(SHARED_MEMORY[capability])]
+    done = subprocess.run([*command, *arguments], env=env, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def launched_in_the_source():
@@ -34,9 +36,7 @@ def launched_in_the_source():
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_all_kernels_compile_and_fit(capability):
-    done = compile_for(capability)
-    assert done.returncode == 0, done.stderr
-    kernels = json.loads(done.stdout)
+    kernels = compile_for(capability, "compile_for.py", "1.5B")
     unused = set() if capability in (90, 100) else {"_project_tma"}  # too large for the others
     if capability < 89:
         unused.add("_quantize")  # to FP8
@@ -45,3 +45,12 @@ def test_all_kernels_compile_and_fit(capability):
     assert [kernel for kernel in kernels if kernel["shared_memory"] > SHARED_MEMORY[capability]] == []
     prefetching = {kernel["name"] for kernel in kernels if kernel["prefetches"]}
     assert prefetching == ({"_sparse_matvec"} if capability >= 90 else set())
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [86, 89, 120], ids=["RTX 30", "RTX 40", "RTX 50"])
+def test_every_tiling_of_quantized_weights_fits(capability):
+    needed = compile_for(capability, "compile_tilings.py")
+    assert len(needed) > 50
+    assert {tiling: size for tiling, size in needed.items() if size > SHARED_MEMORY[capability]} == {}
