@@ -155,6 +155,17 @@ def test_one_enormous_input_at_most_doubles_w8a8_s_error(tmp_path, backend, leng
     )
 
 
+def test_w8a8_keeps_a_channel_that_only_the_low_rank_matrices_read(tmp_path):
+    weights = {key: tensor.float() for key, tensor in random_weights(layers=1).items() if ".att.v1" not in key}
+    del weights["blocks.0.att.v0"], weights["blocks.0.att.v2"]
+    for name in ("receptance", "key", "value"):
+        weights[f"blocks.0.att.{name}.weight"][:, 5] = 0
+    for part in ("weight", "bias"):
+        weights[f"blocks.0.ln1.{part}"][5] /= 20
+    weights["blocks.0.att.a1"][5] = 20
+    assert w8a8_error(tmp_path / "model.pth", weights, REFERENCE, 70) < QUANTIZED_INPUT_LIMITS["w8a8"]
+
+
 def test_a_state_is_not_shared_with_a_model_whose_channels_are_scaled(tmp_path):
     """Its token-shift state is scaled too, so one that was stored without the scaling has to miss."""
     weights = {key: tensor.float() for key, tensor in random_weights(layers=1).items()}
