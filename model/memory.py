@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import torch
 
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.formats.base import Format
-from rwkv7.model.formats.choice import WIDEST_FIRST
+from rwkv7.model.formats.choice import widest_first
 from rwkv7.model.state import StatePool
 from rwkv7.weights.errors import LoadError
+from rwkv7.weights.grouped_format import GroupLayout
 from rwkv7.weights.shape import ModelShape
 
 _FEWEST_ROWS = 256
@@ -38,13 +40,18 @@ def plan_memory(
     sequences: int | None = None,
     cache_bytes: int | None = None,
     named_states: int = 0,
+    layouts: Mapping[str, GroupLayout] | None = None,
 ) -> MemoryPlan:
-    """Divide `free` bytes. By default sequences get up to half of what the weights leave, the cache half the rest."""
+    """Divide `free` bytes. By default sequences get up to half of what the weights leave, the cache half the rest.
+
+    `layouts` are those of a quantised checkpoint, which decide what other modes would need.
+    """
     if sequences is not None and not (isinstance(sequences, int) and 1 <= sequences <= _MOST_SEQUENCES):
         raise LoadError(f"The largest batch must be a whole number from 1 to {_MOST_SEQUENCES}, not {sequences!r}.")
     count, rows, spare = _divide(shape, backend, free, sequences, named_states)
     if spare < 0:
-        weights, remedy = backend.weight_bytes(shape), _remedy(shape, backend, free, sequences, named_states)
+        weights = backend.weight_bytes(shape)
+        remedy = _remedy(shape, backend, free, sequences, named_states, widest_first(layouts or {}))
         raise LoadError(
             f"Not enough memory on {backend.device}: {weights / 1e9:.1f} GB of weights and a batch of {count} need "
             f"{(free - spare) / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {remedy}, or free some memory."
@@ -80,15 +87,21 @@ def _divide(
     return count, rows, spare - backend.workspace_bytes(shape, rows) - count * running
 
 
-def _remedy(shape: ModelShape, backend: Backend, free: int, sequences: int | None, named_states: int) -> str:
+def _remedy(
+    shape: ModelShape, backend: Backend, free: int, sequences: int | None, named_states: int, modes: Sequence[Format]
+) -> str:
     """Name the least that has to change: the batch, or else the widest mode that fits, or else the model."""
 
     def fits(format: Format, batch: int | None) -> bool:
-        return _divide(shape, replace(backend, format=format), free, batch, named_states)[2] >= 0
+        other = replace(backend, format=format)
+        _, _, spare = _divide(shape, other, free, batch, named_states)
+        if backend.on_gpu and format is not backend.format:  # it may get the Triton kernels, though this one did not
+            spare -= format.triton_bytes(shape) - other.weight_bytes(shape)
+        return spare >= 0
 
     if fits(backend.format, None):
         return "Lower --max-batch"
-    widest = next((format for format in WIDEST_FIRST if fits(format, None)), None)
+    widest = next((format for format in modes if fits(format, None)), None)
     if widest is None:
         return "Choose a smaller model"
     option = f"--quantize {widest.name}" if widest.is_quantized else f"--dtype {widest.name}"

@@ -52,7 +52,8 @@ class Executor:
         self._vocab = min(len(source.tokenizer.pieces), shape.vocab)
         self.backend = backend = checked(choose_backend(shape, device, format, state_dtype), shape, self._vocab)
         self.runs_ahead = backend.is_asynchronous
-        plan = plan_memory(shape, backend, free_memory(device), options.max_batch, options.device_cache, len(tuned))
+        free, layouts = free_memory(device), source.checkpoint.layouts
+        plan = plan_memory(shape, backend, free, options.max_batch, options.device_cache, len(tuned), layouts)
         named = {name: slot for slot, name in enumerate(tuned, plan.sequences + plan.cached)}
         try:
             with backend.current():

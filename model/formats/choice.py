@@ -1,6 +1,7 @@
 """From `--dtype`, `--quantize` and the checkpoint to a format."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from statistics import mode
 
@@ -13,12 +14,12 @@ from rwkv7.model.formats.eight_bit import EIGHT_BIT_FORMATS
 from rwkv7.model.formats.grouped import GROUPED_FORMATS, GroupedFormat
 from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.errors import LoadError
+from rwkv7.weights.grouped_format import GroupLayout
 from rwkv7.weights.schema import large_matrices
 
 log = logging.getLogger(__name__)
 
 QUANTIZED_FORMATS: dict[str, Format] = {format.name: format for format in (*EIGHT_BIT_FORMATS, *GROUPED_FORMATS)}
-WIDEST_FIRST = (FLOAT16, *(QUANTIZED_FORMATS[name] for name in ("int8", "int6", "int4")))  # that run on any device
 _DTYPES = {"float16": torch.float16, "float32": torch.float32}
 _FOUR_BIT_BYTES = 5 / 8  # for each weight, with its share of the scales: Q4_1 takes the most
 _SMALL_MODEL = 5e9  # parameters: between 2.9B, and 7.2B, which four bits are published to cost little
@@ -61,6 +62,11 @@ def format_for(checkpoint: Checkpoint, chosen: Format) -> Format:
     return GroupedFormat(f"{usual.bits}-bit GGUF", usual.bytes_per_weight, chosen.dense_dtype, stored=stored)
 
 
+def widest_first(stored: Mapping[str, GroupLayout]) -> list[Format]:
+    """Return the modes that run on any device, as they would hold a checkpoint that has these layouts."""
+    return [FLOAT16, QUANTIZED_FORMATS["int8"], *(replace(format, stored=stored) for format in GROUPED_FORMATS)]
+
+
 def warn_of_losses(checkpoint: Checkpoint, format: Format, quantize: str | None) -> None:
     """Say where a format costs more accuracy than its user may expect."""
     if quantize and format.name != quantize:
@@ -71,7 +77,10 @@ def warn_of_losses(checkpoint: Checkpoint, format: Format, quantize: str | None)
             "For better accuracy, leave the quantization out, or start from an unquantized file.",
             quantize,
         )
-    if format.bytes_per_weight <= _FOUR_BIT_BYTES and checkpoint.shape.parameters < _SMALL_MODEL:
+    sizes = [format.bytes_per_weight]
+    if checkpoint.layouts:  # widening a file's weights brings back nothing that it lost
+        sizes.append(mode(checkpoint.layouts.values()).bytes_per_weight)
+    if min(sizes) <= _FOUR_BIT_BYTES and checkpoint.shape.parameters < _SMALL_MODEL:
         log.warning(
             "Four-bit weights cost a model this small much of its reasoning: in published tests, they halve 1.5B's "
             "score in mathematics. Below 7.2B, prefer six or eight bits (a Q6_K or Q8_0 file, or int6 or int8)."

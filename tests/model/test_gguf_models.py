@@ -94,6 +94,7 @@ def test_fingerprints(tmp_path):
         (Type.Q8_0, "int8", "int8", ["a second time"]),
         (Type.Q5_0, None, "5-bit GGUF", []),
         (Type.Q4_1, "int6", "4-bit GGUF", ["kept as they are", "Four-bit weights"]),
+        (Type.Q4_1, "int8", "int8", ["a second time", "Four-bit weights"]),
     ],
 )
 def test_the_quantize_option_on_a_file(tmp_path, caplog, kind, quantize, name, notices):

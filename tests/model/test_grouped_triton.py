@@ -47,6 +47,13 @@ def test_a_file_that_mixes_types(tmp_path):
     assert largest_error(checkpoint, backend, [[9], [1]]) < LIMIT
 
 
+@pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0"])
+def test_files_from_llama_quantize(reference, kind):
+    checkpoint = open_checkpoint(reference / f"gguf/tiny-{kind}.gguf")
+    backend = replace(TRITON, format=format_for(checkpoint, FORMATS[None]))
+    assert largest_error(checkpoint, backend, [[9], [1]]) < LIMIT
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["int4", "int6"])
 @pytest.mark.parametrize(("size", "gpu"), [("0.1B", GPUS[-1]), ("2.9B", GPUS[-1]), ("7.2B", GPUS[0])])

@@ -16,6 +16,8 @@ from rwkv7.model.memory import plan_memory, release_memory
 from rwkv7.model.weight_arena import WeightArena
 from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.errors import LoadError
+from rwkv7.weights.grouped_format import GroupLayout
+from rwkv7.weights.schema import large_matrices
 from rwkv7.weights.synthetic import synthetic_checkpoint
 
 GPU = TritonBackend(torch.device("cuda"), FORMATS[None], torch.float16, Gpu(132, 227 * 1024, has_hopper_features=True))
@@ -52,6 +54,19 @@ def test_too_little_memory_names_the_remedy(mode, free, batch, remedy):
 def test_float32_gives_way_to_float16():
     with pytest.raises(LoadError, match="use --dtype float16 in place of --dtype float32"):
         plan_memory(LARGE, EXACT, int(20e9))
+
+
+def test_the_mode_named_in_place_of_float32_fits_on_the_triton_kernels():
+    with pytest.raises(LoadError, match="Not enough memory"):
+        plan_memory(LARGE, replace(GPU, format=FORMATS["int6"]), int(7.2e9))
+    with pytest.raises(LoadError, match="use --quantize int4 in place of"):
+        plan_memory(LARGE, replace(EXACT, device=GPU.device), int(7.2e9))
+
+
+def test_a_file_that_fits_with_its_own_types_is_not_called_too_large():
+    q4_0 = dict.fromkeys(large_matrices(LARGE), GroupLayout(4))
+    with pytest.raises(LoadError, match="The widest mode that fits"):
+        plan_memory(LARGE, replace(GPU, format=FORMATS["int8"]), int(5.4e9), layouts=q4_0)
 
 
 @pytest.mark.gpu
