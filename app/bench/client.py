@@ -14,6 +14,14 @@ from httptools import HttpParserError, HttpResponseParser
 from rwkv7.errors import RequestError
 
 
+class IncompleteResponse(RequestError):
+    """The server refused a request, or its stream ended early."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message, "url")
+        self.cause = f"status {status}" if status > 200 else "ended early"
+
+
 class TimedResponse:
     """A streamed response, with the time at which each piece arrived. The HTTP parser calls its `on_` methods."""
 
@@ -24,7 +32,8 @@ class TimedResponse:
         self.complete = False
 
     def on_body(self, data: bytes) -> None:
-        self.arrivals.append(time.perf_counter())
+        if not data.startswith(b":"):  # a comment, such as a keep-alive, holds no token
+            self.arrivals.append(time.perf_counter())
         self.body += data
 
     def on_message_complete(self) -> None:
@@ -81,13 +90,13 @@ async def stream(url: str, route: str, fields: Mapping[str, Any], key: str | Non
     with closing(transport):
         transport.write(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
         await receiver.ended
-    parser = receiver.parser
-    if parser.get_status_code() == 401:
+    status = receiver.parser.get_status_code()
+    if status == 401:
         raise RequestError(f"{url} needs {'another' if key else 'a'} key: give it with --api-key.", "api_key")
     tokens, counted = fields["max_tokens"], re.search(rb'"completion_tokens": ?([0-9]+)', reply.body[-1000:])
     if not counted or int(counted[1]) != tokens:
         ending = reply.body[-200:].decode(errors="replace")
-        raise RequestError(f"{url} did not send {tokens} tokens: status {parser.get_status_code()}, {ending!r}", "url")
+        raise IncompleteResponse(f"{url} did not send {tokens} tokens: status {status}, {ending!r}", status)
     return reply
 
 

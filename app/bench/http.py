@@ -4,7 +4,8 @@ import asyncio
 import gc
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from statistics import median
 
@@ -19,29 +20,37 @@ from rwkv7.errors import RequestError
 def time_server(
     url: str, cases: Sequence[Case], prompt_tokens: int, long_prompt: int | None, key: str | None = None
 ) -> list[Result]:
+    with timing_server(url):
+        return [asyncio.run(_time(url, case, prompt_tokens, long_prompt, key)) for case in cases]
+
+
+@contextmanager
+def timing_server(url: str) -> Iterator[None]:
+    """Freeze the garbage collector's heap for the block, and explain a connection that fails in it."""
     gc.freeze()  # or the client's own full collections would count as the server's pauses
     try:
-        return [asyncio.run(_time(url, case, prompt_tokens, long_prompt, key)) for case in cases]
+        yield
     except (OSError, HttpParserError) as error:
         raise RequestError(f"Cannot get a completion from {url} ({error}): is a server running there?", "url") from None
     finally:
         gc.unfreeze()
 
 
+async def complete(url: str, prompt: list[int], tokens: int, key: str | None) -> TimedResponse:
+    return await stream(url, "completions", {"prompt": prompt} | sampled(tokens), key)
+
+
 async def _time(url: str, case: Case, prompt_tokens: int, long_prompt: int | None, key: str | None) -> Result:
     """Time one case. Each client sends its next request when the last has ended."""
 
-    async def complete(prompt: list[int], tokens: int) -> TimedResponse:
-        return await stream(url, "completions", {"prompt": prompt} | sampled(tokens), key)
-
     async def client() -> list[TimedResponse]:
-        return [await complete(random_prompt(prompt_tokens), case.tokens) for _ in range(ROUNDS)]
+        return [await complete(url, random_prompt(prompt_tokens), case.tokens, key) for _ in range(ROUNDS)]
 
-    await complete(random_prompt(prompt_tokens), 1)  # fails early if the server is not there
+    await complete(url, random_prompt(prompt_tokens), 1, key)  # fails early if the server is not there
     document = random_prompt(long_prompt) if long_prompt else None
     start = time.perf_counter()
     clients = asyncio.gather(*(client() for _ in range(case.sequences)))
-    beside = asyncio.create_task(complete(document, 1)) if document else None
+    beside = asyncio.create_task(complete(url, document, 1, key)) if document else None
     replies = [reply for rounds in await clients for reply in rounds]
     seconds = (time.perf_counter() - start) / ROUNDS
     first = median(reply.first_token_seconds for reply in replies)

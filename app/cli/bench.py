@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from rwkv7.bench.cases import Result, parse_cases
+from rwkv7.bench.cases import parse_cases
 from rwkv7.cli.flags import MODEL, JsonFlag
 from rwkv7.options.engine import EngineOptions
 
@@ -20,11 +20,17 @@ class BenchMode(StrEnum):
 _CASES = {BenchMode.forward: "1x1,32x1,1x512", BenchMode.generate: "1x256,32x256", BenchMode.wkv: "1x4096,1024x1"}
 _COLUMNS = {
     "case": ("case", ""),
+    "completed": ("completed", ","),
+    "failed": ("failed", ","),
+    "requests_per_second": ("req/s", ",.1f"),
     "tokens_per_second": ("tokens/s", ",.1f"),
     "milliseconds": ("ms", ",.3f"),
     "share_of_limit": ("of the limit", ".0%"),
     "state_terabytes_per_second": ("state TB/s", ".2f"),
     "first_token_ms": ("first token, ms", ",.1f"),
+    "first_token_p99_ms": ("p99", ",.1f"),
+    "pause_ms": ("pause, ms", ",.1f"),
+    "pause_p99_ms": ("p99", ",.1f"),
     "longest_pause_ms": ("longest pause, ms", ",.1f"),
     "long_prompt_pause_ms": ("during the long prompt", ",.1f"),
     "rwkv": ("rwkv, tokens/s", ",.1f"),
@@ -49,8 +55,22 @@ def bench(
         str | None, Option("--api-key", envvar="RWKV7_API_KEY", metavar="KEY", help="With --url: the server's key.")
     ] = None,
     prompt_tokens: Annotated[
-        int, Option("--prompt-tokens", metavar="N", min=1, help="The length of each prompt, when generating.")
-    ] = 64,
+        int | None,
+        Option("--prompt-tokens", metavar="N", min=1, help="Each prompt's length (64), or the mean at a rate (600)."),
+    ] = None,
+    request_rate: Annotated[
+        float | None,
+        Option("--request-rate", metavar="RATE", help="With --url: send RATE requests a second, of mixed lengths."),
+    ] = None,
+    num_prompts: Annotated[
+        int | None, Option("--num-prompts", metavar="N", min=1, help="With --request-rate: how many to send (1000).")
+    ] = None,
+    output_tokens: Annotated[
+        int | None, Option("--output-tokens", metavar="N", min=1, help="With --request-rate: the mean reply (230).")
+    ] = None,
+    seed: Annotated[
+        int, Option("--seed", metavar="N", help="With --request-rate: the seed of the arrivals and the lengths.")
+    ] = 0,
     long_prompt: Annotated[
         int | None, Option("--long-prompt", metavar="N", min=1, help="With --url: send N tokens beside the streams.")
     ] = None,
@@ -73,6 +93,15 @@ def bench(
         raise BadParameter("it needs --url, and the server's --model", param_hint="--same-machine")
     if peers and mode == BenchMode.generate:
         raise BadParameter("peers are timed in the modes forward and wkv", param_hint="--peers")
+    if request_rate is not None:
+        if cases or long_prompt or same_machine:
+            raise BadParameter("it excludes --cases, --long-prompt and --same-machine", param_hint="--request-rate")
+        given = {"requests": num_prompts, "prompt_tokens": prompt_tokens, "output_tokens": output_tokens, "seed": seed}
+        _bench_traffic(url, api_key, request_rate, given, as_json)
+        return
+    if num_prompts or output_tokens:
+        raise BadParameter("it needs --request-rate", param_hint="--num-prompts" if num_prompts else "--output-tokens")
+    prompt_tokens = prompt_tokens or 64
     chosen = parse_cases(cases or _CASES[mode])
     hardware = None
     if same_machine:
@@ -97,15 +126,31 @@ def bench(
     if as_json:
         print(json.dumps([result.as_json() for result in results], indent=2))
     else:
-        _print_table(results)
+        _print_table([result.as_json() | result.peers for result in results])
 
 
-def _print_table(results: list[Result]) -> None:
+def _bench_traffic(url: str | None, key: str | None, rate: float, given: dict[str, int | None], as_json: bool) -> None:
+    from rwkv7.bench.traffic import Traffic, time_traffic
+
+    if not url:
+        raise BadParameter("it needs --url", param_hint="--request-rate")
+    if not rate > 0:  # which NaN is not, either
+        raise BadParameter("it must be more than 0", param_hint="--request-rate")
+    traffic = Traffic(rate, **{name: value for name, value in given.items() if value is not None})
+    figures = time_traffic(url, traffic, key)
+    if as_json:
+        print(json.dumps([figures], indent=2))
+    else:
+        _print_table([figures])
+        for cause, count in figures["failures"].items():
+            print(f"{count:,} failed: {cause}")
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
 
-    rows: list[dict[str, Any]] = [result.as_json() | result.peers for result in results]
     shown = [name for name in _COLUMNS if any(name in row for row in rows)]
     table = Table(*(Column(_COLUMNS[name][0], justify="right") for name in shown), box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
