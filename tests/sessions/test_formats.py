@@ -2,11 +2,12 @@
 
 A new format adds a folder: a tiny model, a data folder with a log and state files, an export, and what they hold.
 `valkey/` is the same log, as the append-only file of a Valkey that the store of that format wrote it to.
+`1-extended/` has the optional parts of format 1 (a title, alternatives and an uploaded state), for the model of `1/`.
 """
 
 import json
 import shutil
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx
@@ -45,8 +46,14 @@ def expected(sample):
 
 @pytest.fixture
 def http(sample, session_store, tmp_path):
-    engine = EngineOptions(model=str(sample / "model.safetensors"), device="cpu", dtype="float32")
     data = shutil.copytree(sample / "data", tmp_path / "data")
+    with serving(sample / "model.safetensors", data, session_store) as http:
+        yield http
+
+
+@contextmanager
+def serving(model, data, session_store=None):
+    engine = EngineOptions(model=str(model), device="cpu", dtype="float32")
     sessions = SessionOptions(data_dir=data, session_store=session_store, prefix_cache=False)
     with (
         closing(Service.load(engine, sessions)) as service,
@@ -99,3 +106,16 @@ def test_an_export(http, sample, expected):
     imported = http.get("/sessions/imported").json()
     assert (imported | {"id": "chat", "updated": stored["updated"]}).items() >= stored.items()
     assert_resumes(http, "imported", stored)
+
+
+def test_titles_alternatives_and_uploaded_states(tmp_path):
+    sample = SAMPLES / "1-extended"
+    expected = json.loads((sample / "expected.json").read_text())
+    with serving(SAMPLES / "1/model.safetensors", shutil.copytree(sample / "data", tmp_path / "data")) as http:
+        reply = post(http, "/completions", GREEDY | {"prompt": "Hi", "state": "pirate", "return_token_ids": True})
+        assert reply["choices"][0]["token_ids"] == expected["token_ids_from_pirate"]
+        http.put("/sessions/imported", content=(sample / "export.safetensors").read_bytes()).raise_for_status()
+        for name in ("chat", "imported"):
+            for alternative, stored in enumerate(expected["alternatives"]):
+                post(http, f"/sessions/{name}/select", {"turn": 0, "alternative": alternative})
+                assert http.get(f"/sessions/{name}").json().items() >= stored.items()
