@@ -116,11 +116,11 @@ def test_a_restart_finishes_the_erasing_of_a_killed_process(data):
     program = """
 import os, sys
 from pathlib import Path
-from rwkv7.sessions.records import Key, Session, Setup, Turn
+from rwkv7.sessions.records import Key, Session, SessionSetup, Turn
 from rwkv7.sessions.stores.sqlite import SQLiteStore
 from rwkv7.sessions.stores.base import Commit
 
-store, session = SQLiteStore(Path(sys.argv[1])), Session(Key("local", "s"), Setup("raw")).next(turns=1)
+store, session = SQLiteStore(Path(sys.argv[1])), Session(Key("local", "s"), SessionSetup("raw")).next(turns=1)
 assert store.commit([Commit(session, [Turn(text="SECRET")])])[0] and store.delete(session)
 os.kill(os.getpid(), 9)
 """
@@ -217,7 +217,7 @@ import contextlib, shutil, sys
 from pathlib import Path
 from rwkv7.states.local import LocalFiles
 from rwkv7.sessions.errors import StoreFull
-from rwkv7.sessions.records import Key, Session, Setup, Turn
+from rwkv7.sessions.records import Key, Session, SessionSetup, Turn
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.stores.base import Commit
 from rwkv7.sessions.stores import open_store
@@ -237,7 +237,8 @@ def fill():
             other.write(bytes(4096))
 
 def commit(name, size):
-    return store.commit([Commit(Session(Key("local", name), Setup("raw")).next(turns=1), [Turn(text="x" * size)])])[0]
+    session = Session(Key("local", name), SessionSetup("raw")).next(turns=1)
+    return store.commit([Commit(session, [Turn(text="x" * size)])])[0]
 
 assert 4 * MIB < write_states(None) <= 5 * MIB
 assert write_states(2**40) > 8 * MIB and shutil.disk_usage(disk).free >= MIB

@@ -158,7 +158,7 @@ def test_two_processes_write_one_session_of_a_new_store(shared, tmp_path):
     program = """
 import sys
 from pathlib import Path
-from rwkv7.sessions.records import Key, Session, Setup, Turn
+from rwkv7.sessions.records import Key, Session, SessionSetup, Turn
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.sessions.stores import open_store
 from rwkv7.sessions.stores.base import Commit
@@ -166,7 +166,7 @@ from rwkv7.sessions.stores.base import Commit
 store, key = open_store(SessionOptions(data_dir=Path(sys.argv[1]), session_store=sys.argv[3])), Key("ada", "s")
 print(flush=True), input()
 for number in range(60):
-    session = store.load(key) or Session(key, Setup("raw"))
+    session = store.load(key) or Session(key, SessionSetup("raw"))
     if store.commit([Commit(session.next(turns=session.turns + 1), [Turn(text=f"{sys.argv[2]}{number}")])]) == [True]:
         print(f"{sys.argv[2]}{number}")
 """
