@@ -30,7 +30,7 @@ def test_requests_that_arrive_together_start_a_few_at_a_time_and_in_order():
             await asyncio.sleep(0)
 
     async def ask(client, number):
-        (await client.get("/v1/models")).raise_for_status()
+        (await client.get("/v1/models/m")).raise_for_status()  # which waits for no thread
         answered[number] = passes
 
     async def crowd():
