@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from rwkv7.api.calls import Call
+from rwkv7.api.drawing_thread import drawing_thread
 from rwkv7.service.generation import Generation
 
 _PATIENCE_SECONDS = 1.0  # a bar that came and went sooner would only flicker
@@ -20,15 +21,10 @@ def progress_bar(call: Call[Any], wanted: bool) -> Iterator[None]:
     if not (wanted and sys.stderr and (sys.stderr.isatty() or "ipykernel" in sys.modules)):
         yield
         return
-    generation, ended = call.generation, threading.Event()
+    generation = call.generation
     counting = (partial(_finished, generation), "reply") if call.is_batch else (generation.progress, "token")
-    thread = threading.Thread(target=_draw, args=(*counting, ended), name="rwkv7-progress", daemon=True)
-    thread.start()
-    try:
+    with drawing_thread(partial(_draw, *counting)):
         yield
-    finally:
-        ended.set()
-        thread.join()
 
 
 def _finished(generation: Generation) -> tuple[int, int]:

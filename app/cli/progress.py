@@ -5,7 +5,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Self
+
+from rwkv7.api.drawing_thread import drawing_thread
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -21,14 +24,8 @@ def reading_bar(progress: Callable[[], tuple[int, int]]) -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
-    ended = threading.Event()
-    thread = threading.Thread(target=_draw_reading, args=(progress, ended), name="rwkv7-progress", daemon=True)
-    thread.start()
-    try:
+    with drawing_thread(partial(_draw_reading, progress)):
         yield
-    finally:
-        ended.set()
-        thread.join()
 
 
 def _draw_reading(progress: Callable[[], tuple[int, int]], ended: threading.Event) -> None:
