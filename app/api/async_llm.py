@@ -206,4 +206,4 @@ async def _wait(call: Call[T], use_tqdm: bool = False) -> T:
         async with call.generation:
             async for _ in call.generation:
                 call.after_round()
-    return await asyncio.to_thread(call.result) if call.is_batch else call.result()
+    return await asyncio.to_thread(call.result) if call.has_many_replies else call.result()

@@ -57,7 +57,7 @@ class ChatOptions(ThinkingOptions, total=False):
 class Call(Generic[T]):
     generation: Generation
     result: Callable[[], T]  # once the generation is done
-    is_batch: bool = False
+    has_many_replies: bool = False
     after_round: Callable[[], None] = lambda: None
 
 
@@ -175,7 +175,7 @@ def _sampled(base: GenerationRequest, params: object, **prompt: Any) -> Generati
     return replace(base, params=params, n=int(params.n or 1), logprobs=logprobs, **prompt)
 
 
-def _call(service: Service, requests: list[GenerationRequest], parse: Parser | None, is_batch: bool) -> Call[Any]:
+def _call(service: Service, requests: list[GenerationRequest], parse: Parser | None, as_list: bool) -> Call[Any]:
     generation = service.prepare(requests[0]) if len(requests) == 1 else service.prepare_batch(requests)
 
     def result() -> Completion | list[Completion]:
@@ -185,7 +185,7 @@ def _call(service: Service, requests: list[GenerationRequest], parse: Parser | N
             for request in requests
             for _ in (request.prompts if request.messages is None else [request.messages])
         ]
-        return completions if is_batch else completions[0]
+        return completions if as_list else completions[0]
 
     return Call(generation, result, len(generation.replies) > 1)
 

@@ -22,8 +22,11 @@ def progress_bar(call: Call[Any], wanted: bool) -> Iterator[None]:
         yield
         return
     generation = call.generation
-    counting = (partial(_finished, generation), "reply") if call.is_batch else (generation.progress, "token")
-    with drawing_thread(partial(_draw, *counting)):
+    if call.has_many_replies:
+        draw = partial(_draw, partial(_finished, generation), "reply")
+    else:
+        draw = partial(_draw, generation.progress, "token")
+    with drawing_thread(draw):
         yield
 
 
