@@ -1,24 +1,14 @@
 """Hub names, sizes and the default model, through the real huggingface_hub against a stand-in on loopback."""
 
-import io
 import json
 import shutil
 
 import pytest
-import torch
 from gguf_files import write_gguf
 from hub import HubUser, StandInHub
+from hub_files import G1, NEWER, OLDER, checkpoint
 from model_files import as_native, bpe_definition, write_shards
 from random_model import random_weights
-
-G1 = "BlinkDL/rwkv7-g1"
-OLDER, NEWER = "rwkv7-g1d-0.4b-20260210-ctx8192.pth", "rwkv7-g1a2-0.4b-20260301-ctx4096.pth"
-
-
-def checkpoint(layers=1):
-    buffer = io.BytesIO()
-    torch.save(random_weights(layers=layers, width=64), buffer)
-    return buffer.getvalue()
 
 
 @pytest.fixture(scope="module")
