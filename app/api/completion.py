@@ -31,6 +31,8 @@ class Completion:
         finish_reason: "stop" at the model's own ending or a stop of yours, "length" at `max_tokens`, or "tool_calls".
         prompt_tokens: The length of the prompt, with a session's whole history.
         cached_tokens: The part of that which was not read again.
+        accepted_prediction_tokens: How many of `token_ids` speculation guessed, so that they took no step of their own.
+        rejected_prediction_tokens: How many further guesses were verified, and thrown away.
         reasoning: The thought before the reply, or "".
         tool_calls: Each has an `id`, a `name`, and `arguments` as JSON text.
         logprobs: One for each of `token_ids`, if `SamplingParams.logprobs` was set.
@@ -44,6 +46,8 @@ class Completion:
     finish_reason: StopCause
     prompt_tokens: int
     cached_tokens: int
+    accepted_prediction_tokens: int = field(default=0, compare=False)  # they depend on the load
+    rejected_prediction_tokens: int = field(default=0, compare=False)
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = None
@@ -72,6 +76,8 @@ def completion_of(replies: Sequence[Reply], has_logprobs: bool, parse: Parser | 
         finish_reason=reply.outcome,
         prompt_tokens=reply.prompt_tokens,
         cached_tokens=reply.cached_tokens,
+        accepted_prediction_tokens=reply.accepted_prediction_tokens,
+        rejected_prediction_tokens=reply.rejected_prediction_tokens,
         reasoning=reply.reasoning,
         tool_calls=list(reply.tool_calls),
         logprobs=logprobs if has_logprobs else None,

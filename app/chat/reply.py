@@ -33,6 +33,7 @@ class Reply:
     follow_up: FollowUp | None = None
     reasoning = ""
     reasoning_tokens = 0
+    accepted_prediction_tokens = rejected_prediction_tokens = 0  # guesses, which `token_ids` has or has not
     tool_calls: Sequence[ToolCall] = ()
     scores: Sequence[Score] = ()
 
@@ -84,6 +85,8 @@ class Reply:
         """
         self.finish_reason = update.finish_reason
         self.cached_tokens = update.cached_tokens
+        if update.guesses:
+            self._count_guesses(*update.guesses)
         if update.token is not None:
             self.token_ids += update.earlier_tokens
             self.token_ids.append(update.token)
@@ -116,6 +119,10 @@ class Reply:
 
     def take_calls(self) -> Sequence[CallDelta]:
         return ()
+
+    def _count_guesses(self, accepted: int, rejected: int) -> None:
+        self.accepted_prediction_tokens += accepted
+        self.rejected_prediction_tokens += rejected
 
 
 class ScoredReply(Reply):

@@ -59,6 +59,8 @@ class ParsedReply(Reply):
         self.follow_up = None
         if not self._request_start:  # a follow-up resumes from what the first request has read
             self.cached_tokens = update.cached_tokens
+        if update.guesses:
+            self._count_guesses(*update.guesses)
         if self._fed:
             scores = update.prompt_logprobs[-len(self._fed) :] if update.prompt_logprobs else [None] * len(self._fed)
             self._keep(list(zip(self._fed, scores, strict=True)))

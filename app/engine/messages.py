@@ -92,6 +92,7 @@ class Update(NamedTuple):
     prompt_logprobs: list[Logprobs] | None = None  # in the first update; the first token that is read has none
     earlier_tokens: Sequence[int] = ()  # if updates were merged: the tokens before `token`. `text` is that of all.
     tensors: ReadoutTensors | None = None
+    guesses: tuple[int, int] | None = None  # in the last update of a round: how many were accepted, and rejected
 
 
 class PrefillProgress(NamedTuple):

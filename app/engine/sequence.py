@@ -95,7 +95,7 @@ class Sequence:
         self._owes_text = not text
         prompt_logprobs = None if count else self.prompt_logprobs
         cached = self.cached_tokens
-        return _new_update((self.id, token, text, reason, cached, None, logprobs, prompt_logprobs, earlier, None))
+        return _new_update((self.id, token, text, reason, cached, None, logprobs, prompt_logprobs, earlier, None, None))
 
 
 def _first_scoring_position(request: EngineRequest) -> int | None:

@@ -9,7 +9,8 @@ from rwkv7.chat.tool_call_parser import CallDelta
 from rwkv7.engine.messages import Logprobs
 
 _ALWAYS = ("text", "token_ids", "finish_reason", "prompt_tokens", "cached_tokens")
-_IF_ANY = ("reasoning", "reasoning_tokens", "tool_calls", "scores", "prompt_scores")
+_GUESSES = ("accepted_prediction_tokens", "rejected_prediction_tokens")
+_IF_ANY = ("reasoning", "reasoning_tokens", "tool_calls", "scores", "prompt_scores", *_GUESSES)
 
 
 def record(reply: Reply) -> dict[str, Any]:
@@ -25,6 +26,7 @@ class RecordedReply(Reply):
         self._fresh, self.token_ids = fields["text"], fields["token_ids"]
         self.finish_reason, self.cached_tokens = fields["finish_reason"], fields["cached_tokens"]
         self.reasoning, self.reasoning_tokens = fields.get("reasoning", ""), fields.get("reasoning_tokens", 0)
+        self._count_guesses(*(fields.get(name, 0) for name in _GUESSES))
         self.tool_calls = [ToolCall(*call) for call in fields.get("tool_calls", ())]
         self.scores = [(token, Logprobs(*scored)) for token, scored in fields.get("scores", ())]
         self._prompt_scores = fields.get("prompt_scores", ())
