@@ -30,8 +30,9 @@ class Batch(NamedTuple):
     tokens: torch.Tensor
     slots: torch.Tensor  # NONE for padding
     last_rows: torch.Tensor  # in a sequence's first row its last row, elsewhere NONE
-    # One entry a decode: the tokens read once it is done, or NONE for padding.
-    decode_ends: torch.Tensor
+    # One entry a decode.
+    decode_ends: torch.Tensor  # the tokens read once it is done, or NONE for padding
+    decode_logged: torch.Tensor  # its slot's entries in the log, where the pass defers updates
     # One entry a prefill.
     prefill_slots: torch.Tensor  # NONE for padding
     first_chunks: torch.Tensor
@@ -68,7 +69,7 @@ class Capacity(NamedTuple):
 
     def layout(self) -> list[slice]:
         """Return where each table of a `Batch` lies in one buffer, which a single copy takes to the device."""
-        lengths = [self.rows] * 3 + [self.decodes] + [self.prefills] * 3 + [self.chunks] * 3
+        lengths = [self.rows] * 3 + [self.decodes] * 2 + [self.prefills] * 3 + [self.chunks] * 3
         # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
         starts = accumulate((-(-length // 4) * 4 for length in lengths), initial=0)
         return [slice(start, start + length) for start, length in zip(starts, lengths, strict=False)]
@@ -84,7 +85,7 @@ class Capacity(NamedTuple):
 def pack(feeds: Sequence[Feed], capacity: Capacity, buffer: NDArray[np.int32]) -> list[int]:
     """Write the tables for `feeds` into `buffer`, and return the row of each feed's last token."""
     buffer[: capacity.size] = NONE
-    tokens, slots, last_rows, decode_ends, *others = (buffer[part] for part in capacity.layout())
+    tokens, slots, last_rows, decode_ends, _, *others = (buffer[part] for part in capacity.layout())
     prefill_slots, first_chunks, chunk_counts, chunk_rows, chunk_sizes, chunk_ends = others
     decodes = [feed for feed in feeds if len(feed.tokens) == 1]
     row = len(decodes)

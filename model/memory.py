@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from rwkv7.model.backends.base import Backend
+from rwkv7.model.deferred_updates import log_bytes
 from rwkv7.model.formats.base import Format
 from rwkv7.model.formats.choice import widest_first
 from rwkv7.model.state import StatePool
@@ -31,6 +32,7 @@ class MemoryPlan:
     sequences: int  # that run at once
     cached: int  # further slots, for states that wait for their next turn
     rows: int  # tokens in one forward pass
+    logged: int  # slots with a log of deferred updates: those of all sequences, or none
 
 
 def plan_memory(
@@ -57,6 +59,10 @@ def plan_memory(
             f"{(free - spare) / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {remedy}, or free some memory."
         )
     state = backend.state_layout(shape).nbytes
+    logged = backend.logged_slots(count)
+    if logged * log_bytes(shape) > spare - (cache_bytes or 0):  # it only adds speed, so it gives way
+        logged = 0
+    spare -= logged * log_bytes(shape)
     if cache_bytes is None:
         fills_gpu = backend.on_gpu and not sequences
         wanted = count if fills_gpu else count * _CACHE_PER_SEQUENCE // state
@@ -67,7 +73,7 @@ def plan_memory(
             f"Not enough memory on {backend.device} for {cache_bytes / 1e9:.1f} GB of cached states: "
             f"{spare / 1e9:.1f} GB is left. Lower that budget, or --max-batch."
         )
-    return MemoryPlan(count, max(cache_bytes // state, 1), rows)
+    return MemoryPlan(count, max(cache_bytes // state, 1), rows, logged)
 
 
 def _divide(

@@ -83,6 +83,7 @@ class Runner:
         staging = next(self._staging)
         tables, (slots_start, batch_start) = staging.wait(), self._table_starts
         self.last_rows = pack(feeds, capacity, tables[batch_start:])
+        self.pool.deferred.prepare(capacity, tables[batch_start:])
         rows = [row for row, feed in zip(self.last_rows, feeds, strict=True) if feed.predict]
         tables[:slots_start] = 0
         tables[: len(rows)] = rows

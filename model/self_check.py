@@ -27,7 +27,7 @@ from rwkv7.weights.synthetic import random_checkpoint
 log = logging.getLogger(__name__)
 
 # Each sequence's new tokens, in batches that between them launch every kernel of a forward pass.
-BATCHES = ([1, 1, 70, 120], [1], [1] * 4, [1] * 16, [1] * 64, [1, 1023])
+BATCHES = ([1, 1, 70, 120], [1], [1] * 4, [1] * 16, [1] * 64, [1] * 64, [1, 1023])
 _LIMIT, _EIGHT_BIT_INPUT_LIMIT = 0.02, 0.06  # of a result's norm: several times what rounding does
 
 
@@ -81,8 +81,13 @@ def _results(backend: Backend, shape: ModelShape) -> Iterator[torch.Tensor]:
     pool = StatePool(shape, backend, sequences + 1)
     pool.clear(range(pool.slots))
     runner = Runner(network, pool, sequences, rows=max(map(sum, BATCHES)), capture=False)
+    positions = list(range(sequences))  # unequal, so that some defer their updates while others merge them
     for lengths in BATCHES:
-        runner.forward([Feed(slot, 0, random.choices(range(shape.vocab), k=n)) for slot, n in enumerate(lengths)])
+        feeds = []
+        for slot, length in enumerate(lengths):
+            feeds.append(Feed(slot, positions[slot], random.choices(range(shape.vocab), k=length)))
+            positions[slot] += length
+        runner.forward(feeds)
         yield runner.logits[: len(lengths)].clone()
     pool.copy({sequences: 0})
     for tensor in pool.views(sequences).values():

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 
-def to_device(values: Sequence[object] | NDArray[np.uint8], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def to_device(values: Sequence[object] | NDArray[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     tensor = torch.as_tensor(values, dtype=dtype)
     if device.type != "cuda":
         return tensor

@@ -50,10 +50,13 @@ def _run_next(runner: Runner, draws: Iterator[list[list[Feed]]]) -> None:
 def _passes(runner: Runner, case: Case, seed: int) -> Iterator[list[Feed]]:
     """Yield the feeds of each forward pass. A case too large for one is sliced as the scheduler would slice it."""
     tokens = np.random.default_rng(seed).integers(runner.network.shape.vocab, size=case).tolist()
+    # As in service, decodes are at different positions and advance, so every pass has its share of deferred writes.
+    positions = [slot + seed if case.tokens == 1 else 0 for slot in range(case.sequences)]
     capacity = runner.capacity
     group = case.sequences if case.tokens == 1 else min(max(capacity.rows // case.tokens, 1), capacity.prefills)
     for first in range(0, case.sequences, group):
         for start in range(0, case.tokens, capacity.rows):
             end = start + capacity.rows
             slots = range(first, min(first + group, case.sequences))
-            yield [Feed(slot, start, tokens[slot][start:end], predict=end >= case.tokens) for slot in slots]
+            predict = end >= case.tokens
+            yield [Feed(slot, positions[slot] + start, tokens[slot][start:end], predict) for slot in slots]

@@ -62,7 +62,7 @@ class Executor:
                 if backend.on_gpu:
                     release_memory(device)
                 loaded = time.monotonic()
-                pool = StatePool(shape, backend, plan.sequences + plan.cached + len(named))
+                pool = StatePool(shape, backend, plan.sequences + plan.cached + len(named), plan.logged)
                 for name, slot in named.items():
                     pool.start_from(slot, {"wkv": tuned[name].wkv})
                 pool.copy({0: 1})  # which compiles its kernel

@@ -79,6 +79,10 @@ class Backend(ABC):
     def state_layout(self, shape: ModelShape) -> StateLayout:
         return Rwkv7Layer.state_layout(shape, self.activation_dtype, self.state_dtype)
 
+    def logged_slots(self, sequences: int) -> int:
+        """Return how many of the slots for running sequences would use a log of deferred updates: all or none."""
+        return 0
+
     @abstractmethod
     def workspace(self, network: Network, pool: StatePool, capacity: Capacity) -> Workspace: ...
 

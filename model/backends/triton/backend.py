@@ -19,6 +19,7 @@ from rwkv7.model.backends.triton import buckets
 from rwkv7.model.backends.triton.buffers import MOST_FUSED_ROWS, Buffers
 from rwkv7.model.backends.triton.graphs import capture_graphs
 from rwkv7.model.backends.triton.operations import Fp8Operations, FusedOperations, Int8Operations, TritonOperations
+from rwkv7.model.deferred_updates import FEWEST_DECODES
 from rwkv7.model.formats.base import LaunchContext, Matrix
 from rwkv7.model.layers.rwkv7 import Rwkv7Layer
 from rwkv7.model.network import Network
@@ -48,6 +49,9 @@ class TritonBackend(Backend):
     def weight_bytes(self, shape: ModelShape) -> int:
         return self.format.triton_bytes(shape)
 
+    def logged_slots(self, sequences: int) -> int:
+        return sequences if sequences >= FEWEST_DECODES and self.state_dtype == torch.float16 else 0
+
     def workspace(self, network: Network, pool: StatePool, capacity: Capacity) -> Workspace:
         return TritonWorkspace(network, pool, capacity, self.gpu)
 
@@ -71,6 +75,7 @@ class TritonBackend(Backend):
 class TritonWorkspace:
     def __init__(self, network: Network, pool: StatePool, capacity: Capacity, gpu: Gpu) -> None:
         self._network, self._sampled, self._head = network, pool.sampled, cast(Matrix, network.head)
+        self._deferred = pool.deferred
         self._states = [layer.state(pool) for layer in network.layers]
         self._buffers = Buffers(network.shape, network.backend.format, capacity, network.backend.device)
         side_stream = torch.cuda.Stream(network.backend.device) if network.backend.on_gpu else None
@@ -91,4 +96,5 @@ class TritonWorkspace:
         rows, arguments = len(batch.tokens), (self._context, self._buffers, batch, self._sampled)
         if rows <= MOST_FUSED_ROWS and not len(batch.prefill_slots):
             return FusedOperations(*arguments, self._next_matrices)
-        return _OPERATIONS[self._network.backend.format.input_dtype_for(rows)](*arguments)
+        log = self._deferred.log if self._deferred.defers(len(batch.decode_ends)) else None
+        return _OPERATIONS[self._network.backend.format.input_dtype_for(rows)](*arguments, log)

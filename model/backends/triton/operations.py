@@ -18,6 +18,7 @@ from rwkv7.kernels.quant.operand import is_input_major
 from rwkv7.kernels.quant.rotate import rotate_inputs, rotate_weight
 from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights
 from rwkv7.kernels.wkv.decode import wkv_decode
+from rwkv7.kernels.wkv.deferred import wkv_deferred
 from rwkv7.kernels.wkv.fused_decode import expand_decode
 from rwkv7.kernels.wkv.prefill import wkv_prefill
 from rwkv7.model.backends.triton.buffers import Buffers
@@ -29,7 +30,11 @@ from rwkv7.model.operations import Intermediate, Operations
 class TritonOperations(Operations):
     """A launch or so for each operation, on fp16 activations."""
 
-    def __init__(self, context: LaunchContext, buffers: Buffers, batch: Batch, sampled: Tensor) -> None:
+    def __init__(
+        self, context: LaunchContext, buffers: Buffers, batch: Batch, sampled: Tensor, log: Tensor | None = None
+    ) -> None:
+        """With a `log`, decodes defer their updates to it."""
+        self._layer_logs = None if log is None else iter(log)
         self._context, self._gpu, self._batch, self._sampled = context, context.gpu, batch, sampled
         self._out = buffers.activations(len(batch.tokens))
         self._prefill_scratch = buffers.prefill_scratch
@@ -70,7 +75,9 @@ class TritonOperations(Operations):
         self, projected: Tensor, first_projected: Tensor, gates: Intermediate, weights: WkvWeights, state: Tensor
     ) -> Tensor:
         inputs = WkvInputs(projected, first_projected, gates)
-        if len(self._batch.decode_ends):
+        if self._layer_logs:
+            wkv_deferred(inputs, weights, state, next(self._layer_logs), self._batch, self._out.y)
+        elif len(self._batch.decode_ends):
             wkv_decode(self._gpu, inputs, weights, state, self._batch, self._out.y)
         if len(self._batch.prefill_slots):
             wkv_prefill(self._prefill_scratch, inputs, weights, state, self._batch, self._out.y)
@@ -95,8 +102,10 @@ class TritonOperations(Operations):
 class EightBitOperations(TritonOperations):
     """The large matrices get eight-bit inputs, which tensor cores multiply at twice the rate."""
 
-    def __init__(self, context: LaunchContext, buffers: Buffers, batch: Batch, sampled: Tensor) -> None:
-        super().__init__(context, buffers, batch, sampled)
+    def __init__(
+        self, context: LaunchContext, buffers: Buffers, batch: Batch, sampled: Tensor, log: Tensor | None = None
+    ) -> None:
+        super().__init__(context, buffers, batch, sampled, log)
         self._quantized = buffers.quantized_activations(len(batch.tokens))
 
     def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor) -> Intermediate:
