@@ -51,6 +51,12 @@ class AttentionInputs(NamedTuple):
 
 
 @triton.jit
+def locate_head(ring, at):
+    """Return pointers to a head's keys and values. In a kernel, `values` is an attribute of every tuple."""
+    return ring[0] + at, ring[1] + at
+
+
+@triton.jit
 def start_softmax(ROWS: tl.constexpr, HEAD: tl.constexpr):
     """Return the running maximum, denominator and numerator of queries that have read no key."""
     return tl.full((ROWS,), _LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, HEAD), tl.float32)
@@ -70,7 +76,7 @@ def add_tile(softmax, products, scale, values):
 @triton.jit
 def add_ring(softmax, q, scale, ring, slot, at, oldest, start, stop, CAPACITY: tl.constexpr, TILE: tl.constexpr):
     """Take in positions `start` to `stop` of the head `at`. Each query sees those from its `oldest` on."""
-    keys, values = ring.keys + at, ring.values + at
+    keys, values = locate_head(ring, at)
     HEAD: tl.constexpr = q.shape[1]
     for first in tl.range(start, stop, TILE):
         position = first + tl.arange(0, TILE)

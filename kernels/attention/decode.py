@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import torch
 
-from rwkv7.kernels.attention.common import AttentionInputs, Ring, add_ring, load_sink, start_softmax
+from rwkv7.kernels.attention.common import AttentionInputs, Ring, add_ring, load_sink, locate_head, start_softmax
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.functions import LOG2_E
 from rwkv7.kernels.gpu import Gpu, start_next_kernel, wait_for_inputs
@@ -59,8 +59,9 @@ def _attend_decodes(
             softmax = load_sink(sinks, head), softmax[1] + 1, softmax[2]
         softmax = _add_own_key(softmax, q, scale, k, v)
         entry = position % CAPACITY
-        tl.store(ring.keys + at + entry * HEAD + channel, k)
-        tl.store(ring.values + at + entry * HEAD + channel, v)
+        key, value = locate_head(ring, at + entry * HEAD + channel)
+        tl.store(key, k)
+        tl.store(value, v)
         if ring.ends is not None:
             tl.store(ring.ends + slot * CAPACITY + entry, position + 1, key_head == 0)
     oldest = tl.maximum(position - WINDOW + 1, 0)

@@ -20,6 +20,7 @@ from rwkv7.kernels.attention.common import (
     add_ring,
     add_tile,
     load_sink,
+    locate_head,
     start_softmax,
 )
 from rwkv7.kernels.attention.int8_keys import Int8Keys, quantize_keys, round_rows
@@ -131,9 +132,9 @@ def _store_prefills(
     kept = (token < length) & (token >= length - CAPACITY)  # so that no entry has two writers
     entry = (start + token) % CAPACITY
     source = (first_row + token[:, None]) * STRIDE + key_head * HEAD + channel
-    target = ((slot * KEY_HEADS + key_head) * CAPACITY + entry[:, None]) * HEAD + channel
-    tl.store(ring.keys + target, tl.load(inputs.k + source, kept[:, None]), kept[:, None])
-    tl.store(ring.values + target, tl.load(inputs.v + source, kept[:, None]), kept[:, None])
+    keys, values = locate_head(ring, ((slot * KEY_HEADS + key_head) * CAPACITY + entry[:, None]) * HEAD + channel)
+    tl.store(keys, tl.load(inputs.k + source, kept[:, None]), kept[:, None])
+    tl.store(values, tl.load(inputs.v + source, kept[:, None]), kept[:, None])
     if ring.ends is not None:
         tl.store(ring.ends + slot * CAPACITY + entry, start + token + 1, kept & (key_head == 0))
 
