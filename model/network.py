@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -28,11 +28,18 @@ class Network:
     head: Linear
     fingerprint: str  # of the weights and their format: what a stored state has to match
 
-    def forward(self, ops: Operations, states: Sequence[Any]) -> torch.Tensor:
-        """Read the batch that `ops` was made for, and advance each layer's state. Returns x: (tokens, width)."""
+    def forward(
+        self, ops: Operations, states: Sequence[Any], residuals: Mapping[int, torch.Tensor] | None = None
+    ) -> torch.Tensor:
+        """Read the batch that `ops` was made for, and advance each layer's state. Returns x: (tokens, width).
+
+        `residuals` get a copy of x as it leaves the layers that they name.
+        """
         stream = ResidualStream(ops.embed(self.embedding))
-        for layer, state in zip(self.layers, states, strict=True):
+        for index, (layer, state) in enumerate(zip(self.layers, states, strict=True)):
             stream = layer.forward(ops, stream, state)
+            if residuals and index in residuals:
+                residuals[index][: len(stream.x)].copy_(stream.x)
         return stream.x
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:

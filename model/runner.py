@@ -26,9 +26,19 @@ class Runner:
         logit_sizes: The numbers of rows that `forward` may return.
         row_sizes: The numbers of tokens that a batch with prefills is padded to, if the backend pads.
         last_rows: Where each feed of the last batch ends, for `logits_at`.
+        residuals: For each layer in `taps`, x as it left that layer in the last pass: (rows, width).
+        workspace: Its `x` is what left the last layer.
     """
 
-    def __init__(self, network: Network, pool: StatePool, sequences: int, rows: int, capture: bool = True) -> None:
+    def __init__(
+        self,
+        network: Network,
+        pool: StatePool,
+        sequences: int,
+        rows: int,
+        capture: bool = True,
+        taps: Sequence[int] = (),
+    ) -> None:
         backend, device, vocab = network.backend, network.backend.device, network.shape.vocab
         self.network, self.pool = network, pool
         self.capacity = Capacity.with_prefills(rows, sequences)
@@ -36,7 +46,9 @@ class Runner:
         self.row_sizes = sorted({capacity.rows for capacity in self._capacities if capacity.prefills})
         self.logit_sizes = backend.logit_sizes(sequences)
         self.last_rows: list[int] = []
-        self._workspace = backend.workspace(network, pool, self.capacity)
+        width, dtype = network.shape.width, backend.activation_dtype
+        self.residuals = {layer: torch.zeros(rows, width, dtype=dtype, device=device) for layer in taps}
+        self.workspace = backend.workspace(network, pool, self.capacity, self.residuals)
         self.logits = torch.zeros(sequences, round_up(vocab, _LOGIT_ALIGNMENT), device=device)[:, :vocab]
 
         # One upload carries three tables: the rows that predict, their slots, and the batch.
@@ -65,11 +77,11 @@ class Runner:
 
     def logits_at(self, rows: slice | torch.Tensor) -> torch.Tensor:
         """Return the logits after any tokens of the last batch, in a new tensor."""
-        return self.network.logits(self._workspace.x[rows])
+        return self.network.logits(self.workspace.x[rows])
 
     def hidden_at(self, rows: slice) -> torch.Tensor:
         """Return the fp32 vectors that the head reads after any tokens of the last batch, in a new tensor."""
-        return layer_norm_reference(self._workspace.x[rows], self.network.final_norm).float()
+        return layer_norm_reference(self.workspace.x[rows], self.network.final_norm).float()
 
     def _capacity_for(self, needed: Capacity) -> Capacity:
         """Return the smallest of the backend's sizes that holds the batch, or the batch's own if there are none."""
@@ -93,7 +105,7 @@ class Runner:
         return len(rows)
 
     def _run_body(self, capacity: Capacity) -> None:
-        self._workspace.forward(capacity.view(self._batch))
+        self.workspace.forward(capacity.view(self._batch))
 
     def _run_head(self, rows: int) -> None:
-        self._workspace.predict(self._logit_rows[:rows], self.logits[:rows])
+        self.workspace.predict(self._logit_rows[:rows], self.logits[:rows])

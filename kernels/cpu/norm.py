@@ -37,12 +37,18 @@ def layer_norm(x: Floats, rows: NDArray[np.int32], norm: Floats, out: Floats) ->
     return Launch(_layer_norm, 1, _BLOCK_ROWS, x=x, rows=rows, norm=norm, width=width, out=out)
 
 
-def norm_shift(x: Floats, norm: Floats, mixes: Floats, state: Floats, sequences: Sequences, out: Floats) -> Launch:
-    """mixes: (mixes, width); state: (slots, width); out: (mixes, rows, width)."""
+def norm_shift(
+    x: Floats, norm: Floats, mixes: Floats, state: Floats, sequences: Sequences, out: Floats, log: Floats | None = None
+) -> Launch:
+    """mixes: (mixes, width); state: (slots, width); out: (mixes, rows, width).
+
+    A `log`, (rows, width), gets every row's u, and the state then stays as it is.
+    """
     width = _checked_width(norm, x, mixes, state, out)
     return Launch(
         _norm_shift, 1, _BLOCK_ROWS,
         x=x, norm=norm, mixes=mixes, count=len(mixes), width=width, state=state, out=out, **sequences._asdict(),
+        log=state if log is None else log, has_log=log is not None,
     )  # fmt: skip
 
 
@@ -61,8 +67,8 @@ def _layer_norm(task, args):
 
 
 def _norm_shift(task, args):
-    current = task.scratch
     for row in range(task.first_row, task.end_row):
+        current = args.log[row] if args.has_log else task.scratch
         last = args.last_rows[row]
         _normalize(args.x[row], args.norm, args.width, current)
         if last >= 0:
@@ -75,7 +81,8 @@ def _norm_shift(task, args):
             difference = load(previous + column, _VECTORS) - u
             for mix in range(args.count):
                 store(args.out[mix][row] + column, fma(difference, load(args.mixes[mix] + column, _VECTORS), u))
-        if last >= 0:  # the first row writes the state too, so that no other task touches what it has to read
+        # The first row writes the state too, so that no other task touches what it has to read.
+        if last >= 0 and not args.has_log:
             _normalize(args.x[last], args.norm, args.width, previous)
 
 

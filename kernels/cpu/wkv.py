@@ -6,6 +6,7 @@ before a sequence's first token and rounded after its last, with the dither of `
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ _KEY_EPSILON = 1e-12
 _NORM_EPSILON = 64e-5
 _PER_TOKEN, _PER_ROW, _PER_COLUMN = -1640531527, -1052793407, -1847521883
 _LARGEST_FLOAT16 = 65504.0
-_ROWS = 4 if LANES == 16 else 2  # of the state, updated together
+TILE_ROWS = 4 if LANES == 16 else 2  # of the state, updated together
 
 
 class InputArrays(NamedTuple):
@@ -59,14 +60,27 @@ class WeightArrays(NamedTuple):
 
 def wkv(inputs: InputArrays, weights: WeightArrays, state: NDArray[Any], sequences: Sequences, out: Floats) -> Launch:
     """state: float32 or float16 (slots, heads, values, keys); out: (rows, width)."""
+    return head_launch(_wkv, inputs, weights, state, sequences, out)
+
+
+def head_launch(
+    kernel: Callable[..., None],
+    inputs: InputArrays,
+    weights: WeightArrays,
+    state: NDArray[Any],
+    sequences: Sequences,
+    out: Floats,
+    **others: Floats,
+) -> Launch:
+    """Return a launch with a task for each head, and the arguments that `step` reads."""
     _, heads, size, _ = state.shape
     if size not in HEAD_SIZES:
         raise ValueError(f"the head size must be one of {HEAD_SIZES}, not {size}")
     for array in (*inputs, *weights, out):
         check_room(array, heads * size)
     return Launch(
-        _wkv, heads, ALL_ROWS,
-        **inputs._asdict(), **weights._asdict(), **sequences._asdict(), state=state, out=out,
+        kernel, heads, ALL_ROWS,
+        **inputs._asdict(), **weights._asdict(), **sequences._asdict(), state=state, out=out, **others,
         vectors=Constant(size // LANES), is_float16=Constant(state.dtype == np.float16),
     )  # fmt: skip
 
@@ -77,22 +91,25 @@ def _wkv(task, args):
     while first < task.end_row:
         last = args.last_rows[first]
         stored = args.state[args.slots[first]][task.part]
-        following = args.state[args.slots[0]][task.part + 1]
-        if last + 1 < task.end_row:
-            following = args.state[args.slots[last + 1]][task.part]
+        following = following_head(task, args, last)
         state = task.scratch + 3 * size if args.is_float16 else as_float32(stored[0])
         if args.is_float16:
             for value in range(size):
                 store(state + value * size, load(stored[value], args.vectors))
         for row in range(first, last + 1):
             _prefetch_inputs(args, row + 1, task.part * size)
-            _step(task, args, row, state, following if row == last else stored)
+            step(task, args, row, state, following if row == last else stored)
         if args.is_float16:
-            for value in range(size):
-                phase = args.ends[last] * _PER_TOKEN + (task.part * size + value) * _PER_ROW
-                dither = (arange(args.vectors) * _PER_COLUMN + phase) >> 19
-                store(stored[value], _cut_to_float16(load(state + value * size, args.vectors), dither))
+            store_rounded(args, stored[0], state, task.part, args.ends[last])
         first = last + 1
+
+
+@inline
+def following_head(task, args, last):
+    """Return the matrix that this thread will probably need after that of the sequence that ends in row `last`."""
+    if last + 1 < task.end_row:
+        return args.state[args.slots[last + 1]][task.part]
+    return args.state[args.slots[0]][task.part + 1]
 
 
 @inline
@@ -103,8 +120,11 @@ def _prefetch_inputs(args, row, head):
 
 
 @inline
-def _step(task, args, row, state, following):
-    """Advance one head by one token, and fetch the `following` state meanwhile."""
+def step(task, args, row, state, following):
+    """Advance one head by one token, and fetch the `following` state meanwhile.
+
+    Returns the update's vectors over keys. Those over values, v and S κ, stay at the start of the scratch memory.
+    """
     vectors, size = args.vectors, args.vectors * LANES
     head = task.part * size
     r, k, v = load(args.r[row] + head, vectors), load(args.k[row] + head, vectors), load(args.v[row] + head, vectors)
@@ -119,14 +139,13 @@ def _step(task, args, row, state, following):
 
     values, removed, outputs = task.scratch, task.scratch + size, task.scratch + 2 * size
     store(values, v)
-    for value in range(0, size, _ROWS):
-        store_row_products(removed + value, load(state + value * size, _ROWS, vectors), removal)
-    for value in range(0, size, _ROWS):
-        for column in range(0, _ROWS * size, CACHE_LINE // 4):
+    for value in range(0, size, TILE_ROWS):
+        store_row_products(removed + value, load(state + value * size, TILE_ROWS, vectors), removal)
+    for value in range(0, size, TILE_ROWS):
+        for column in range(0, TILE_ROWS * size, CACHE_LINE // 4):
             prefetch(following[value] + column)
-        s = load(state + value * size, _ROWS, vectors) * decay
-        s = fma(load_column(values + value, _ROWS, 1), k, s)
-        s = fma(load_column(removed + value, _ROWS, 1), replacement, s)
+        s = load(state + value * size, TILE_ROWS, vectors)
+        s = updated(s, decay, values + value, k, removed + value, replacement)
         store(state + value * size, s)
         store_row_products(outputs + value, s, r)
 
@@ -136,6 +155,24 @@ def _step(task, args, row, state, following):
     y = fma(y, load(args.norm_weight + head, vectors), load(args.norm_bias + head, vectors))
     y = fma(row_sum(r * k * load(args.bonus + head, vectors)), v, y)
     store(args.out[row] + head, y * load(args.gate[row] + head, vectors))
+    return decay, replacement, k
+
+
+@inline
+def updated(tile, decay, values, k, removed, replacement):
+    """Return some rows of the matrix after one token. `values` and `removed` point to those rows' factors."""
+    tile = fma(load_column(values, TILE_ROWS, 1), k, tile * decay)
+    return fma(load_column(removed, TILE_ROWS, 1), replacement, tile)
+
+
+@inline
+def store_rounded(args, target, state, head, position):
+    """Store one head's fp32 matrix in float16."""
+    size = args.vectors * LANES
+    for value in range(size):
+        phase = position * _PER_TOKEN + (head * size + value) * _PER_ROW
+        dither = (arange(args.vectors) * _PER_COLUMN + phase) >> 19
+        store(target + value * size, _cut_to_float16(load(state + value * size, args.vectors), dither))
 
 
 @inline

@@ -30,7 +30,7 @@ class TokenShift(NamedTuple):
 
 @kernel()
 def _norm_shift(
-    x, norm, mix_table, key_columns, state, slots, last_rows, out, out_stride, quantized, hidden_scales,
+    x, norm, mix_table, key_columns, state, slots, last_rows, out, out_stride, quantized, hidden_scales, log,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, MIXES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
@@ -49,15 +49,20 @@ def _norm_shift(
     # A sequence's first row also writes its state, so no other program touches what this one has to read.
     other = tl.where(last >= 0, last, row - 1)
     needs_other = (slot >= 0) & (other != row)
+    if log is not None:
+        needs_other &= last < 0
     mine = tl.load(x + row * WIDTH + columns, inside, other=0.0)
     theirs = tl.load(x + other * WIDTH + columns, columns < tl.where(needs_other, WIDTH, 0), other=0.0)
     u = layer_norm(mine, weight, bias, inside, WIDTH)
     other_u = u
     if needs_other:
         other_u = layer_norm(theirs, weight, bias, inside, WIDTH)
-    if last >= 0:
+    if log is not None:
+        tl.store(log + row * WIDTH + columns, u, inside)
+        other_u = other_u.to(log.dtype.element_ty).to(tl.float32)  # as a decode would find it in the state
+    elif last >= 0:
         tl.store(state, other_u, inside)
-    else:
+    if last < 0:
         previous = other_u
     for i in tl.static_range(MIXES):
         mixed = u + (previous - u) * mixes[i].to(tl.float32)
@@ -80,28 +85,35 @@ def norm_shift(
     out: torch.Tensor,
     quantized: Quantized | None = None,
     hidden_scales: torch.Tensor | None = None,
+    log: torch.Tensor | None = None,
 ) -> None:
     """x: (rows, width); state: (slots, width); out: (mixes, rows, width).
 
     `quantized`, with the strides of `out`, gets the first three mixes in eight bits. `out` then gets only those from
     the third on, which the low-rank products read. `hidden_scales` gets the scales of `fp8_scale.py`.
+    A `log`, (rows, width), gets every row's u, and the state then stays as it is.
     """
     rows, width = x.shape
     block = triton.next_power_of_2(width)
     _norm_shift[(rows,)](
-        x, *shift, state, batch.slots, batch.last_rows, out, out.stride(0), quantized, hidden_scales,
+        x, *shift, state, batch.slots, batch.last_rows, out, out.stride(0), quantized, hidden_scales, log,
         width, block, len(shift.mixes), num_warps=min(max(block // 256, 1), 16), **gpu.overlap(rows),
     )  # fmt: skip
 
 
-def norm_shift_reference(x: torch.Tensor, shift: TokenShift, state: torch.Tensor, batch: Batch) -> torch.Tensor:
+def norm_shift_reference(
+    x: torch.Tensor, shift: TokenShift, state: torch.Tensor, batch: Batch, log: torch.Tensor | None = None
+) -> torch.Tensor:
     u = layer_norm_reference(x, shift.norm)
-    if len(batch.prefill_slots):
+    if len(batch.prefill_slots) or log is not None:
         firsts = (batch.last_rows >= 0).nonzero()[:, 0]
         slots, last_u = batch.slots[firsts].long(), u[batch.last_rows[firsts]]
         previous = u.roll(1, 0).index_copy_(0, firsts, state.index_select(0, slots).float())
     else:  # the same for decodes alone, in fewer operations
         slots, last_u = batch.slots.long(), u
         previous = state.index_select(0, slots).float()
-    state.index_copy_(0, slots, last_u.to(state.dtype))
+    if log is None:
+        state.index_copy_(0, slots, last_u.to(state.dtype))
+    else:
+        log[: len(u)] = u
     return torch.addcmul(u, previous.sub_(u), shift.mixes[:, None])

@@ -2,13 +2,14 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, TypeVar
 
 import torch
 
 from rwkv7.kernels.batch import Batch, Capacity
+from rwkv7.kernels.row_log import RowLog, Rows
 from rwkv7.kernels.sample import SamplerState
 from rwkv7.model.formats.base import Format, Linear, Matrix
 from rwkv7.model.layers.base import Layer
@@ -29,6 +30,12 @@ class Workspace(Protocol):
     def forward(self, batch: Batch) -> None:
         """Take a batch through the embedding and all layers."""
 
+    def verify(self, rows: Rows, log: RowLog) -> None:
+        """Do the same for a verifying pass, which writes the log and leaves the states alone."""
+
+    def keep(self, rows: Rows, log: RowLog) -> None:
+        """Advance the states by the kept rows of that pass."""
+
     def predict(self, rows: torch.Tensor, logits: torch.Tensor) -> None:
         """Write the logits that follow these rows of x."""
 
@@ -44,6 +51,7 @@ class Backend(ABC):
     name: ClassVar[str]
     activation_dtype: ClassVar[torch.dtype]
     is_asynchronous: ClassVar[bool] = False  # whether a pass only queues work, so that the next can be planned
+    most_verified_rows: ClassVar[int] = 16  # in a verifying pass: with more, arithmetic costs what guesses save
 
     @property
     def on_gpu(self) -> bool:
@@ -84,7 +92,10 @@ class Backend(ABC):
         return 0
 
     @abstractmethod
-    def workspace(self, network: Network, pool: StatePool, capacity: Capacity) -> Workspace: ...
+    def workspace(
+        self, network: Network, pool: StatePool, capacity: Capacity, residuals: Mapping[int, torch.Tensor]
+    ) -> Workspace:
+        """Return a workspace whose passes also fill the `residuals`, as `Network.forward` does."""
 
     @abstractmethod
     def workspace_bytes(self, shape: ModelShape, rows: int) -> int: ...
@@ -102,6 +113,10 @@ class Backend(ABC):
     def logit_sizes(self, sequences: int) -> list[int]:
         """Return the numbers of rows that the head and the sampler run with."""
         return list(range(1, sequences + 1))
+
+    def verified_sizes(self, most: int) -> list[int]:
+        """Return the numbers of rows that a verifying pass runs with."""
+        return list(range(1, most + 1))
 
     def capture(self, run: Callable[[Size], None], sizes: Sequence[Size]) -> Callable[[Size], None]:
         """Return a quicker way to call `run` with any of the sizes, if the backend has one."""

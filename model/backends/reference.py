@@ -1,6 +1,7 @@
 """The backend in plain PyTorch. It runs on any device, computes in fp32, and is what the others are compared with."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from rwkv7.kernels.matmul.stacked_weights import Projection
 from rwkv7.kernels.norm.token_shift import QUANTIZED_MIXES, TokenShift, norm_shift_reference
 from rwkv7.kernels.quant.eight_bit import FP8, quantize_reference, round_reference
 from rwkv7.kernels.quant.fp8_scale import hidden_scales_reference
+from rwkv7.kernels.row_log import RowLog, Rows, keep_rows_reference
 from rwkv7.kernels.sample import sample_reference
 from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights
 from rwkv7.kernels.wkv.decode import wkv_decode_reference
 from rwkv7.kernels.wkv.prefill import wkv_prefill_reference
+from rwkv7.kernels.wkv.verify import wkv_verify_reference
 from rwkv7.model.backends.base import Backend, Workspace
 from rwkv7.model.formats.base import Matrix
 from rwkv7.model.network import Network
@@ -81,18 +84,41 @@ class ReferenceOperations(Operations):
         return quantize_reference(inputs, self._input_dtype).float() if self._input_dtype else inputs
 
 
+class _VerifyingOperations(ReferenceOperations):
+    """Each state is `Logged`."""
+
+    def __init__(self, rows: Rows, sampled: Tensor) -> None:
+        super().__init__(rows.batch(), sampled, input_dtype=None)
+        self._rows = rows
+
+    def token_shift(self, x: Tensor, shift: TokenShift, state: Any) -> Tensor:
+        return norm_shift_reference(x, shift, state.state, self._batch, state.log)
+
+    def wkv(self, projected: Tensor, first_projected: Tensor, gates: Tensor, weights: WkvWeights, state: Any) -> Tensor:
+        y = torch.empty_like(gates[:, 0])
+        wkv_verify_reference(WkvInputs(projected, first_projected, gates), weights, state, self._rows, y)
+        return y
+
+
 class ReferenceWorkspace:
     """Holds only the last pass's result: PyTorch allocates the rest as it goes."""
 
     operations_type = ReferenceOperations
 
-    def __init__(self, network: Network, pool: StatePool) -> None:
-        self._network, self._sampled = network, pool.sampled
+    def __init__(self, network: Network, pool: StatePool, residuals: Mapping[int, Tensor]) -> None:
+        self._network, self._pool, self._sampled, self._residuals = network, pool, pool.sampled, residuals
         self._states = [layer.state(pool) for layer in network.layers]
         self.x = torch.empty(0)
 
     def forward(self, batch: Batch) -> None:
-        self.x = self._network.forward(self._operations(batch), self._states)
+        self.x = self._network.forward(self._operations(batch), self._states, self._residuals)
+
+    def verify(self, rows: Rows, log: RowLog) -> None:
+        states = [layer.logged_state(self._pool, log) for layer in self._network.layers]
+        self.x = self._network.forward(_VerifyingOperations(rows, self._sampled), states, self._residuals)
+
+    def keep(self, rows: Rows, log: RowLog) -> None:
+        keep_rows_reference(self._pool.tensors["shifts"], self._pool.tensors["wkv"], log, rows)
 
     def predict(self, rows: Tensor, logits: Tensor) -> None:
         logits.copy_(self._network.logits(self.x[rows]))
@@ -108,8 +134,10 @@ class ReferenceBackend(Backend):
     copy_slots = staticmethod(copy_slots_reference)
     sample = staticmethod(sample_reference)
 
-    def workspace(self, network: Network, pool: StatePool, capacity: Capacity) -> Workspace:
-        return ReferenceWorkspace(network, pool)
+    def workspace(
+        self, network: Network, pool: StatePool, capacity: Capacity, residuals: Mapping[int, Tensor]
+    ) -> Workspace:
+        return ReferenceWorkspace(network, pool, residuals)
 
     def workspace_bytes(self, shape: ModelShape, rows: int) -> int:
         """Count x, six mixes, two layers' projections, and the larger of the gates and the channel mix."""

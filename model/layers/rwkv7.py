@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from rwkv7.kernels.matmul.expand import RANK_MULTIPLE, Expansion
 from rwkv7.kernels.matmul.stacked_weights import LINEAR, RELU_SQUARED, SIGMOID, TANH, Projection, ProjectionPart
 from rwkv7.kernels.norm.token_shift import TokenShift
+from rwkv7.kernels.row_log import Logged, RowLog
 from rwkv7.kernels.wkv.common import WkvWeights
 from rwkv7.model.formats.base import Matrix
 from rwkv7.model.formats.dense import DenseMatrix
@@ -98,6 +99,10 @@ class Rwkv7Layer:
 
     def state(self, pool: StatePool) -> Rwkv7State:
         return Rwkv7State.of(pool, self.index)
+
+    def logged_state(self, pool: StatePool, log: RowLog) -> Any:
+        time_shift, channel_shift = log.shifts[self.index]
+        return Rwkv7State._make(map(Logged, self.state(pool), (time_shift, log.wkv[self.index], channel_shift)))
 
 
 def padded_ranks(shape: ModelShape) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 """The CPU backend: all layers are one program of compiled kernels, and the head and the sampler one each."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -10,10 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rwkv7.kernels.batch import Batch, Capacity
+from rwkv7.kernels.batch import NONE, Batch, Capacity
 from rwkv7.kernels.copy_slots import copy_slots_reference
 from rwkv7.kernels.cpu import sample as sampler
 from rwkv7.kernels.cpu.buffers import Arena, activations
+from rwkv7.kernels.cpu.copy_rows import copy_rows
 from rwkv7.kernels.cpu.matmul import multiply
 from rwkv7.kernels.cpu.norm import WIDTH_MULTIPLE, Sequences, layer_norm
 from rwkv7.kernels.cpu.panels import Panels
@@ -21,11 +23,13 @@ from rwkv7.kernels.cpu.program import Program, Stage
 from rwkv7.kernels.cpu.quantize_inputs import rounding_buffer
 from rwkv7.kernels.cpu.target import TARGET
 from rwkv7.kernels.cpu.threads import thread_pool
+from rwkv7.kernels.cpu.verify import keep_rows
 from rwkv7.kernels.cpu.wkv import HEAD_SIZES
+from rwkv7.kernels.row_log import RowLog, Rows
 from rwkv7.kernels.sample import SamplerState
 from rwkv7.model.backends.base import Backend, Size, Workspace
 from rwkv7.model.backends.cpu.cores import torch_on_this_thread_only, usable_cores
-from rwkv7.model.backends.cpu.layer import CompiledLayer, LayerBuffers
+from rwkv7.model.backends.cpu.layer import CompiledLayer, LayerBuffers, LogArrays
 from rwkv7.model.backends.cpu.loading import Packer, embedding_stages
 from rwkv7.model.formats.base import Linear
 from rwkv7.model.layers.base import Layer
@@ -56,7 +60,8 @@ class _BoundProgram:
 
 def _whole_rows(tensor: Tensor) -> NDArray[Any]:
     """Return the tensor's memory, with the padding that follows each row."""
-    return tensor.as_strided((len(tensor), *tensor.stride()[:-1]), tensor.stride()).numpy()
+    shape = (len(tensor), tensor.stride(0)) if tensor.ndim == 2 else tensor.shape
+    return tensor.as_strided(shape, tensor.stride()).numpy()
 
 
 @dataclass(frozen=True)
@@ -94,8 +99,10 @@ class CpuBackend(Backend):
     def load_head(self, reader: WeightReader) -> Linear:
         return _Head(Packer(reader, self._arena).panels("head.weight"), self)
 
-    def workspace(self, network: Network, pool: StatePool, capacity: Capacity) -> Workspace:
-        return _Workspace(self, network, pool, capacity.rows)
+    def workspace(
+        self, network: Network, pool: StatePool, capacity: Capacity, residuals: Mapping[int, Tensor]
+    ) -> Workspace:
+        return _Workspace(self, network, pool, capacity.rows, residuals)
 
     def workspace_bytes(self, shape: ModelShape, rows: int) -> int:
         return LayerBuffers(shape, rows).nbytes  # zeros take no memory until they are written
@@ -130,21 +137,39 @@ class _Head(NamedTuple):
 
 
 class _Workspace:
-    def __init__(self, backend: CpuBackend, network: Network, pool: StatePool, rows: int) -> None:
+    def __init__(
+        self, backend: CpuBackend, network: Network, pool: StatePool, rows: int, residuals: Mapping[int, Tensor]
+    ) -> None:
         shape = network.shape
         self._backend, self._network, self._sampled = backend, network, pool.sampled.numpy()
+        self._pool, self._residuals = pool, residuals
         self._head_weights = shape.vocab * shape.width
         self._layer_weights = shape.parameters - 2 * self._head_weights
         self._act, self._sequences = LayerBuffers(shape, rows), Sequences(*np.zeros((3, rows), np.int32))
         self.x = torch.from_numpy(self._act.x[:, : shape.width])
         self._tokens = np.zeros(rows, np.int32)
-        stages = embedding_stages(network.embedding, self._tokens, self._act.x)
-        for layer in cast(Sequence[CompiledLayer], network.layers):
-            stages += layer.stages(self._act, pool, self._sequences)
-        self._body = Program(stages)
-        self._head = _BoundProgram()
+        self._body = Program(self._body_stages())
+        self._verify, self._keep = _BoundProgram(), _BoundProgram()
+        self._heads: defaultdict[int, _BoundProgram] = defaultdict(_BoundProgram)  # by the address of their logits
 
     def forward(self, batch: Batch) -> None:
+        self._run_layers(self._body, batch)
+
+    def verify(self, rows: Rows, log: RowLog) -> None:
+        program = self._verify.on(self._verifying_stages, *log)
+        if rows.slots[0] != NONE:  # a pass without sequences only compiles
+            self._run_layers(program, rows.batch())
+
+    def keep(self, rows: Rows, log: RowLog) -> None:
+        program, count = self._keep.on(self._keeping_stages, rows.kept, *log), len(rows.kept)
+        if rows.slots[0] != NONE:
+            program.run(count, self._backend.threads_for(count * self._layer_weights))
+
+    def predict(self, rows: Tensor, logits: Tensor) -> None:
+        program = self._heads[logits.data_ptr()].on(self._head_stages, rows, logits)
+        program.run(len(rows), self._backend.threads_for(len(rows) * self._head_weights))
+
+    def _run_layers(self, program: Program, batch: Batch) -> None:
         tokens, slots, rows = batch.tokens.numpy(), batch.slots.numpy(), len(batch.tokens)
         self._tokens[:rows] = np.where(tokens < 0, self._sampled[slots], tokens)  # which checks the slots' range too
         if self._tokens[:rows].max() >= self._network.shape.vocab:
@@ -154,11 +179,22 @@ class _Workspace:
         if self._backend.state_dtype == torch.float16:
             self._sequences.ends[: len(batch.decode_ends)] = batch.decode_ends.numpy()
             self._sequences.ends[(batch.chunk_rows + batch.chunk_sizes - 1).numpy()] = batch.chunk_ends.numpy()
-        self._body.run(rows, self._backend.threads_for(rows * self._layer_weights))
+        program.run(rows, self._backend.threads_for(rows * self._layer_weights))
 
-    def predict(self, rows: Tensor, logits: Tensor) -> None:
-        program = self._head.on(self._head_stages, rows, logits)
-        program.run(len(rows), self._backend.threads_for(len(rows) * self._head_weights))
+    def _body_stages(self, log: LogArrays | None = None) -> list[Stage]:
+        stages = embedding_stages(self._network.embedding, self._tokens, self._act.x)
+        for index, layer in enumerate(cast(Sequence[CompiledLayer], self._network.layers)):
+            stages += layer.stages(self._act, self._pool, self._sequences, log)
+            if index in self._residuals:
+                stages.append([copy_rows(self._act.x, self._residuals[index].numpy())])
+        return stages
+
+    def _verifying_stages(self, *log: Any) -> list[Stage]:
+        return self._body_stages(LogArrays(*log))
+
+    def _keeping_stages(self, kept: Any, shift_log: Any, log: Any) -> list[Stage]:
+        shifts, wkv = self._pool.tensors["shifts"].numpy(), self._pool.tensors["wkv"].numpy()
+        return [[keep_rows(shifts, wkv, shift_log, log, self._sequences, kept)]]
 
     def _head_stages(self, rows: Any, logits: Any) -> list[Stage]:
         act, head = self._act, cast(_Head, self._network.head)

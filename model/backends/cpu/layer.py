@@ -13,6 +13,7 @@ from rwkv7.kernels.cpu.program import Launch, Stage
 from rwkv7.kernels.cpu.quantize_inputs import rounding_buffer
 from rwkv7.kernels.cpu.sparse import ActiveInputs, add_sparse
 from rwkv7.kernels.cpu.sparse_layout import Strips
+from rwkv7.kernels.cpu.verify import wkv_verify
 from rwkv7.kernels.cpu.wkv import InputArrays, WeightArrays, wkv
 from rwkv7.model.layers.rwkv7 import MIXES, Rwkv7State
 from rwkv7.model.state import StatePool
@@ -38,6 +39,13 @@ class LayerBuffers:
     def nbytes(self) -> int:
         groups = [value if isinstance(value, list | tuple) else [value] for value in vars(self).values()]
         return sum(array.nbytes for group in groups for array in group)
+
+
+class LogArrays(NamedTuple):
+    """The memory of a `RowLog`."""
+
+    shifts: Floats
+    wkv: Floats
 
 
 class PackedTimeMix(NamedTuple):
@@ -68,11 +76,22 @@ class CompiledLayer:
     def state(self, pool: StatePool) -> Rwkv7State:
         return Rwkv7State.of(pool, self.index)
 
-    def stages(self, act: LayerBuffers, pool: StatePool, sequences: Sequences) -> list[Stage]:
+    def stages(self, act: LayerBuffers, pool: StatePool, sequences: Sequences, log: LogArrays | None) -> list[Stage]:
+        """With a `log`, return those of a verifying pass."""
         time_shift, state, channel_shift = (tensor.numpy() for tensor in self.state(pool))
-        return self._mix_time(act, time_shift, state, sequences) + self._mix_channels(act, channel_shift, sequences)
+        time_log, channel_log = log.shifts[self.index] if log else (None, None)
+        time_mix, channel_mix = self.time_mix, self.channel_mix
+        return [
+            [norm_shift(act.x, time_mix.norm, time_mix.mixes, time_shift, sequences, act.mixed, time_log)],
+            *self._mix_time(act, state, sequences, log),
+            [norm_shift(act.x, channel_mix.norm, channel_mix.mixes, channel_shift, sequences, act.mixed, channel_log)],
+            *multiply(act.mixed[0], channel_mix.key, act.hidden, act.rounded[0], RELU_SQUARED),
+            *add_sparse(act.hidden, channel_mix.value, act.x, act.active),
+        ]
 
-    def _mix_time(self, act: LayerBuffers, shift: Floats, state: NDArray[Any], sequences: Sequences) -> list[Stage]:
+    def _mix_time(
+        self, act: LayerBuffers, state: NDArray[Any], sequences: Sequences, log: LogArrays | None
+    ) -> list[Stage]:
         weights, is_first = self.time_mix, self.index == 0
         v = act.first_v if is_first else act.v  # the first layer's v is mixed with itself
         downs, ups = [], []
@@ -86,20 +105,16 @@ class CompiledLayer:
             rounding, product = multiply(act.mixed[index], weights.rkv[index], out, act.rounded[index])
             roundings += rounding
             products += product
+        inputs = InputArrays(act.r, act.k, v, act.first_v, *act.gates)
+        if log:
+            recurrence = wkv_verify(inputs, weights.wkv, state, log.wkv[self.index], sequences, act.y)
+        else:
+            recurrence = wkv(inputs, weights.wkv, state, sequences, act.y)
         output = (act.y, weights.output, act.x, act.rounded[0])
         return [
-            [norm_shift(act.x, weights.norm, weights.mixes, shift, sequences, act.mixed)],
             roundings + downs,
             ups + products,
-            [wkv(InputArrays(act.r, act.k, v, act.first_v, *act.gates), weights.wkv, state, sequences, act.y)],
+            [recurrence],
             # In trained models, one channel of the first layer's y dwarfs the others.
             *(add_precisely(*output) if is_first else multiply(*output, ADD)),
-        ]
-
-    def _mix_channels(self, act: LayerBuffers, shift: Floats, sequences: Sequences) -> list[Stage]:
-        weights = self.channel_mix
-        return [
-            [norm_shift(act.x, weights.norm, weights.mixes, shift, sequences, act.mixed)],
-            *multiply(act.mixed[0], weights.key, act.hidden, act.rounded[0], RELU_SQUARED),
-            *add_sparse(act.hidden, weights.value, act.x, act.active),
         ]

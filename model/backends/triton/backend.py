@@ -1,6 +1,6 @@
 """The Triton backend, and its choice of operations for each size of batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -12,6 +12,7 @@ from rwkv7.kernels.gpu import Gpu
 from rwkv7.kernels.matmul.stacked_weights import ProjectionPart
 from rwkv7.kernels.norm.layer_norm import norm_rows
 from rwkv7.kernels.quant.eight_bit import FP8
+from rwkv7.kernels.row_log import RowLog, Rows, keep_rows
 from rwkv7.kernels.sample import sample
 from rwkv7.model.backends.base import Backend, Size, Workspace
 from rwkv7.model.backends.reference import ReferenceBackend
@@ -19,6 +20,7 @@ from rwkv7.model.backends.triton import buckets
 from rwkv7.model.backends.triton.buffers import MOST_FUSED_ROWS, Buffers
 from rwkv7.model.backends.triton.graphs import capture_graphs
 from rwkv7.model.backends.triton.operations import Fp8Operations, FusedOperations, Int8Operations, TritonOperations
+from rwkv7.model.backends.triton.verify import VerifyingOperations
 from rwkv7.model.deferred_updates import FEWEST_DECODES
 from rwkv7.model.formats.base import LaunchContext, Matrix
 from rwkv7.model.layers.rwkv7 import Rwkv7Layer
@@ -37,6 +39,7 @@ class TritonBackend(Backend):
     name = "Triton"
     activation_dtype = torch.float16
     is_asynchronous = True
+    most_verified_rows = 48
     copy_slots = staticmethod(copy_slots)
     sample = staticmethod(sample)
 
@@ -52,8 +55,10 @@ class TritonBackend(Backend):
     def logged_slots(self, sequences: int) -> int:
         return sequences if sequences >= FEWEST_DECODES and self.state_dtype == torch.float16 else 0
 
-    def workspace(self, network: Network, pool: StatePool, capacity: Capacity) -> Workspace:
-        return TritonWorkspace(network, pool, capacity, self.gpu)
+    def workspace(
+        self, network: Network, pool: StatePool, capacity: Capacity, residuals: Mapping[int, torch.Tensor]
+    ) -> Workspace:
+        return TritonWorkspace(network, pool, capacity, residuals, self.gpu)
 
     def workspace_bytes(self, shape: ModelShape, rows: int) -> int:
         return Buffers(shape, self.format, Capacity.with_prefills(rows, 0), torch.device("meta")).nbytes
@@ -68,12 +73,18 @@ class TritonBackend(Backend):
     def logit_sizes(self, sequences: int) -> list[int]:
         return buckets.ladder(sequences)
 
+    def verified_sizes(self, most: int) -> list[int]:
+        return [size for size in buckets.ladder(most) if size > MOST_FUSED_ROWS or size == most]
+
     def capture(self, run: Callable[[Size], None], sizes: Sequence[Size]) -> Callable[[Size], None]:
         return capture_graphs(run, sizes) if self.on_gpu else run  # Triton's interpreter has no graphs
 
 
 class TritonWorkspace:
-    def __init__(self, network: Network, pool: StatePool, capacity: Capacity, gpu: Gpu) -> None:
+    def __init__(
+        self, network: Network, pool: StatePool, capacity: Capacity, residuals: Mapping[int, torch.Tensor], gpu: Gpu
+    ) -> None:
+        self._pool, self._residuals = pool, residuals
         self._network, self._sampled, self._head = network, pool.sampled, cast(Matrix, network.head)
         self._deferred = pool.deferred
         self._states = [layer.state(pool) for layer in network.layers]
@@ -85,7 +96,15 @@ class TritonWorkspace:
         self.x = self._buffers.x
 
     def forward(self, batch: Batch) -> None:
-        self._network.forward(self._operations(batch), self._states)
+        self._network.forward(self._operations(batch), self._states, self._residuals)
+
+    def verify(self, rows: Rows, log: RowLog) -> None:
+        states = [layer.logged_state(self._pool, log) for layer in self._network.layers]
+        ops = VerifyingOperations(self._context, self._buffers, rows, self._sampled)
+        self._network.forward(ops, states, self._residuals)
+
+    def keep(self, rows: Rows, log: RowLog) -> None:
+        keep_rows(self._pool.tensors["shifts"], self._pool.tensors["wkv"], log, rows)
 
     def predict(self, rows: torch.Tensor, logits: torch.Tensor) -> None:
         normed = self._buffers.activations(len(rows)).mixed

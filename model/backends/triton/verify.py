@@ -1,0 +1,32 @@
+"""The operations of a verifying pass: those of as many decodes, but with the states' updates going to a log."""
+
+from typing import Any
+
+from torch import Tensor
+
+from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift
+from rwkv7.kernels.row_log import Rows
+from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights
+from rwkv7.kernels.wkv.verify import wkv_verify
+from rwkv7.model.backends.triton.buffers import Buffers
+from rwkv7.model.backends.triton.operations import TritonOperations
+from rwkv7.model.formats.base import LaunchContext
+from rwkv7.model.operations import Intermediate
+
+
+class VerifyingOperations(TritonOperations):
+    """Each state is `Logged`."""
+
+    def __init__(self, context: LaunchContext, buffers: Buffers, rows: Rows, sampled: Tensor) -> None:
+        super().__init__(context, buffers, rows.batch(), sampled)
+        self._rows = rows
+
+    def token_shift(self, x: Tensor, shift: TokenShift, state: Any) -> Intermediate:
+        norm_shift(self._gpu, x, shift, state.state, self._batch, self._out.mixed, log=state.log)
+        return self._out.mixed
+
+    def wkv(
+        self, projected: Tensor, first_projected: Tensor, gates: Intermediate, weights: WkvWeights, state: Any
+    ) -> Tensor:
+        wkv_verify(self._gpu, WkvInputs(projected, first_projected, gates), weights, state, self._rows, self._out.y)
+        return self._out.y
