@@ -80,13 +80,9 @@ def _pick(values, tokens, VOCAB: tl.constexpr):
     return tl.min(tl.where(values == tl.max(values), tokens, VOCAB - 1))
 
 
-@kernel()
-def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    row = tl.program_id(0)
-    slot = tl.load(slots + row)
-    if slot < 0:
-        return
-    logits += row * stride
+@triton.jit
+def choose(logits, stride, slot, state, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Return the token for one row of logits, or FAILED, and advance the slot's state."""
     counts, biases = state.counts + slot.to(tl.int64) * stride, state.biases + slot.to(tl.int64) * stride
     settings, seeds = state.settings + slot * _SETTINGS, state.seeds + slot * 4
     temperature, top_p = tl.load(settings), tl.load(settings + 1)
@@ -150,13 +146,26 @@ def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.co
         tl.atomic_add(counts + choice, 1.0, sem="relaxed")
     tl.store(seeds + 2, drawn + 1)
     tl.store(state.sampled + slot, choice)
-    tl.store(out + row, tl.where(finite, choice, _FAILED))
+    return tl.where(finite, choice, _FAILED)
+
+
+@kernel()
+def _sample(logits, stride, slots, state, out, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0)
+    slot = tl.load(slots + row)
+    if slot < 0:
+        return
+    tl.store(out + row, choose(logits + row * stride, stride, slot, state, VOCAB, BLOCK))
+
+
+def block_and_warps(vocab: int) -> tuple[int, int]:
+    block = min(4096, triton.next_power_of_2(vocab))
+    return block, min(16, max(block // 128, 1))
 
 
 def sample(logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: SamplerState, out: torch.Tensor) -> None:
     """Choose among the first `vocab` columns of fp32 `logits`, which are overwritten. Rows of slot −1 are skipped."""
-    block = min(4096, triton.next_power_of_2(vocab))
-    warps = min(16, max(block // 128, 1))
+    block, warps = block_and_warps(vocab)
     _sample[(len(logits),)](logits, logits.stride(0), slots, state, out, vocab, block, num_warps=warps)
 
 

@@ -5,6 +5,7 @@ the best of those that score higher.
 """
 
 import math
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from rwkv7.kernels.cpu.pointers import load, store
 from rwkv7.kernels.cpu.program import Launch
 from rwkv7.kernels.cpu.simd import arange, bitmask, maximum, row_max, row_sum, scalar, to_bits, to_float, where, zeros
 from rwkv7.kernels.cpu.target import LANES
+from rwkv7.kernels.sequence_feed import DISCARDED
 
 _FAILED = -1
 _MIX_1, _MIX_2, _STRIDE = 0x7FEB352D, 0x2C1B3C6D, 0x3779B9B1
@@ -26,31 +28,54 @@ _SEED_LOW, _SEED_HIGH, _DRAWN = range(3)
 _LOWEST = -math.inf
 _LEAST_WEIGHT = math.exp(-26)  # the noise spans less than 26, so a token with less of the best one's p never wins
 
+Ints = NDArray[np.int32]
+
 
 class SamplerArrays(NamedTuple):
     """As in `kernels/sample.py`."""
 
     settings: Floats
-    seeds: NDArray[np.int32]
+    seeds: Ints
     counts: Floats
     biases: Floats
-    sampled: NDArray[np.int32]
+    sampled: Ints
 
 
-def sample(
-    logits: Floats, vocab: int, slots: NDArray[np.int32], state: SamplerArrays, out: NDArray[np.int32]
-) -> Launch:
+def sample(logits: Floats, vocab: int, slots: Ints, state: SamplerArrays, out: Ints) -> Launch:
     """Choose among the first `vocab` columns of `logits`, which are overwritten. Rows of slot −1 are skipped."""
+    return _launch(_sample, logits, vocab, state, slots=slots, out=out)
+
+
+def sample_round(logits: Floats, vocab: int, rows: Mapping[str, Ints], state: SamplerArrays, out: Ints) -> Launch:
+    """See `kernels/sample_round.py`. `rows` has the tables of `Rows`, by name."""
+    return _launch(_sample_round, logits, vocab, state, **rows, out=out)
+
+
+def _launch(kernel: Callable[..., None], logits: Floats, vocab: int, state: SamplerArrays, **tables: Ints) -> Launch:
     for array in (logits, state.counts, state.biases):
         check_room(array, round_up(vocab, LANES))
-    return Launch(_sample, 1, 1, logits=logits, vocab=vocab, slots=slots, out=out, **state._asdict())
+    return Launch(kernel, 1, 1, logits=logits, vocab=vocab, **tables, **state._asdict())
 
 
 def _sample(task, args):
-    row = task.first_row
+    if args.slots[task.first_row] >= 0:
+        _choose(task.first_row, args)
+
+
+def _sample_round(task, args):
+    first, right = task.first_row, True
+    for row in range(first, args.last_rows[first] + 1):
+        right = right and (row == first or args.out[row - 1] == args.tokens[row])
+        if right:
+            _choose(row, args)
+            args.kept[first] = row + 1 - first
+        else:
+            args.out[row] = DISCARDED
+
+
+@inline
+def _choose(row, args):
     slot = args.slots[row]
-    if slot < 0:
-        return
     scores, settings, counts, seeds = args.logits[row], args.settings[slot], args.counts[slot], args.seeds[slot]
     counted = (settings[_PRESENCE] != 0) | (settings[_FREQUENCY] != 0) | (settings[_REPETITION] != 1)
     choice, finite = _score(scores, args.vocab, settings, counted, counts, args.biases[slot])

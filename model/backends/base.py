@@ -133,3 +133,9 @@ class Backend(ABC):
         self, logits: torch.Tensor, vocab: int, slots: torch.Tensor, state: SamplerState, out: torch.Tensor
     ) -> None:
         """See `kernels/sample.py`."""
+
+    @abstractmethod
+    def sample_round(
+        self, logits: torch.Tensor, vocab: int, rows: Rows, state: SamplerState, out: torch.Tensor
+    ) -> None:
+        """See `kernels/sample_round.py`."""

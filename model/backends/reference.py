@@ -16,6 +16,7 @@ from rwkv7.kernels.quant.eight_bit import FP8, quantize_reference, round_referen
 from rwkv7.kernels.quant.fp8_scale import hidden_scales_reference
 from rwkv7.kernels.row_log import RowLog, Rows, keep_rows_reference
 from rwkv7.kernels.sample import sample_reference
+from rwkv7.kernels.sample_round import sample_round_reference
 from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights
 from rwkv7.kernels.wkv.decode import wkv_decode_reference
 from rwkv7.kernels.wkv.prefill import wkv_prefill_reference
@@ -133,6 +134,7 @@ class ReferenceBackend(Backend):
     activation_dtype = torch.float32
     copy_slots = staticmethod(copy_slots_reference)
     sample = staticmethod(sample_reference)
+    sample_round = staticmethod(sample_round_reference)
 
     def workspace(
         self, network: Network, pool: StatePool, capacity: Capacity, residuals: Mapping[int, Tensor]

@@ -69,6 +69,7 @@ class CpuBackend(Backend):
     threads: int = field(default_factory=usable_cores)
     _arena: Arena = field(default_factory=Arena, compare=False, repr=False)
     _sampling: _BoundProgram = field(default_factory=_BoundProgram, compare=False, repr=False)
+    _round_sampling: _BoundProgram = field(default_factory=_BoundProgram, compare=False, repr=False)
 
     name = TARGET.name
     activation_dtype = torch.float32
@@ -117,11 +118,26 @@ class CpuBackend(Backend):
 
     def sample(self, logits: Tensor, vocab: int, slots: Tensor, state: SamplerState, out: Tensor) -> None:
         program = self._sampling.on(_sampling_stages, logits, vocab, slots, out, *state)
-        program.run(len(logits), min(len(logits), self.threads_for(len(logits) * vocab * _PRODUCTS_PER_LOGIT)))
+        program.run(len(logits), self._sampling_threads(len(logits), vocab))
+
+    def sample_round(self, logits: Tensor, vocab: int, rows: Rows, state: SamplerState, out: Tensor) -> None:
+        tables = rows.tokens, rows.slots, rows.last_rows, rows.kept
+        program = self._round_sampling.on(_round_sampling_stages, logits, vocab, *tables, out, *state)
+        program.run(len(logits), self._sampling_threads(len(logits), vocab))
+
+    def _sampling_threads(self, rows: int, vocab: int) -> int:
+        return min(rows, self.threads_for(rows * vocab * _PRODUCTS_PER_LOGIT))
 
 
 def _sampling_stages(logits: Any, vocab: int, slots: Any, out: Any, *state: Any) -> list[Stage]:
     return [[sampler.sample(logits, vocab, slots, sampler.SamplerArrays(*state), out)]]
+
+
+def _round_sampling_stages(
+    logits: Any, vocab: int, tokens: Any, slots: Any, last_rows: Any, kept: Any, out: Any, *state: Any
+) -> list[Stage]:
+    rows = {"tokens": tokens, "slots": slots, "last_rows": last_rows, "kept": kept}
+    return [[sampler.sample_round(logits, vocab, rows, sampler.SamplerArrays(*state), out)]]
 
 
 class _Head(NamedTuple):

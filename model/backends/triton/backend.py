@@ -14,6 +14,7 @@ from rwkv7.kernels.norm.layer_norm import norm_rows
 from rwkv7.kernels.quant.eight_bit import FP8
 from rwkv7.kernels.row_log import RowLog, Rows, keep_rows
 from rwkv7.kernels.sample import sample
+from rwkv7.kernels.sample_round import sample_round
 from rwkv7.model.backends.base import Backend, Size, Workspace
 from rwkv7.model.backends.reference import ReferenceBackend
 from rwkv7.model.backends.triton import buckets
@@ -42,6 +43,7 @@ class TritonBackend(Backend):
     most_verified_rows = 48
     copy_slots = staticmethod(copy_slots)
     sample = staticmethod(sample)
+    sample_round = staticmethod(sample_round)
 
     def fallback(self) -> Backend:
         return ReferenceBackend(self.device, self.format, self.state_dtype)
