@@ -27,6 +27,7 @@ class Metrics(Collector):
         self._requests: Counter[tuple[str, int]] = Counter()
         self._errors: Counter[str] = Counter()
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = self._hits = self._misses = 0
+        self._accepted = self._rejected = 0
 
         self._registry = registry = CollectorRegistry()
         registry.register(self)
@@ -47,6 +48,9 @@ class Metrics(Collector):
         self._open.remove(record)
         self._requests[route, record.status] += 1
         self._completion_tokens += record.completion_tokens
+        for reply in record.replies:
+            self._accepted += reply.accepted_prediction_tokens
+            self._rejected += reply.rejected_prediction_tokens
         if record.error:
             self._errors[record.error] += 1
         if not record.prompt_tokens:
@@ -87,6 +91,8 @@ class Metrics(Collector):
         yield CounterMetricFamily("rwkv7_cached_tokens", "Prompt tokens that were not read again.", self._cached_tokens)
         yield CounterMetricFamily("rwkv7_cache_hits", "Requests that resumed from a cached state.", self._hits)
         yield CounterMetricFamily("rwkv7_cache_misses", "Requests that read all of their prompts.", self._misses)
+        yield CounterMetricFamily("rwkv7_accepted_prediction_tokens", "Guessed tokens that were right.", self._accepted)
+        yield CounterMetricFamily("rwkv7_rejected_prediction_tokens", "Guessed tokens that were wrong.", self._rejected)
 
 
 def _gauges(stats: EngineStats) -> Iterator[Metric]:

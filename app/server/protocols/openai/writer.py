@@ -38,7 +38,11 @@ def usage(replies: Sequence[Reply], n: int = 1) -> dict[str, object]:
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in prompts)},
-        "completion_tokens_details": {"reasoning_tokens": sum(reply.reasoning_tokens for reply in replies)},
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(reply.reasoning_tokens for reply in replies),
+            "accepted_prediction_tokens": sum(reply.accepted_prediction_tokens for reply in replies),
+            "rejected_prediction_tokens": sum(reply.rejected_prediction_tokens for reply in replies),
+        },
     }
 
 
