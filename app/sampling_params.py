@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Generic, NamedTuple, Never, TypeVar
 
+from rwkv7.copying import replace
 from rwkv7.errors import RequestError
 
 MAX_LOGPROBS = 20
@@ -179,7 +180,7 @@ class SamplingParams(_Fields[None]):
             given["seed"] = None
         # A default limit gives way to a minimum that the caller has asked for.
         given.setdefault("max_tokens", max(defaults.max_tokens, given.get("min_tokens", 0)))
-        return dataclasses.replace(
+        return replace(
             defaults,
             **given,
             logit_bias={token: float(bias) for token, bias in (self.logit_bias or {}).items()},

@@ -6,13 +6,14 @@ budget, and where a grammar begins. Free text thus never waits for a grammar's m
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rwkv7.chat.grammar.replies import call_rules, calls_grammar, text_grammar
 from rwkv7.chat.grammar.response_format import parse_format
 from rwkv7.chat.options import ReplyOptions, ThinkingPlan, ToolChoice
 from rwkv7.chat.template import AFTER_TAG, CHAT_SAMPLING, REASONING_SAMPLING, GenerationPrompt, Preamble, Template
 from rwkv7.chat.tools import FENCED, TAGGED, CallForm, Tool
+from rwkv7.copying import replace
 from rwkv7.errors import RequestError
 from rwkv7.sampling_params import Sampling, SamplingParams
 

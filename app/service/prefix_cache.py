@@ -4,8 +4,8 @@ A state is named by the exact tokens that it has read, so a wrong guess at what 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
+from rwkv7.copying import replace
 from rwkv7.engine.messages import EngineRequest
 from rwkv7.states.names import names_along, prefix_group
 from rwkv7.states.state_ref import StateRef

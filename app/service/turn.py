@@ -9,12 +9,12 @@ import copy
 from array import array
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 
 from rwkv7 import thread_offload
 from rwkv7.chat.messages import split_system
 from rwkv7.chat.reply import Reply
+from rwkv7.copying import replace
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest
 from rwkv7.errors import EngineError, RequestError

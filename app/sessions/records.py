@@ -8,9 +8,10 @@ import re
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from rwkv7.copying import replace
 from rwkv7.errors import RequestError
 from rwkv7.states.names import digest
 from rwkv7.states.state_ref import StateRef

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import BeforeValidator, Field, SkipValidation, TypeAdapter
 from pydantic.json_schema import SkipJsonSchema
 
 from rwkv7.chat.messages import Message
+from rwkv7.copying import replace
 from rwkv7.errors import RequestError
 from rwkv7.options.server import Limits
 from rwkv7.sampling_params import MAX_LOGPROBS, SAMPLING_FIELDS, SamplingParams

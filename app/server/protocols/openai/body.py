@@ -1,6 +1,5 @@
 """The requests of OpenAI's chat and completions."""
 
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SkipValidation
@@ -8,6 +7,7 @@ from pydantic import BeforeValidator, Field, SkipValidation
 from rwkv7.chat.messages import parse_messages
 from rwkv7.chat.raw_prompts import RawPrompt, parse_prompts
 from rwkv7.chat.reply import Reply
+from rwkv7.copying import replace
 from rwkv7.errors import RequestError
 from rwkv7.options.server import MAX_CHOICES, Limits
 from rwkv7.sampling_params import SamplingParams
