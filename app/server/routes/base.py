@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from starlette.types import Receive, Scope, Send
 
 from rwkv7 import thread_offload
 from rwkv7.errors import RequestError
@@ -44,12 +45,12 @@ class AppState(NamedTuple):
 class ApiRequest(Request):
     """A request as the routes get it. They read its body themselves, since FastAPI would keep to no memory bound."""
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request.scope, request.receive)
-        self.shared: AppState = request.app.state.shared
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        super().__init__(scope, receive)
+        self.shared: AppState = self.app.state.shared
         self.service: Service = self.shared.service
         self.limits: Limits = self.shared.settings.limits
-        self.record = RequestRecord.of(request.scope)
+        self.record = RequestRecord.of(scope)
 
     @property
     def owner(self) -> str:
@@ -101,13 +102,21 @@ class ApiRequest(Request):
 class ApiRoute(APIRoute):
     """A route whose function gets an `ApiRequest`. If it takes nothing else, FastAPI's dependency solver is skipped."""
 
+    def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        super().__init__(path, endpoint, **options)
+        if list(inspect.signature(endpoint).parameters) == ["request"] and not self.dependencies:
+            self.app = self._call_directly
+
+    async def _call_directly(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self.endpoint(ApiRequest(scope, receive))
+        await response(scope, receive, send)
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        is_plain = list(inspect.signature(self.endpoint).parameters) == ["request"] and not self.dependencies
-        handler = self.endpoint if is_plain else super().get_route_handler()
+        handler = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
             try:
-                return await handler(ApiRequest(request))
+                return await handler(ApiRequest(request.scope, request.receive))
             except RequestValidationError as error:
                 problem = error.errors()[0]
                 name = problem["loc"][1]
