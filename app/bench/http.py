@@ -1,7 +1,6 @@
 """Streamed, sampled completions from a running server."""
 
 import asyncio
-import gc
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,8 @@ from rwkv7.bench.cases import Case, LongPrompt, Result
 from rwkv7.bench.client import TimedResponse, stream
 from rwkv7.bench.generate import ROUNDS, random_prompt, sampled
 from rwkv7.errors import RequestError
+from rwkv7.garbage_collection import short_collections
+from rwkv7.server.file_limit import raise_file_limit
 
 
 def time_server(
@@ -26,14 +27,13 @@ def time_server(
 
 @contextmanager
 def timing_server(url: str) -> Iterator[None]:
-    """Freeze the garbage collector's heap for the block, and explain a connection that fails in it."""
-    gc.freeze()  # or the client's own full collections would count as the server's pauses
+    """Set this process up for thousands of streams, and explain a connection that fails."""
+    raise_file_limit()
     try:
-        yield
+        with short_collections():  # or the client's own would count as the server's pauses
+            yield
     except (OSError, HttpParserError) as error:
         raise RequestError(f"Cannot get a completion from {url} ({error}): is a server running there?", "url") from None
-    finally:
-        gc.unfreeze()
 
 
 async def complete(url: str, prompt: list[int], tokens: int, key: str | None) -> TimedResponse:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import gc
 import ipaddress
 import logging
 import signal
@@ -16,9 +15,11 @@ from typing import cast
 import uvicorn
 
 from rwkv7.errors import EngineError
+from rwkv7.garbage_collection import short_collections
 from rwkv7.options.server import ServerOptions
 from rwkv7.server.address import listen
 from rwkv7.server.app import create_app
+from rwkv7.server.file_limit import raise_file_limit
 from rwkv7.server.limits.admission import AdmissionControl
 from rwkv7.server.limits.connections import BoundedConnection, ConnectionBudget
 from rwkv7.server.models import ALIASES
@@ -28,8 +29,6 @@ from rwkv7.service.service import Service
 logger = logging.getLogger(__name__)
 
 _THREADS = 64  # a turn holds one while it waits for a remote store
-# A request leaves no cycles, so a collection only makes streams wait. Hundreds that start together stay below this.
-_OBJECTS_PER_COLLECTION = 100_000
 _LAST_WORDS_SECONDS = 2  # after the grace time, for clients to read their errors
 
 
@@ -39,9 +38,8 @@ def run(service: Service, served_name: str, listener: socket.socket, settings: S
         log = stack.enter_context(on_standard_error()) if settings.request_log else None
         stack.callback(service.close)  # before the log, since it may warn
         server = Server(service, served_name, settings, log)
-        _raise_file_limit()
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
-        gc.freeze()  # or each full collection would walk every imported module while streams wait
+        raise_file_limit()
+        stack.enter_context(short_collections())
         warn_if_open(listener.getsockname()[0], settings)
         for name in service.engine.states.keys() & {served_name, *ALIASES}:
             logger.warning("%r names the model too, so only the field `state` picks that state.", name)
@@ -128,12 +126,3 @@ def warn_if_open(address: str, settings: ServerOptions) -> None:
         logger.warning("Listening on %s without an API key: whoever reaches this port %s", address, harm)
     if "*" in settings.origins:
         logger.warning("Every origin is allowed, without an API key: any web page that you open %s", harm)
-
-
-def _raise_file_limit() -> None:
-    """Allow as many open files as the system does. Each stream is a socket, and the usual soft limit is 1,024."""
-    with contextlib.suppress(ImportError, ValueError, OSError):  # Windows has no such limit, and macOS may refuse
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10240) if hard == resource.RLIM_INFINITY else hard, hard))

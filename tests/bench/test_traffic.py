@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from scripted_engine import ScriptedEngine
 from server import serve_scripted
@@ -61,6 +62,16 @@ def test_requests_arrive_while_none_is_answered_and_broken_streams_are_counted()
         figures = run.result(20)
     assert (figures["completed"], figures["failed"], figures["failures"]) == (0, 12, {"ended early": 12})
     assert "first_token_ms" not in figures
+
+
+def test_more_streams_are_open_at_once_than_the_soft_limit_on_files(request):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits))
+    with serve_scripted(ScriptedEngine("a" * 200)) as http:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 10, limits[1]))
+        figures = time_traffic(str(http.base_url), replace(SMALL, request_rate=1e6, requests=50))
+    assert figures["completed"] == 50
 
 
 def test_refusals_are_shown_and_a_missing_server_is_an_error():
