@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import heapq
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Protocol, TypeVar
@@ -12,9 +15,10 @@ from rwkv7 import thread_offload
 
 T = TypeVar("T")
 
-# A pass of the loop accepts one connection and moves each new request on by one stage. Serving every stream in one
-# pass would make newcomers wait for that many times over.
-_WAKEUPS_PER_PASS = 32
+# A pass of the loop accepts one connection and moves each new request on by one stage. So a pass serves few streams,
+# which lets a crowd in quickly while their tokens pile up into larger events. It serves more of those that are late.
+_WAKEUPS_PER_PASS, _LATE_WAKEUPS_PER_PASS = 8, 128
+_LATE_SECONDS = 0.06  # since a stream was last served
 
 
 class Waiter(Protocol):
@@ -59,6 +63,7 @@ class LoopWaiter:
     """Waits in the event loop that is running when it is made, on a bare future: this runs for every streamed event."""
 
     def __init__(self) -> None:
+        self.last_resumed = -math.inf  # so a first token goes before all else
         self._loop = asyncio.get_running_loop()
         self._future: asyncio.Future[None] | None = None  # of the present wait
         self._is_queued = False
@@ -72,7 +77,7 @@ class LoopWaiter:
             return
         self._is_queued = True
         wakeups = self._wakeups
-        wakeups.due.append(self)
+        wakeups.woken.append(self)
         if not wakeups.scheduled:
             wakeups.scheduled = True
             with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody waits any more
@@ -85,8 +90,9 @@ class LoopWaiter:
             future.set_result(None)
         return future
 
-    def resume(self) -> None:
+    def resume(self, now: float) -> None:
         """End the present or the next `wait`, from the loop's own thread."""
+        self.last_resumed = now
         self._is_queued = False
         if self._future and not self._future.done():
             self._future.set_result(None)
@@ -98,21 +104,30 @@ class LoopWaiter:
 
 
 class _Wakeups:
-    """The waiters of one loop that have been woken, in that order.
+    """The waiters of one loop that have been woken. Those that were resumed longest ago go first.
 
     An engine step updates hundreds of streams. `call_soon_threadsafe` for each would cost more than their events do.
     """
 
     def __init__(self) -> None:
-        self.due: deque[LoopWaiter] = deque()
+        self.woken: deque[LoopWaiter] = deque()  # any thread may add to it
         self.scheduled = False
+        self._due: list[tuple[float, int, LoopWaiter]] = []  # a heap
 
     def resume_due(self) -> None:
         # Lowered first: a waiter added from here on is either seen below or schedules another call.
         self.scheduled = False
-        for _ in range(min(len(self.due), _WAKEUPS_PER_PASS)):
-            self.due.popleft().resume()
-        if self.due and not self.scheduled:
+        due, now = self._due, time.monotonic()
+        for _ in range(len(self.woken)):
+            waiter = self.woken.popleft()
+            heapq.heappush(due, (waiter.last_resumed, id(waiter), waiter))
+        for count in range(min(len(due), _LATE_WAKEUPS_PER_PASS)):
+            last_resumed, _, waiter = due[0]
+            if count >= _WAKEUPS_PER_PASS and now - last_resumed < _LATE_SECONDS:
+                break
+            heapq.heappop(due)
+            waiter.resume(now)
+        if due and not self.scheduled:
             self.scheduled = True
             asyncio.get_running_loop().call_soon(self.resume_due)
 

@@ -5,6 +5,7 @@ import gc
 from collections import Counter
 from contextlib import closing
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -13,10 +14,12 @@ from server import open_request, serve_in_thread
 
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.engine.messages import EngineRequest
+from rwkv7.garbage_collection import short_collections
 from rwkv7.options.engine import EngineOptions
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.sampling_params import Sampling
 from rwkv7.server.app import create_app
+from rwkv7.service import generation_waiters
 from rwkv7.service.service import Service
 
 
@@ -43,6 +46,57 @@ def test_requests_that_arrive_together_start_a_few_at_a_time_and_in_order():
     assert list(answered) == list(range(100))
     assert max(Counter(answered.values()).values()) <= 2
     assert passes < 150
+
+
+async def serve_streams(waiters):
+    """Wake the waiters, and return the numbers of those that each pass of the loop resumes."""
+    waits, passes = {number: waiter.wait() for number, waiter in enumerate(waiters)}, []
+    for waiter in waiters:
+        waiter.wake()
+    while waits:
+        await asyncio.sleep(0)
+        passes.append({number for number, wait in waits.items() if wait.done()})
+        waits = {number: wait for number, wait in waits.items() if not wait.done()}
+    return passes
+
+
+def test_streams_leave_the_loop_to_new_requests_until_they_are_late(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(generation_waiters, "time", clock)
+
+    async def crowd():
+        recent, late, new = ([generation_waiters.LoopWaiter() for _ in range(count)] for count in (80, 200, 1))
+        await serve_streams(late)
+        clock.now = 0.05
+        await serve_streams(recent)
+        clock.now = 0.07
+        return await serve_streams(recent + late + new)
+
+    first, second, *others = asyncio.run(crowd())
+    assert 280 in first and first | second == set(range(80, 281))
+    assert len(others) == 10
+
+
+def test_no_collection_looks_at_most_of_the_streams_while_new_ones_replace_them():
+    looked_at, thresholds = [], gc.get_threshold()
+
+    def note(phase, info):
+        if phase == "start":
+            looked_at.append(sum(len(gc.get_objects(each)) for each in range(info["generation"] + 1)))
+
+    def arrive(count):
+        return [[[] for _ in range(100)] for _ in range(count)]
+
+    with short_collections():
+        gc.callbacks.append(note)
+        try:
+            streams = arrive(1000)
+            for _ in range(150):
+                streams = streams[20:] + arrive(20)
+        finally:
+            gc.callbacks.remove(note)
+    assert max(looked_at) < 10_000
+    assert gc.get_threshold() == thresholds
 
 
 @pytest.fixture(scope="module")
