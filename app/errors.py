@@ -21,9 +21,17 @@ class EngineError(RuntimeError):
 
 
 class PromptTooLong(RequestError):
-    """A prompt, with its history, has more tokens than the operator allows."""
+    """A prompt, with its history, has more tokens than the model or the operator allows."""
 
     code = "context_length_exceeded"
+
+    @classmethod
+    def of(cls, tokens: int | None, limit: int) -> "PromptTooLong":
+        """Word it as Anthropic and as OpenAI do: clients look for their phrases, and then shorten the history."""
+        length = f"{tokens} tokens > {limit} maximum" if tokens else f"more than {limit} tokens"
+        return cls(
+            f"prompt is too long: {length}. This model's maximum context length is {limit} tokens, with any history."
+        )
 
 
 class StateMissing(EngineError):

@@ -7,6 +7,7 @@ from rwkv7.kernels.norm.layer_norm import layer_norm_reference
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.formats.base import Matrix
 from rwkv7.model.formats.grouped import GroupedEmbedding
+from rwkv7.model.layers.base import Layer
 from rwkv7.model.memory import trim_heap
 from rwkv7.model.network import Network
 from rwkv7.model.reader import WeightReader
@@ -22,9 +23,18 @@ def load_network(checkpoint: Checkpoint, backend: Backend) -> Network:
     reader = WeightReader(checkpoint, backend.device, backend.format, backend.activation_dtype, backend.arrange)
     (embedding,) = _load_each(lambda _: backend.arrange(_load_embedding(reader)), 1, backend)
     (head,) = _load_each(lambda _: backend.load_head(reader), 1, backend)
-    layers = _load_each(lambda index: backend.load_layer(reader, index), checkpoint.shape.layers, backend)
+    layers = _load_layers(reader, backend)
     final_norm = reader.norm("ln_out")
     return Network(checkpoint.shape, backend, embedding, layers, final_norm, head, reader.fingerprint())
+
+
+def _load_layers(reader: WeightReader, backend: Backend) -> list[Layer]:
+    shape = reader.shape
+    layers = _load_each(lambda index: backend.load_layer(reader, index), shape.layers, backend)
+    attention = _load_each(lambda index: backend.load_attention_layer(reader, index), shape.attention_layers, backend)
+    for index, layer in enumerate(attention):
+        layers.insert((index + 1) * shape.layers // len(attention) + index, layer)
+    return layers
 
 
 def _load_each(load: Callable[[int], T], count: int, backend: Backend) -> list[T]:

@@ -14,6 +14,7 @@ from rwkv7.model.backends.base import Backend
 from rwkv7.model.deferred_updates import log_bytes
 from rwkv7.model.formats.base import Format
 from rwkv7.model.formats.choice import widest_first
+from rwkv7.model.host_pool import staging_slots
 from rwkv7.model.state import StatePool
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.grouped_format import GroupLayout
@@ -24,6 +25,7 @@ _MOST_SEQUENCES = 8192
 # A GPU that is ours to fill caches a state for each sequence. Otherwise little will do: the host is 0.2 ms away.
 _CACHE_PER_SEQUENCE, _FEWEST_CACHED, _MOST_CACHED = 2 * 2**20, 8, 1024
 _MOST_HOST_BYTES, _HOST_STATES_PER_SEQUENCE = 4 * 2**30, 32
+_PARKING_BYTES, _FEWEST_PARKED, _MOST_PARKED = 2**30, 2, 8  # it takes two slots to swap a parked state for another
 _GPU_RESERVE, _CPU_RESERVE = 600 * 2**20, 200 * 2**20  # graphs, compiled kernels, libraries' workspaces, temporaries
 
 
@@ -83,6 +85,8 @@ def _divide(
     spare = free - backend.weight_bytes(shape) - (_GPU_RESERVE if backend.on_gpu else _CPU_RESERVE)
     state = backend.state_layout(shape).nbytes
     spare -= (named_states + 1) * state  # the cache always has one slot
+    if backend.on_gpu and shape.attention_layers:  # states without rings are staged within the reserve
+        spare -= staging_slots(state) * state
     running = state + 3 * 4 * shape.vocab  # with its logits, penalty counts and biases
     most_sequences, rows = backend.largest_batch()
 
@@ -126,6 +130,11 @@ def host_budget(pool: StatePool, plan: MemoryPlan, asked: int | None) -> int:
     if asked > free:
         raise LoadError(f"{asked / 1e9:.1f} GB of cached states exceed the host's free {free / 1e9:.1f} GB: lower it.")
     return asked
+
+
+def parking_slots(pool: StatePool) -> int:
+    """Return how many preempted sequences the host has room for, besides its budget."""
+    return min(max(_PARKING_BYTES // pool.layout.nbytes, _FEWEST_PARKED), _MOST_PARKED)
 
 
 def free_memory(device: torch.device) -> int:

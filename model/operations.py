@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rwkv7.kernels.attention.common import Ring
 from rwkv7.kernels.matmul.expand import Expansion
 from rwkv7.kernels.matmul.stacked_weights import Projection
 from rwkv7.kernels.norm.token_shift import TokenShift
@@ -43,6 +44,10 @@ class Operations(ABC):
         self, projected: Tensor, first_projected: Tensor, gates: Intermediate, weights: WkvWeights, state: Tensor
     ) -> Tensor:
         """Advance the state, and return its normalised and gated output. `kernels/wkv/common.py` has the equations."""
+
+    def attend(self, projected: Tensor, ring: Ring, window: int) -> Tensor:
+        """Attend with q, k and v, and add k and v to the ring: see `kernels/attention/common.py`. Not for training."""
+        raise NotImplementedError
 
     @abstractmethod
     def relu_squared(self, mixed: Intermediate, key: Projection[Matrix]) -> Intermediate:

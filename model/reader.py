@@ -71,6 +71,8 @@ class WeightReader:
         digest = hashlib.sha256(checksums.cpu().numpy().data)
         if self.format.is_quantized:
             digest.update(self.format.name.encode())
+        if self.shape.attention_layers:  # another window leads to other states
+            digest.update(f"window {self.shape.window}".encode())
         return digest.hexdigest()[:32]
 
     def _read(self, name: str, dtype: torch.dtype) -> torch.Tensor:

@@ -69,6 +69,7 @@ class Runner:
         capacity = self._capacity_for(Capacity.needed_for(feeds))
         predicting = self._upload(feeds, capacity)
         self._body(capacity)
+        self.pool.lengthen(feeds)
         if not predicting:
             return 0
         size = self.logit_sizes[bisect_left(self.logit_sizes, predicting)]

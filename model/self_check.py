@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 # Each sequence's new tokens, in batches that between them launch every kernel of a forward pass.
 BATCHES = ([1, 1, 70, 120], [1], [1] * 4, [1] * 16, [1] * 64, [1] * 64, [1, 1023])
+_WINDOW = 256  # at most, so that rings wrap around and take little memory. Their kernels are compiled for it.
 _LIMIT, _EIGHT_BIT_INPUT_LIMIT = 0.02, 0.06  # of a result's norm: several times what rounding does
 
 
@@ -43,7 +44,7 @@ def checked(backend: Backend, shape: ModelShape, vocab: int) -> Backend:
     started = time.monotonic()
     try:
         with backend.current(), torch.inference_mode():
-            error = largest_error(backend, fallback, replace(shape, layers=min(shape.layers, 2)), vocab)
+            error = largest_error(backend, fallback, _shortened(shape), vocab)
         if error < error_limit(backend):
             log.info("The kernels are within %.2g of their references (%.1f s)", error, time.monotonic() - started)
             return backend
@@ -57,6 +58,11 @@ def checked(backend: Backend, shape: ModelShape, vocab: int) -> Backend:
         release_memory(backend.device)
     log.warning("The slow %s kernels will run, because the %s kernels %s here.", fallback.name, backend.name, fault)
     return fallback
+
+
+def _shortened(shape: ModelShape) -> ModelShape:
+    layers, attention_layers = min(shape.layers, 2), min(shape.attention_layers, 1)
+    return replace(shape, layers=layers, attention_layers=attention_layers, sliding_window=min(shape.window, _WINDOW))
 
 
 def error_limit(backend: Backend) -> float:
@@ -79,7 +85,8 @@ def _results(backend: Backend, shape: ModelShape) -> Iterator[torch.Tensor]:
     sequences, random = max(map(len, BATCHES)), Random(0)
     network = load_network(random_checkpoint(shape, str(backend.device)), backend)
     pool = StatePool(shape, backend, sequences + 1)
-    pool.clear(range(pool.slots))
+    for tensor in pool.tensors.values():  # the rings too, as the sequences start past position 0
+        tensor.zero_()
     runner = Runner(network, pool, sequences, rows=max(map(sum, BATCHES)), capture=False)
     positions = list(range(sequences))  # unequal, so that some defer their updates while others merge them
     for lengths in BATCHES:

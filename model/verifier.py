@@ -47,7 +47,7 @@ class Verifier:
         self._upload([])
 
         self._workspace, self._log = runner.workspace, _allocate_log(shape, backend, rows, backend.device)
-        self._deferred = runner.pool.deferred
+        self._pool = runner.pool
         self._row_numbers = torch.arange(rows, dtype=torch.int32, device=backend.device)
         self._forward = backend.capture(self._run_forward, self.sizes) if capture else self._run_forward
         self._keep = backend.capture(self._run_keep, self.sizes) if capture else self._run_keep
@@ -57,7 +57,8 @@ class Verifier:
         lengths = [len(feed.tokens) for feed in feeds]
         if sum(lengths) > self.most_rows or max(lengths) > 1 + MOST_GUESSES:
             raise ValueError(f"feeds of {lengths} tokens exceed {self.most_rows} rows, or {MOST_GUESSES} guesses each")
-        self._deferred.merge([feed.slot for feed in feeds])
+        self._pool.deferred.merge([feed.slot for feed in feeds])
+        self._pool.lengthen(feeds)
         self._upload(feeds)
         size = self.sizes[bisect_left(self.sizes, sum(lengths))]
         self._forward(size)

@@ -1,7 +1,8 @@
-"""The published RWKV-7 models: their shapes, and how the G1 releases are named."""
+"""The published models: their shapes, and how the G1 releases are named."""
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rwkv7.weights.shape import ModelShape, Ranks
 
@@ -19,6 +20,10 @@ SIZES = {
     "2.9B": _published(32, 2560, Ranks(96, 96, 64, 320)),
     "7.2B": _published(32, 4096, Ranks(128, 128, 96, 480)),
     "13.3B": _published(61, 4096, Ranks(192, 192, 128, 384)),
+}
+RWKV_X_SIZES = {
+    "X-0.2B": replace(SIZES["0.1B"], attention_layers=4),
+    "X-3.6B": replace(SIZES["2.9B"], attention_layers=8),
 }
 
 

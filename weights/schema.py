@@ -1,4 +1,4 @@
-"""The tensors that an RWKV-7 model has, and the check that a file holds exactly those."""
+"""The tensors that an RWKV-7 or RWKV-X model has, and the check that a file holds exactly those."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from rwkv7.weights.errors import LoadError, some
-from rwkv7.weights.shape import ModelShape, Ranks
+from rwkv7.weights.shape import ATTENTION_HEAD_SIZE, ModelShape, Ranks
 from rwkv7.weights.tuned_format import NOT_FINITE, STATE_NAME, layers_of
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _LAYER_NUMBER = re.compile(r"blocks\.(\d+)\.")
+_ATTENTION_LAYER_NUMBER = re.compile(r"moba\.(\d+)\.")  # "mixture of block attention"
 # Layer 0 is the source of the value residual and never mixes it in. Some files carry these all the same.
 UNUSED = frozenset(f"blocks.0.att.v{i}" for i in range(3))
 # Other networks, by a tensor name that gives each away. The first match counts.
@@ -27,16 +28,20 @@ RELATIVES = {
 def tensor_shapes(shape: ModelShape) -> dict[str, tuple[int, ...]]:
     """Every tensor's canonical name and shape."""
     width = shape.width
-    vectors = [f"{norm}.{part}" for norm in ("ln1", "ln2", "att.ln_x") for part in ("weight", "bias")]
-    vectors += [f"att.x_{c}" for c in "rwkvag"]
-    vectors += ["att.w0", "att.a0", "att.v0", "att.k_k", "att.k_a", "att.r_k", "ffn.x_k"]
-    block: dict[str, tuple[int, ...]] = dict.fromkeys(vectors, (width,))
+    # An attention layer has only the tensors that both kinds of layer have.
+    common: dict[str, tuple[int, ...]] = {}
+    common |= dict.fromkeys(("ln1.weight", "ln1.bias", "ln2.weight", "ln2.bias", "ffn.x_k"), (width,))
+    common |= {f"att.{m}.weight": (width, width) for m in ("receptance", "key", "value", "output")}
+    common |= {"ffn.key.weight": (shape.hidden, width), "ffn.value.weight": (width, shape.hidden)}
+
+    vectors = [f"att.x_{c}" for c in "rwkvag"]
+    vectors += ["att.w0", "att.a0", "att.v0", "att.k_k", "att.k_a", "att.r_k", "att.ln_x.weight", "att.ln_x.bias"]
+    block = common | dict.fromkeys(vectors, (width,))
     for c, rank in zip("wavg", shape.ranks, strict=True):
         block |= {f"att.{c}1": (width, rank), f"att.{c}2": (rank, width)}
-    block |= {f"att.{m}.weight": (width, width) for m in ("receptance", "key", "value", "output")}
-    block |= {"ffn.key.weight": (shape.hidden, width), "ffn.value.weight": (width, shape.hidden)}
 
     shapes = {f"blocks.{layer}.{name}": dims for layer in range(shape.layers) for name, dims in block.items()}
+    shapes |= {f"moba.{layer}.{name}": dims for layer in range(shape.attention_layers) for name, dims in common.items()}
     shapes |= {f"{norm}.{part}": (width,) for norm in ("blocks.0.ln0", "ln_out") for part in ("weight", "bias")}
     shapes |= dict.fromkeys(("emb.weight", "head.weight"), (shape.vocab, width))
     return {name: dims for name, dims in shapes.items() if name not in UNUSED}
@@ -50,9 +55,14 @@ def large_matrices(shape: ModelShape) -> dict[str, tuple[int, ...]]:
 def validate(tensors: Mapping[str, Tensor], origin: str) -> tuple[ModelShape, dict[str, Tensor]]:
     """Read a model's sizes off its tensors, check every tensor against them, and flatten the vectors."""
     _refuse_other_kinds(tensors.keys(), origin)
-    layers = len({match[1] for match in map(_LAYER_NUMBER.match, tensors) if match})
-    _check_names(tensors.keys(), layers, origin)
-    shape = _measure(tensors, layers, origin)
+    layers, attention_layers = _count(_LAYER_NUMBER, tensors), _count(_ATTENTION_LAYER_NUMBER, tensors)
+    _check_names(tensors.keys(), layers, attention_layers, origin)
+    shape = _measure(tensors, layers, attention_layers, origin)
+    if attention_layers and (layers % attention_layers or shape.width % ATTENTION_HEAD_SIZE):
+        raise LoadError(
+            f"{origin} has {attention_layers} attention layers among {layers} of width {shape.width}, but RWKV-X "
+            f"spaces them evenly and has heads of {ATTENTION_HEAD_SIZE}; use a whole RWKV-X checkpoint."
+        )
     checked = {}
     for name, dims in tensor_shapes(shape).items():
         tensor = tensors[name]
@@ -82,7 +92,7 @@ def stack_state(tensors: Mapping[str, Tensor], shape: ModelShape, origin: str) -
 def _refuse_other_kinds(names: Collection[str], origin: str) -> None:
     for pattern, relative in RELATIVES.items():
         if any(re.search(pattern, name) for name in names):
-            raise LoadError(f"{origin} is {relative}; only plain RWKV-7 runs here, so use a file named rwkv7-….")
+            raise LoadError(f"{origin} is {relative}; only RWKV-7 and RWKV-X run here, so use a file named rwkv7-….")
     if names and all(name.endswith(".time_state") for name in names):
         raise LoadError(f"{origin} is a tuned state, not a model; give the checkpoint that it was tuned on.")
     if names and all("lora_" in name for name in names):
@@ -94,8 +104,13 @@ def _refuse_other_kinds(names: Collection[str], origin: str) -> None:
         )
 
 
-def _check_names(names: Collection[str], layers: int, origin: str) -> None:
-    expected = tensor_shapes(ModelShape(layers, 0, 0, 0, 0, Ranks(0, 0, 0, 0))).keys()  # names depend on depth alone
+def _count(layer_number: re.Pattern[str], names: Collection[str]) -> int:
+    return len({match[1] for match in map(layer_number.match, names) if match})
+
+
+def _check_names(names: Collection[str], layers: int, attention_layers: int, origin: str) -> None:
+    depth = ModelShape(layers, 0, 0, 0, 0, Ranks(0, 0, 0, 0), attention_layers)  # which alone decides the names
+    expected = tensor_shapes(depth).keys()
     if missing := expected - names:
         raise LoadError(f"{origin} lacks {some(missing)}; use a whole model, or if this is one shard, name its folder.")
     unknown = {name for name in set(names) - expected - UNUSED if not STATE_NAME.fullmatch(name)}
@@ -106,7 +121,7 @@ def _check_names(names: Collection[str], layers: int, origin: str) -> None:
         )
 
 
-def _measure(tensors: Mapping[str, Tensor], layers: int, origin: str) -> ModelShape:
+def _measure(tensors: Mapping[str, Tensor], layers: int, attention_layers: int, origin: str) -> ModelShape:
     def sides(name: str) -> tuple[int, int]:
         tensor = tensors[name]
         if tensor.ndim != 2 or tensor.numel() == 0:
@@ -123,6 +138,7 @@ def _measure(tensors: Mapping[str, Tensor], layers: int, origin: str) -> ModelSh
         hidden=sides("blocks.0.ffn.key.weight")[0],
         vocab=vocab,
         ranks=Ranks(decay, rate, residual, gate),
+        attention_layers=attention_layers,
     )
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rwkv7.weights.checkpoint import Checkpoint, open_checkpoint
@@ -41,8 +41,12 @@ class _Weights:
     folder: Path | None  # where to look for a tokenizer
 
 
-def open_model(model: str | None, tokenizer: str | None, device: str) -> ModelSource:
+def open_model(
+    model: str | None, tokenizer: str | None, device: str, attention_window: int | None = None
+) -> ModelSource:
     """Find a model, downloading it if need be. Only the default, `None`, falls back to the demo."""
+    if attention_window is not None and not (type(attention_window) is int and attention_window > 0):
+        raise LoadError(f"The attention window must be a whole number of tokens, from 1 up, not {attention_window!r}.")
     chosen = None if tokenizer is None else open_tokenizer(tokenizer)  # a typo should not cost a download
     try:
         if model is not None:
@@ -60,7 +64,18 @@ def open_model(model: str | None, tokenizer: str | None, device: str) -> ModelSo
         chosen = chosen or weights.checkpoint.tokenizer() or find_tokenizer(rows, weights.folder)
     except OSError as error:
         raise cannot_read(error.filename or model, error) from error
+    if attention_window:
+        _slide_attention(weights, attention_window)
     return ModelSource(weights.name, weights.checkpoint, chosen, _full_origin(weights))
+
+
+def _slide_attention(weights: _Weights, window: int) -> None:
+    checkpoint = weights.checkpoint
+    if not checkpoint.shape.attention_layers:
+        raise LoadError(
+            f"{weights.name} has no attention layers, and no limit on its context; drop the attention window."
+        )
+    checkpoint.shape = replace(checkpoint.shape, sliding_window=window)
 
 
 def _full_origin(weights: _Weights) -> str:

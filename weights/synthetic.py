@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.errors import LoadError
-from rwkv7.weights.releases import SIZES
+from rwkv7.weights.releases import RWKV_X_SIZES, SIZES
 from rwkv7.weights.shape import ModelShape
 
 ZERO_THRESHOLD = 1.15  # standard deviations below zero at which channel-mix inputs are centred
@@ -17,9 +17,10 @@ ZERO_THRESHOLD = 1.15  # standard deviations below zero at which channel-mix inp
 
 def synthetic_checkpoint(size: str, device: str = "cpu") -> Checkpoint:
     """Random weights in the shape of the published model of that size."""
-    if size.upper() not in SIZES:
-        raise LoadError(f"There is no synthetic model of size {size!r}; choose from {', '.join(SIZES)}.")
-    return random_checkpoint(SIZES[size.upper()], device)
+    shapes = SIZES | RWKV_X_SIZES
+    if size.upper() not in shapes:
+        raise LoadError(f"There is no synthetic model of size {size!r}; choose from {', '.join(shapes)}.")
+    return random_checkpoint(shapes[size.upper()], device)
 
 
 def random_checkpoint(shape: ModelShape, device: str) -> Checkpoint:
@@ -39,9 +40,10 @@ def random_checkpoint(shape: ModelShape, device: str) -> Checkpoint:
         if name.startswith(("blocks.0.ln0.", "ln_out.")):
             random = _Random(shape.width, device, seed=2)
             return (random.norm("blocks.0.ln0") | random.norm("ln_out"))[name].bfloat16()
-        layer = int(name.split(".")[1])
-        tensors = _block(_Random(shape.width, device, seed=3 + layer), shape)
-        latest.update({f"blocks.{layer}.{part}": tensor.bfloat16() for part, tensor in tensors.items()})
+        kind, layer, _ = name.split(".", 2)
+        seed = 3 + int(layer) + (shape.layers if kind == "moba" else 0)
+        tensors = _block(_Random(shape.width, device, seed), shape)  # an attention layer reads only some of them
+        latest.update({f"{kind}.{layer}.{part}": tensor.bfloat16() for part, tensor in tensors.items()})
         return latest[name]
 
     return Checkpoint(shape, read)

@@ -33,6 +33,8 @@ def layers_of(tensors: Mapping[str, ShapedT], shape: ModelShape, origin: str) ->
     layers = {int(match[1]): tensors[match.string] for match in map(STATE_NAME.fullmatch, tensors) if match}
     if not layers:
         return []
+    if shape.attention_layers:
+        raise LoadError(f"{origin} has a tuned state, which RWKV-X cannot start from; use a plain RWKV-7 model.")
     size = (shape.heads, shape.head_size, shape.head_size)
     if sorted(layers) != list(range(shape.layers)) or any(tuple(each.shape) != size for each in layers.values()):
         raise LoadError(

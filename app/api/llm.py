@@ -56,6 +56,7 @@ class LLM:
         dtype: str | None = None,
         state_dtype: str | None = None,
         quantize: str | None = None,
+        attention_window: int | None = None,
         max_batch: int | None = None,
         data_dir: str | os.PathLike[str] | None = None,
         states: Mapping[str, str | os.PathLike[str]] | None = None,

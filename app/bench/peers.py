@@ -34,6 +34,9 @@ def forward_rates(
     """Time each peer that can run the model's weights as they are."""
     checkpoint = open_model(options.model, options.tokenizer, "cpu").checkpoint
     rates: list[dict[str, float]] = [{} for _ in cases]
+    if checkpoint.shape.attention_layers:
+        log.warning("No peer is timed, as neither the rwkv package nor llama.cpp runs RWKV-X.")
+        return rates
     if isinstance(checkpoint, GgufCheckpoint):
         rates = [llama_cpp_rates(checkpoint.path, device, threads, case) for case in cases]
     elif shutil.which("llama-bench"):

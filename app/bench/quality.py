@@ -11,7 +11,7 @@ import torch
 from rwkv7.engine.executor import Executor
 from rwkv7.engine.logprobs import LOGPROB_ROWS
 from rwkv7.engine.sequence import NOT_FINITE
-from rwkv7.errors import EngineError, RequestError
+from rwkv7.errors import EngineError, PromptTooLong, RequestError
 from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.options.engine import EngineOptions
 from rwkv7.weights.errors import LoadError
@@ -43,6 +43,12 @@ class Evaluation:
         self._first, *self._tokens = tokens if self._state else [END_OF_TEXT, *tokens]
         if not self._tokens:
             raise RequestError("With a tuned state, the text needs at least two tokens.")
+        limit = self._models[0].info.shape.context_length
+        if limit and len(self._tokens) > limit:
+            raise PromptTooLong(
+                f"The text has {len(self._tokens):,} tokens, and this model reads {limit:,}: "
+                f"give --max-tokens {limit}, or a sliding --attention-window."
+            )
         self._bytes = sum(len(tokenizer.pieces[token]) for token in self._tokens)
         self._done = 0
 

@@ -70,7 +70,7 @@ def shape_and_backend(options: EngineOptions, *, dense: bool = False) -> tuple[M
     """Return what the options would run, without loading the model. `dense` leaves all quantisation aside."""
     device = choose_device(options.device)
     chosen = choose_format(options.dtype, None if dense else options.quantize, device)
-    checkpoint = open_model(options.model, options.tokenizer, str(device)).checkpoint
+    checkpoint = open_model(options.model, options.tokenizer, str(device), options.attention_window).checkpoint
     format = chosen if dense else format_for(checkpoint, chosen)
     return checkpoint.shape, choose_backend(checkpoint.shape, device, format, choose_dtype(options.state_dtype))
 
@@ -100,10 +100,10 @@ def _work(case: Case, shape: ModelShape, backend: Backend) -> tuple[float, float
     """The bytes and the operations of one pass."""
     head = shape.vocab * shape.width
     body = shape.parameters - 2 * head
-    skipped = shape.layers * shape.width * shape.hidden * _ZEROS**case.total
+    skipped = shape.all_layers * shape.width * shape.hidden * _ZEROS**case.total
     moved: float = backend.format.weight_bytes(shape) - backend.format.embedding_bytes(shape)
     moved -= skipped * backend.format.bytes_per_weight
-    moved += 2 * case.sequences * backend.state_layout(shape).nbytes
+    moved += 2 * case.sequences * backend.state_layout(shape).after(0).nbytes  # attention is left out
     operations = 2 * (body * case.total + head * case.sequences)
     if backend.on_gpu and backend.format.input_dtype:
         operations //= 2  # eight-bit tensor cores run at twice the rate

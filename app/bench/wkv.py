@@ -51,7 +51,7 @@ def _time(shape: ModelShape, backend: TritonBackend, case: Case) -> float:
     tables = np.empty(capacity.size, np.int32)
     pack(feeds, capacity, tables)
     batch = capacity.view(torch.from_numpy(tables).to(device))
-    buffers = Buffers(shape, backend.format, capacity, device)
+    buffers = Buffers(shape, backend.format, capacity, device, backend.gpu)
     act, scratch = buffers.activations(capacity.rows), buffers.prefill_scratch
     inputs = WkvInputs(act.projected.normal_(std=0.5), act.first_projected.normal_(std=0.5), act.gates.normal_())
     weights = WkvWeights(*torch.randn(8, shape.width, dtype=torch.float16, device=device))

@@ -152,12 +152,12 @@ def named_template(name: str | None) -> Template | None:
     return TEMPLATES[name] if name else None
 
 
-def template_for(origin: str) -> Template:
-    """The template that a checkpoint's file or repository name calls for."""
+def template_for(origin: str, *, is_rwkv_x: bool = False) -> Template:
+    """The template that a checkpoint's file or repository name calls for. RWKV-X has not learnt G1's thinking."""
     parts = origin.lower().split("/")
     if len(parts) > 2:
         del parts[0]  # the repository's owner
-    return TEMPLATES["world" if any("world" in part for part in parts) else "g1"]
+    return TEMPLATES["world" if is_rwkv_x or any("world" in part for part in parts) else "g1"]
 
 
 def clean(message: Message) -> str:

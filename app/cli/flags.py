@@ -20,7 +20,7 @@ from rwkv7.options.declare import OptionSpec, build, options_of
 from rwkv7.options.engine import EngineOptions
 from rwkv7.sampling_params import SAMPLING_FIELDS
 
-MODEL = ("model", "tokenizer", "device", "dtype", "state_dtype", "quantize")
+MODEL = ("model", "tokenizer", "device", "dtype", "state_dtype", "quantize", "attention_window")
 STORES = ("data_dir", "session_store", "state_store")
 
 EncodingFlag = Annotated[

@@ -31,6 +31,8 @@ def serve(start: StartOptions, engine: EngineOptions, sessions: SessionOptions, 
         # In a process of its own, the engine never waits for the web server's interpreter lock.
         service = Service.load(engine, sessions, isolated=True)
         service.engine.stall_seconds = start.stall_timeout
+        info = service.engine.info
+        settings = replace(settings, limits=settings.limits.for_model(info.shape.context_length, info.ring_bytes))
         run(service, names[0] if names else service.engine.name, listener, settings)
 
 

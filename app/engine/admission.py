@@ -19,7 +19,7 @@ class Admission:
         self.free_slots = list(range(config.max_sequences))[::-1]
         self.waiting: dict[int, Sequence] = {}  # by id, the parked included
         self._queue = FairQueue()
-        self._parking = Parking(cache, self._queue)
+        self._parking = Parking(cache, self._queue, config.parking_slots)
         self._loading: set[Sequence] = set()  # a free slot is kept for each
         self._savers: dict[StateKey, dict[int, Sequence]] = {}  # that were asked to save each state, by id
 
@@ -122,7 +122,7 @@ class Admission:
             sequence.used_states.append(cached)
             sequence.position = sequence.cached_tokens = cached.position
             sequence.saves = [state_ref for state_ref in sequence.saves if state_ref.position >= cached.position]
-        elif sequence.request.offset:
+        elif sequence.request.offset > _initial_position(sequence):
             sequence.blocked = True  # until this step's update fails it
             step.missing.append(sequence)
         else:
@@ -160,3 +160,8 @@ class Admission:
         self._queue.remove_running(sequence)
         self.free_slots.append(sequence.slot)
         sequence.slot = NO_SLOT
+
+
+def _initial_position(sequence: Sequence) -> int:
+    initial = sequence.request.initial
+    return initial.position if isinstance(initial, InitialState) else 0

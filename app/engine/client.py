@@ -141,8 +141,8 @@ class Engine:
     def write_state(self, state_ref: StateRef, state: StoredState) -> None:
         """Check an imported state, and block while writing its file. Without a file, it is a cache miss later."""
         if state.fingerprint != self.fingerprint:
-            raise RequestError("the state was made with other weights, or in another precision")
-        if state.shapes != self.info.state_shapes or state.position != state_ref.position:
+            raise RequestError("the state was made with other weights, or with another precision or window")
+        if state.shapes != self.info.shapes_after(state.position) or state.position != state_ref.position:
             raise RequestError("the state's sizes or its number of tokens do not fit")
         if not state.is_finite():
             raise RequestError("the state holds values that are not finite")

@@ -13,7 +13,6 @@ from rwkv7.engine.grammar import index_vocabulary
 from rwkv7.engine.initial_state import InitialState
 from rwkv7.engine.logprobs import LOGPROB_ROWS, PendingLogprobs
 from rwkv7.engine.messages import ModelInfo
-from rwkv7.engine.preemption import PARKING_SLOTS
 from rwkv7.engine.prompt_outputs import PendingScores, PendingTensors
 from rwkv7.engine.sampler import Sampler
 from rwkv7.engine.step import SchedulerConfig, Step, StepOutput
@@ -22,7 +21,7 @@ from rwkv7.model.device import choose_device
 from rwkv7.model.formats.choice import choose_dtype, choose_format, format_for, warn_of_losses
 from rwkv7.model.host_pool import HostPool
 from rwkv7.model.loader import load_network
-from rwkv7.model.memory import free_memory, host_budget, plan_memory, release_memory
+from rwkv7.model.memory import free_memory, host_budget, parking_slots, plan_memory, release_memory
 from rwkv7.model.runner import Runner
 from rwkv7.model.self_check import checked
 from rwkv7.model.state import StatePool
@@ -44,11 +43,13 @@ class Executor:
         device = choose_device(options.device)
         format = choose_format(options.dtype, options.quantize, device)
         state_dtype = choose_dtype(options.state_dtype)
-        source = open_model(options.model, options.tokenizer, str(device))
+        source = open_model(options.model, options.tokenizer, str(device), options.attention_window)
         shape, format = source.checkpoint.shape, format_for(source.checkpoint, format)
         warn_of_losses(source.checkpoint, format, options.quantize)
         tuned = load_tuned_states(options.states, source.checkpoint, options.allow_state_mismatch)
-        log.info("Loading %s: %d layers of width %d", source.name, shape.layers, shape.width)
+        log.info("Loading %s: %d layers of width %d", source.name, shape.all_layers, shape.width)
+        if shape.context_length:
+            log.info("RWKV-X is exact up to %d tokens. Longer requests need --attention-window.", shape.context_length)
         self._vocab = min(len(source.tokenizer.pieces), shape.vocab)
         self.backend = backend = checked(choose_backend(shape, device, format, state_dtype), shape, self._vocab)
         self.runs_ahead = backend.is_asynchronous
@@ -69,7 +70,7 @@ class Executor:
                 self.runner = Runner(network, pool, plan.sequences, plan.rows)
                 self._sampler = Sampler(self.runner, self._vocab)
                 host_slots = max(host_budget(pool, plan, options.host_cache) // pool.layout.nbytes, 1)
-                self.host = HostPool(pool, host_slots + PARKING_SLOTS)
+                self.host = HostPool(pool, host_slots + parking_slots(pool))
                 self._warm_up()
         except torch.OutOfMemoryError:
             raise LoadError(f"{device} ran out of memory: lower --max-batch, or choose a smaller model.") from None
@@ -77,7 +78,9 @@ class Executor:
         self.vocabulary = index_vocabulary(source.tokenizer)  # now, as it holds the interpreter lock
         # A quarter of a full step keeps the matrix products efficient, and the streams' pauses short.
         rows, prefills, sizes = plan.rows, self.runner.capacity.prefills, self.runner.row_sizes
-        self.config = SchedulerConfig(plan.sequences, plan.cached, host_slots, rows, prefills, rows // 4, named, sizes)
+        self.config = SchedulerConfig(
+            plan.sequences, plan.cached, host_slots, rows, prefills, rows // 4, named, sizes, parking_slots(pool)
+        )
         self._results = double_buffer(plan.sequences, device)
         log.info("Ready %.1f s after loading, with batches of up to %d", time.monotonic() - loaded, plan.sequences)
 
@@ -169,6 +172,8 @@ def _describe(
         fingerprint=network.fingerprint,
         states={name: state.digest for name, state in tuned.items()},
         state_shapes={tensor.name: tensor.shape for tensor in pool.layout.tensors},
+        rings=pool.layout.rings,
+        ring_bytes=pool.layout.nbytes - pool.layout.after(0).nbytes,
         base_model=base_model,
         precision=network.backend.format.name,
         device=str(network.backend.device),

@@ -20,6 +20,7 @@ _RECENT_BYTES = 2**28
 class InitialState:
     tensors: Mapping[str, NDArray[Any]]  # in float32, by their names in the state's layout; the others are zeros
     digest: str = ""  # names it in the caches; "" keeps it out of them
+    position: int = 0  # the tokens that it has read, if it has rings. That is then its request's `offset`.
 
     @property
     def nbytes(self) -> int:

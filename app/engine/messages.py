@@ -147,7 +147,17 @@ class ModelInfo(NamedTuple):
     shape: ModelShape
     fingerprint: str  # of the weights, in the precision that they run in
     states: Mapping[str, str]  # each tuned state's digest, by name
-    state_shapes: Mapping[str, tuple[int, ...]]  # of the tensors of any state, by name, in the layout's order
+    state_shapes: Mapping[str, tuple[int, ...]]  # of the tensors of the largest state, by name, in the layout's order
+    rings: Sequence[str]  # those of them that have an entry for each token, in the last axis but one, until it is full
+    ring_bytes: int  # that those take at most
     base_model: BaseModelRecord  # what a tuned state's record has to match
     precision: str  # of the weights
     device: str
+
+    def shapes_after(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        """Return the shapes of a state that has read so many tokens."""
+        shapes = dict(self.state_shapes)
+        for name in self.rings:
+            *outer, capacity, size = shapes[name]
+            shapes[name] = (*outer, min(tokens, capacity), size)
+        return shapes

@@ -8,17 +8,16 @@ from rwkv7.engine.sequence import Sequence
 from rwkv7.engine.step import Step
 from rwkv7.states.cache import Direction, StateCache, StateCopy
 
-PARKING_SLOTS = 8  # of host memory, after those of the state cache, so that no cache budget rules out parking
 _MAX_TIME_SLICED = 64  # parked to take turns, which bounds the copies that a long queue costs each second
 
 
 class Parking:
     """Chooses whom to park. Past its own host slots, it borrows up to three quarters of the state cache's."""
 
-    def __init__(self, cache: StateCache, queue: FairQueue) -> None:
+    def __init__(self, cache: StateCache, queue: FairQueue, own_slots: int) -> None:
         self._cache, self._queue = cache, queue
-        self._own_slots = list(range(cache.host.size, cache.host.size + PARKING_SLOTS))
-        self._capacity = PARKING_SLOTS + cache.host.size * 3 // 4
+        self._own_slots = list(range(cache.host.size, cache.host.size + own_slots))
+        self._capacity = own_slots + cache.host.size * 3 // 4
         self.host_slots: dict[Sequence, int] = {}  # the longest parked first
 
     def claimants(self, is_ready: Callable[[Sequence], bool]) -> Iterator[Sequence]:

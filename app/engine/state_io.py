@@ -17,6 +17,7 @@ from rwkv7.states.state_ref import StateRef, TierUsage
 log = logging.getLogger(__name__)
 
 _TRANSFERS = 16  # to a remote store at once, and as many from it
+_UPLOADING_BYTES = 2**31  # for the copies that are on their way there
 
 
 class StateIO:
@@ -35,7 +36,8 @@ class StateIO:
         self._writer = BackgroundPool("writer", 1, post)  # one, so that a group's newest file is written last
         # For the same reason, a group's uploads all take the same thread.
         self._uploaders = [BackgroundPool("uploader", 1, post) for _ in range(2 * _TRANSFERS if store.url else 0)]
-        self._upload_permits = threading.Semaphore(_TRANSFERS)
+        uploads = min(max(_UPLOADING_BYTES // executor.host.state_bytes, 1), _TRANSFERS)
+        self._upload_permits = threading.Semaphore(uploads)
         self._failing = False
 
     def start(self, step: Step) -> None:
@@ -60,8 +62,8 @@ class StateIO:
         info = self._executor.info
         for state_ref in reversed(self._store.present(load.state_refs)):
             state = self._store.read(state_ref)
-            if state and state.fingerprint == info.fingerprint and state.shapes == info.state_shapes:
-                self._executor.host.write(load.slot, *(state.tensors[name] for name in info.state_shapes))
+            if state and state.fingerprint == info.fingerprint and state.shapes == info.shapes_after(state.position):
+                self._executor.host.write(load.slot, state.tensors)
                 return state_ref
         return None
 

@@ -22,6 +22,7 @@ class SchedulerConfig:
     mixed_step_tokens: int  # the usual size of a step in which prefills run beside decodes
     tuned_slots: abc.Mapping[str, int] = field(default_factory=dict)  # by the state's name
     graph_sizes: abc.Sequence[int] = ()  # that a step's tokens are padded to, smallest first
+    parking_slots: int = 8  # of host memory, after those of the state cache, so that no cache budget rules out parking
 
 
 class ScoredChunk(NamedTuple):

@@ -17,7 +17,8 @@ class EngineOptions:
         "By default 1.5b on a GPU and 0.4b on a CPU.",
     )
     template: str | None = option(
-        text("g1|world"), "The chat format. By default world if the checkpoint's name says so, and otherwise g1."
+        text("g1|world"),
+        "The chat format. By default world for RWKV-X or if the checkpoint's name says so, and otherwise g1.",
     )
     tokenizer: str | None = option(
         text("world|bytes|FILE"), "The vocabulary. By default it follows from the checkpoint."
@@ -28,6 +29,11 @@ class EngineOptions:
     quantize: str | None = option(
         text("int8|int6|int4|w8a8|fp8"),
         "Weights of eight, six or four bits. w8a8 and fp8 also speed up a GPU's prompts and large batches.",
+    )
+    attention_window: int | None = option(
+        INTEGER,
+        "RWKV-X only: attend to just the last N tokens, and accept any length. It was not trained for that. "
+        "By default it attends to all, up to 6144 tokens.",
     )
     max_batch: int | None = option(
         INTEGER, "The most sequences that run at once. By default it follows from the free memory."

@@ -5,7 +5,7 @@
 import logging
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rwkv7.options.declare import option
@@ -93,6 +93,15 @@ class Limits:
         SIZE, "Memory for each of: bodies that are arriving, whole bodies, and unread responses.", "256MiB"
     )
     max_results: int = option(SIZE, "Memory for the tokens and log-probabilities of all replies.", "1GiB")
+
+    def for_model(self, context_length: int | None, ring_bytes: int) -> "Limits":
+        """Refuse at once what the model cannot read, and have the defaults allow for the rings in an export."""
+        lengths = filter(None, (self.max_prompt_tokens, context_length))
+        defaults = [
+            name for name in ("max_import", "max_pending_bytes") if getattr(self, name) == getattr(Limits, name)
+        ]
+        widened = {name: getattr(self, name) + ring_bytes for name in defaults}
+        return replace(self, max_prompt_tokens=min(lengths, default=None), **widened)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,6 +56,8 @@ class ModelNames:
         info = self._engine.info
         fields = {"id": name, "object": "model", "created": self._created, "owned_by": "rwkv7"}
         fields |= {"checkpoint": info.origin, "precision": info.precision, "device": info.device}
+        if limit := info.shape.context_length:  # under vLLM's name, and OpenRouter's
+            fields |= {"max_model_len": limit, "context_length": limit}
         return fields if name in self._names else fields | {"parent": self.name}
 
     def _listed(self, owner: str) -> list[str]:

@@ -17,6 +17,7 @@ from rwkv7.chat.reply_parser import ParsedReply
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest, Update
 from rwkv7.errors import EngineError, RequestError, StateMissing
+from rwkv7.service.context_length import prompt_length, within_context
 from rwkv7.service.generation_waiters import LoopWaiter, ThreadWaiter, Waiter, complete
 from rwkv7.service.request import SEQUENCE_COST, GenerationRequest
 from rwkv7.service.turn import PendingTurn
@@ -189,6 +190,8 @@ class Generation:
             replace(request, merge_updates=not reply.stops_itself, owner=self._owner, call=self._call)
             for reply, request in zip(replies, requests, strict=True)
         ]
+        if limit := self._engine.shape.context_length:
+            labelled = [within_context(request, limit) for request in labelled]
         request_ids = self._engine.submit_all(labelled, self._deliver)
         self._running.update(zip(request_ids, zip(replies, requests, strict=True), strict=True))
         if self._closed:  # by another thread, meanwhile
@@ -240,7 +243,11 @@ class Generation:
             save=(),
             score_last=reply.follow_up.score_last,
         )
-        self._submit([reply], [following])
+        limit = self._engine.shape.context_length
+        if limit and prompt_length(following) >= limit:
+            reply.follow_up, reply.finish_reason = None, "length"
+        else:
+            self._submit([reply], [following])
 
     async def _commit_turn(self, turn: PendingTurn) -> None:
         def begin() -> None:

@@ -69,8 +69,9 @@ def build_prompts(
             prompts.append(TextPrompt(encoder, request, raw, sampling, _token_limit(request, used)))
             used += len(prompts[-1].token_ids)
     except TooManyTokens:
-        if _token_limit(request, sum(len(prompt.token_ids) for prompt in prompts)) == request.max_prompt_tokens:
-            raise PromptTooLong(f"the prompt has more tokens than the limit of {request.max_prompt_tokens}") from None
+        limit = _token_limit(request, sum(len(prompt.token_ids) for prompt in prompts))
+        if limit and limit == request.max_prompt_tokens:
+            raise PromptTooLong.of(None, limit) from None
         message = f"the request has more tokens, in all of its prompts, than the limit of {request.max_request_tokens}"
         raise PromptTooLong(message) from None
     return prompts

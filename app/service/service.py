@@ -64,7 +64,7 @@ class Service:
         if sessions.state_folder:
             options = replace(options, state_folder=sessions.state_folder)
         engine = Engine(options, isolated=isolated)
-        template = template or template_for(engine.origin)
+        template = template or template_for(engine.origin, is_rwkv_x=engine.shape.attention_layers > 0)
         logger.info("Chat template: %s", template.name)
         return cls(engine, template, sessions)
 
@@ -124,6 +124,8 @@ class Service:
         (prompt,) = build_prompts(encoder, request)
         reading, _ = SessionlessReplies(encoder, request, prefix_cache=False).read(prompt)
         reading = replace(reading, readout=readout, initial=initial or reading.initial)
+        if initial:
+            reading = replace(reading, offset=initial.position)
         reply = ReadoutReply(len(reading.prompt))
         return Generation(self.engine, request, [reply], [reading]), reply
 

@@ -48,6 +48,8 @@ def open_trainer(
     device = choose_device(engine.device)
     format = choose_format(engine.dtype, None, device)
     source = open_model(engine.model, engine.tokenizer, str(device))
+    if source.checkpoint.shape.attention_layers:
+        raise LoadError(f"{source.name} is an RWKV-X model, which cannot be tuned; use a plain RWKV-7 one.")
     template = template or template_for(source.origin)
 
     default_tokens = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS

@@ -12,6 +12,7 @@ ROUNDER_BITS = 0x4B400000
 _LN_2 = math.log(2)
 _LN_2_HIGH = 355 / 512  # so few bits that its multiples are exact
 _ROOT_OF_HALF_BITS = 0x3F3504F3
+_LARGEST_FLOAT16 = 65504.0
 
 
 @inline
@@ -44,3 +45,10 @@ def log(x):
     n = ((to_bits(x) + (0x40000000 - _ROOT_OF_HALF_BITS)) >> 23) - 128
     m = from_bits(to_bits(x) - (n << 23))
     return fma(to_float(n), _LN_2, log_ratio((m - 1.0) / (m + 1.0)))
+
+
+@inline
+def cut_to_float16(x, dither):
+    """Add the dither to the 13 bits that float16 lacks, drop them, and keep within its range."""
+    cut = from_bits((to_bits(x) + dither) & ~0x1FFF) + x * 0.0  # the dither can carry a NaN over into a zero
+    return maximum(where(cut > _LARGEST_FLOAT16, _LARGEST_FLOAT16, cut), -_LARGEST_FLOAT16)

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from rwkv7.kernels.cpu.arguments import Constant
 from rwkv7.kernels.cpu.buffers import Floats, check_room
 from rwkv7.kernels.cpu.compiler import inline
-from rwkv7.kernels.cpu.functions import exp, sigmoid
+from rwkv7.kernels.cpu.functions import cut_to_float16, exp, sigmoid
 from rwkv7.kernels.cpu.norm import Sequences
 from rwkv7.kernels.cpu.pointers import as_float32, load, load_column, prefetch, store, store_row_products
 from rwkv7.kernels.cpu.program import ALL_ROWS, Launch
-from rwkv7.kernels.cpu.simd import arange, fma, from_bits, maximum, row_sum, sqrt, to_bits, where
+from rwkv7.kernels.cpu.simd import arange, fma, maximum, row_sum, sqrt
 from rwkv7.kernels.cpu.target import CACHE_LINE, LANES
 
 HEAD_SIZES = (16, 32, 64, 128)
@@ -28,7 +28,6 @@ _FASTEST_LOG_DECAY = -math.exp(-0.5)
 _KEY_EPSILON = 1e-12
 _NORM_EPSILON = 64e-5
 _PER_TOKEN, _PER_ROW, _PER_COLUMN = -1640531527, -1052793407, -1847521883
-_LARGEST_FLOAT16 = 65504.0
 TILE_ROWS = 4 if LANES == 16 else 2  # of the state, updated together
 
 
@@ -172,15 +171,9 @@ def store_rounded(args, target, state, head, position):
     for value in range(size):
         phase = position * _PER_TOKEN + (head * size + value) * _PER_ROW
         dither = (arange(args.vectors) * _PER_COLUMN + phase) >> 19
-        store(target + value * size, _cut_to_float16(load(state + value * size, args.vectors), dither))
+        store(target + value * size, cut_to_float16(load(state + value * size, args.vectors), dither))
 
 
 @inline
 def _gate(low_rank, bias, vectors):
     return sigmoid(load(low_rank, vectors) + load(bias, vectors))
-
-
-@inline
-def _cut_to_float16(x, dither):
-    cut = from_bits((to_bits(x) + dither) & ~0x1FFF) + x * 0.0  # the dither can carry a NaN over into a zero
-    return maximum(where(cut > _LARGEST_FLOAT16, _LARGEST_FLOAT16, cut), -_LARGEST_FLOAT16)

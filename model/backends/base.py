@@ -12,6 +12,7 @@ from rwkv7.kernels.batch import Batch, Capacity
 from rwkv7.kernels.row_log import RowLog, Rows
 from rwkv7.kernels.sample import SamplerState
 from rwkv7.model.formats.base import Format, Linear, Matrix
+from rwkv7.model.layers.attention import AttentionLayer
 from rwkv7.model.layers.base import Layer
 from rwkv7.model.layers.rwkv7 import Rwkv7Layer
 from rwkv7.model.network import Network
@@ -81,11 +82,15 @@ class Backend(ABC):
     def load_layer(self, reader: WeightReader, index: int) -> Layer:
         return Rwkv7Layer.load(reader, index)
 
+    def load_attention_layer(self, reader: WeightReader, index: int) -> Layer:
+        return AttentionLayer.load(reader, index)
+
     def load_head(self, reader: WeightReader) -> Linear:
         return reader.matrix("head.weight")
 
     def state_layout(self, shape: ModelShape) -> StateLayout:
-        return Rwkv7Layer.state_layout(shape, self.activation_dtype, self.state_dtype)
+        recurrent = Rwkv7Layer.state_tensors(shape, self.activation_dtype, self.state_dtype)
+        return StateLayout(recurrent + AttentionLayer.state_tensors(shape, self.format.dense_dtype))
 
     def logged_slots(self, sequences: int) -> int:
         """Return how many of the slots for running sequences would use a log of deferred updates: all or none."""

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rwkv7.kernels.batch import Batch, Capacity
+from rwkv7.kernels.attention.common import AttentionInputs, Ring
+from rwkv7.kernels.attention.reference import attend_reference
+from rwkv7.kernels.batch import NONE, Batch, Capacity
 from rwkv7.kernels.copy_slots import copy_slots_reference
 from rwkv7.kernels.embed import resolve_tokens
 from rwkv7.kernels.matmul.expand import Expansion, expand_reference
@@ -71,6 +73,12 @@ class ReferenceOperations(Operations):
             wkv_prefill_reference(inputs, weights, state, self._batch, y)
         return y
 
+    def attend(self, projected: Tensor, ring: Ring, window: int) -> Tensor:
+        inputs = AttentionInputs.split(projected, ring.keys.shape[1], ring)
+        y = torch.empty_like(inputs.q).flatten(1)
+        attend_reference(inputs, ring, self._batch, y, window)
+        return y
+
     def relu_squared(self, mixed: Tensor, key: Projection[Matrix]) -> Tensor:
         hidden = self.project(mixed, [key], keep=False)
         return hidden if self._hidden_scales is None else round_reference(hidden, self._hidden_scales, FP8).float()
@@ -99,6 +107,11 @@ class _VerifyingOperations(ReferenceOperations):
         y = torch.empty_like(gates[:, 0])
         wkv_verify_reference(WkvInputs(projected, first_projected, gates), weights, state, self._rows, y)
         return y
+
+    def attend(self, projected: Tensor, ring: Ring, window: int) -> Tensor:
+        rows = torch.arange(len(projected), dtype=torch.int32, device=projected.device)
+        decodes = self._batch._replace(last_rows=rows.where(self._rows.slots >= 0, NONE))  # which run in order
+        return ReferenceOperations(decodes, self._sampled, input_dtype=None).attend(projected, ring, window)
 
 
 class ReferenceWorkspace:

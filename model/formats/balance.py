@@ -25,16 +25,22 @@ class _Input(NamedTuple):
     squared_producers: tuple[str, ...] = ()  # it is proportional to the square of these: (channels, inputs)
 
 
-_INPUTS = (
-    _Input(
-        matrices=("att.receptance.weight", "att.key.weight", "att.value.weight"),
-        low_rank=("att.w1", "att.a1", "att.v1", "att.g1"),
-        producers=("ln1.weight", "ln1.bias"),
-    ),
-    _Input(matrices=("att.output.weight",), producers=("att.g2",)),
+_TIME_MIX = _Input(
+    matrices=("att.receptance.weight", "att.key.weight", "att.value.weight"), producers=("ln1.weight", "ln1.bias")
+)
+_CHANNEL_MIX = (
     _Input(matrices=("ffn.key.weight",), producers=("ln2.weight", "ln2.bias")),
     _Input(matrices=("ffn.value.weight",), squared_producers=("ffn.key.weight",)),
 )
+# By the start of the tensors' names: RWKV-7's layers, and RWKV-X's attention layers.
+_INPUTS = {
+    "blocks": (
+        _TIME_MIX._replace(low_rank=("att.w1", "att.a1", "att.v1", "att.g1")),
+        _Input(matrices=("att.output.weight",), producers=("att.g2",)),
+        *_CHANNEL_MIX,
+    ),
+    "moba": (_TIME_MIX, *_CHANNEL_MIX),
+}
 
 
 class BalancedTensors:
@@ -46,13 +52,13 @@ class BalancedTensors:
 
     def __call__(self, name: str) -> Tensor:
         tensor = self._checkpoint.tensor(name).to(self._device)
-        if not name.startswith("blocks."):
+        if name.partition(".")[0] not in _INPUTS:
             return tensor
-        _, layer, part = name.split(".", 2)
-        for vector in _INPUTS:
+        kind, number, part = name.split(".", 2)
+        for vector in _INPUTS[kind]:
             if not any(part in names for names in vector):
                 continue
-            factors = self._factors_of(layer, vector).to(tensor.dtype)
+            factors = self._factors_of(f"{kind}.{number}", vector).to(tensor.dtype)
             if part in vector.matrices:
                 tensor = tensor / factors
             elif part in vector.low_rank:
@@ -66,11 +72,11 @@ class BalancedTensors:
     def _factors_of(self, layer: str, vector: _Input) -> Tensor:
         """Return each channel's factor: the power of four nearest to its weights' relative norm, and at most one."""
         if (layer, vector) not in self._factors:
-            norms = torch.stack([self._relative_norms(f"blocks.{layer}.{name}") for name in vector.matrices]).amax(0)
+            norms = torch.stack([self._relative_norms(f"{layer}.{name}") for name in vector.matrices]).amax(0)
             quarterings = (norms.log2() / -2).round()
             for name in vector.low_rank:
-                if (layer, name) != ("0", "att.v1"):  # the first layer has no value residual
-                    quarterings = quarterings.minimum(self._headroom(f"blocks.{layer}.{name}"))
+                if (layer, name) != ("blocks.0", "att.v1"):  # the first layer has no value residual
+                    quarterings = quarterings.minimum(self._headroom(f"{layer}.{name}"))
             quarterings = quarterings.clamp(0, _MOST_QUARTERINGS).long()
             self._factors[layer, vector] = 1 / (1 << 2 * quarterings)
         return self._factors[layer, vector]

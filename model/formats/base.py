@@ -142,7 +142,7 @@ class Format(ABC):
 
     def weight_bytes(self, shape: ModelShape) -> int:
         """Return the size of a whole model."""
-        large = shape.layers * shape.width * (4 * shape.width + 2 * shape.hidden) + shape.vocab * shape.width
+        large = shape.all_layers * shape.width * (4 * shape.width + 2 * shape.hidden) + shape.vocab * shape.width
         small = shape.parameters - large - shape.vocab * shape.width
         return self.embedding_bytes(shape) + int(large * self.bytes_per_weight) + small * self.dense_dtype.itemsize
 

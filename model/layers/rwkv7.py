@@ -17,7 +17,7 @@ from rwkv7.model.formats.eight_bit import quantize_fp8_key, quantize_fp8_value
 from rwkv7.model.layers.base import ResidualStream
 from rwkv7.model.operations import Operations
 from rwkv7.model.reader import WeightReader, pad, round_up
-from rwkv7.model.state import StateLayout, StatePool, StateTensor
+from rwkv7.model.state import StatePool, StateTensor
 from rwkv7.weights.shape import ModelShape
 
 MIXES = "rkvwag"
@@ -67,9 +67,9 @@ class ChannelMix:
     key: Projection[Matrix]
     value: Matrix
 
-    def forward(self, ops: Operations, x: torch.Tensor, state: Rwkv7State) -> torch.Tensor:
+    def forward(self, ops: Operations, x: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
         # x + relu(m Kᵀ)² Vᵀ
-        mixed = ops.token_shift(x, self.shift, state.channel_shift)
+        mixed = ops.token_shift(x, self.shift, state)
         hidden = ops.relu_squared(mixed, self.key)
         return ops.add_sparse_product(x, hidden, self.value)
 
@@ -82,20 +82,20 @@ class Rwkv7Layer:
 
     def forward(self, ops: Operations, stream: ResidualStream, state: Rwkv7State) -> ResidualStream:
         x, first_projected = self.time_mix.forward(ops, stream, state)
-        x = self.channel_mix.forward(ops, x, state)
+        x = self.channel_mix.forward(ops, x, state.channel_shift)
         return ResidualStream(x, first_projected)
 
     @classmethod
     def load(cls, reader: WeightReader, index: int) -> Self:
         block = f"blocks.{index}"
-        return cls(index, _load_time_mix(reader, block), _load_channel_mix(reader, block))
+        return cls(index, _load_time_mix(reader, block), load_channel_mix(reader, block))
 
     @staticmethod
-    def state_layout(shape: ModelShape, shift_dtype: torch.dtype, wkv_dtype: torch.dtype) -> StateLayout:
-        """Return the state of all such layers. Stored states have the same names and shapes."""
+    def state_tensors(shape: ModelShape, shift_dtype: torch.dtype, wkv_dtype: torch.dtype) -> tuple[StateTensor, ...]:
+        """Return the state of all such layers, and every layer's token shifts. Stored states have these shapes."""
         matrices = (shape.heads, shape.head_size, shape.head_size)
-        shifts = StateTensor("shifts", (shape.layers, 2), (shape.width,), shift_dtype)
-        return StateLayout((shifts, StateTensor("wkv", (shape.layers,), matrices, wkv_dtype)))
+        shifts = StateTensor("shifts", (shape.all_layers, 2), (shape.width,), shift_dtype)
+        return shifts, StateTensor("wkv", (shape.layers,), matrices, wkv_dtype)
 
     def state(self, pool: StatePool) -> Rwkv7State:
         return Rwkv7State.of(pool, self.index)
@@ -142,7 +142,7 @@ def _stack(matrices: list[Matrix], parts: list[ProjectionPart]) -> tuple[Project
     return tuple(projections)
 
 
-def _load_channel_mix(reader: WeightReader, block: str) -> ChannelMix:
+def load_channel_mix(reader: WeightReader, block: str) -> ChannelMix:
     key_name, value_name = f"{block}.ffn.key.weight", f"{block}.ffn.value.weight"
     hidden = padded_hidden(reader.shape)
     shift = TokenShift(reader.norm(f"{block}.ln2"), reader.vector(f"{block}.ffn.x_k")[None])

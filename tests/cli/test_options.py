@@ -16,6 +16,7 @@ from rwkv7.chat.template import TEMPLATES
 from rwkv7.options.engine import EngineOptions
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.service.service import Service
+from rwkv7.weights.releases import SIZES
 
 CONFIG = """\
 # Café
@@ -46,7 +47,8 @@ def serve(run, monkeypatch, tmp_path):
 
     def load(engine, *others, isolated):
         seen.engine, seen.sessions = engine, others[-1]
-        return SimpleNamespace(engine=SimpleNamespace(name="m"))
+        info = SimpleNamespace(shape=SIZES["0.1B"], ring_bytes=0)
+        return SimpleNamespace(engine=SimpleNamespace(name="m", info=info))
 
     def serve(*options):
         status, _, err = run("serve", "--port", 0, *options)

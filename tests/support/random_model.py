@@ -1,5 +1,6 @@
 """Small random RWKV-7 models in the original .pth layout, on which a mistake in any equation moves the logits."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -45,7 +46,16 @@ def random_weights(*, layers=2, width=128, head_size=64, hidden=None, vocab=256,
     return {name: tensor.bfloat16().half().bfloat16() for name, tensor in weights.items()}
 
 
+def random_rwkv_x_weights(attention_layers=1, **sizes):
+    """The same for RWKV-X. Larger keys make its attention sharp."""
+    weights = {f"rwkv.{name}": tensor for name, tensor in random_weights(**sizes).items()}
+    for name, tensor in random_weights(**sizes | {"layers": attention_layers, "seed": 1}).items():
+        if re.fullmatch(r"blocks\.\d+\.(ln[12]\..*|ffn\..*|att\.[a-z]+\.weight)", name):
+            weights[name.replace("blocks", "moba")] = tensor * 8 if name.endswith("att.key.weight") else tensor
+    return weights
+
+
 def write_random_model(path, **sizes):
-    """Save `random_weights(**sizes)` as the .pth file `path`."""
-    torch.save(random_weights(**sizes), path)
+    """Save `random_weights(**sizes)` as the .pth file `path`. With `attention_layers`, it is an RWKV-X."""
+    torch.save((random_rwkv_x_weights if "attention_layers" in sizes else random_weights)(**sizes), path)
     return Path(path)

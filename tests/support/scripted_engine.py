@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 from rwkv7.engine.messages import Update
 from rwkv7.errors import EngineError, StateMissing
+from rwkv7.weights.releases import SIZES
 from rwkv7.weights.tokenizer import ByteTokenizer
 
 
@@ -18,7 +19,8 @@ class ScriptedEngine:
     """
 
     name = origin = fingerprint = "scripted"
-    info = SimpleNamespace(origin=origin, precision="float32", device="cpu")
+    shape = SIZES["0.1B"]
+    info = SimpleNamespace(origin=origin, shape=shape, precision="float32", device="cpu")
     failure = None
 
     def __init__(self, script=None, tokenizer=None):

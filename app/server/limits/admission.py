@@ -75,7 +75,7 @@ class AdmissionControl:
         if self._limits.max_prompt_tokens:
             tokens, limit = max(reply.prompt_tokens for reply in generation.replies), self._limits.max_prompt_tokens
             if tokens > limit:
-                raise PromptTooLong(f"the prompt has {tokens} tokens, with any history, and the limit is {limit}")
+                raise PromptTooLong.of(tokens, limit)
         if results.expected_bytes(generation, echo_size) > self._limits.max_results:
             raise self._results_too_large()
 

@@ -97,6 +97,9 @@ class CpuBackend(Backend):
     def load_layer(self, reader: WeightReader, index: int) -> Layer:
         return cast(Layer, Packer(reader, self._arena).layer(index))
 
+    def load_attention_layer(self, reader: WeightReader, index: int) -> Layer:
+        return cast(Layer, Packer(reader, self._arena).attention_layer(index))
+
     def load_head(self, reader: WeightReader) -> Linear:
         return _Head(Packer(reader, self._arena).panels("head.weight"), self)
 
@@ -192,7 +195,7 @@ class _Workspace:
             raise IndexError("a token is outside the vocabulary")
         self._sequences.slots[:rows] = slots
         self._sequences.last_rows[:rows] = batch.last_rows.numpy()
-        if self._backend.state_dtype == torch.float16:
+        if self._backend.state_dtype == torch.float16 or self._network.shape.attention_layers:
             self._sequences.ends[: len(batch.decode_ends)] = batch.decode_ends.numpy()
             self._sequences.ends[(batch.chunk_rows + batch.chunk_sizes - 1).numpy()] = batch.chunk_ends.numpy()
         program.run(rows, self._backend.threads_for(rows * self._layer_weights))

@@ -64,6 +64,13 @@ class PackedChannelMix(NamedTuple):
     key: Panels
     value: Strips
 
+    def stages(self, act: LayerBuffers, shift: Floats, sequences: Sequences, log: Floats | None) -> list[Stage]:
+        return [
+            [norm_shift(act.x, self.norm, self.mixes, shift, sequences, act.mixed, log)],
+            *multiply(act.mixed[0], self.key, act.hidden, act.rounded[0], RELU_SQUARED),
+            *add_sparse(act.hidden, self.value, act.x, act.active),
+        ]
+
 
 @dataclass(frozen=True)
 class CompiledLayer:
@@ -80,13 +87,10 @@ class CompiledLayer:
         """With a `log`, return those of a verifying pass."""
         time_shift, state, channel_shift = (tensor.numpy() for tensor in self.state(pool))
         time_log, channel_log = log.shifts[self.index] if log else (None, None)
-        time_mix, channel_mix = self.time_mix, self.channel_mix
         return [
-            [norm_shift(act.x, time_mix.norm, time_mix.mixes, time_shift, sequences, act.mixed, time_log)],
+            [norm_shift(act.x, self.time_mix.norm, self.time_mix.mixes, time_shift, sequences, act.mixed, time_log)],
             *self._mix_time(act, state, sequences, log),
-            [norm_shift(act.x, channel_mix.norm, channel_mix.mixes, channel_shift, sequences, act.mixed, channel_log)],
-            *multiply(act.mixed[0], channel_mix.key, act.hidden, act.rounded[0], RELU_SQUARED),
-            *add_sparse(act.hidden, channel_mix.value, act.x, act.active),
+            *self.channel_mix.stages(act, channel_shift, sequences, channel_log),
         ]
 
     def _mix_time(

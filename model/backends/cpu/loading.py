@@ -13,6 +13,7 @@ from rwkv7.kernels.cpu.panels import Panels, pack_panels
 from rwkv7.kernels.cpu.program import Stage
 from rwkv7.kernels.cpu.sparse_layout import Strips, pack_strips
 from rwkv7.kernels.cpu.wkv import WeightArrays
+from rwkv7.model.backends.cpu.attention_layer import CompiledAttentionLayer, PackedAttention
 from rwkv7.model.backends.cpu.layer import LOW_RANK_ACTIVATIONS, CompiledLayer, PackedChannelMix, PackedTimeMix
 from rwkv7.model.formats.base import Matrix
 from rwkv7.model.formats.dense import DenseMatrix
@@ -28,7 +29,7 @@ class Packer:
         self._reader, self._arena = reader, arena
 
     def layer(self, index: int) -> CompiledLayer:
-        block, att, ffn = f"blocks.{index}", f"blocks.{index}.att", f"blocks.{index}.ffn"
+        block, att = f"blocks.{index}", f"blocks.{index}.att"
         time_mix = PackedTimeMix(
             norm=self._vectors([f"{block}.ln1.weight", f"{block}.ln1.bias"]),
             mixes=self._vectors(f"{att}.x_{name}" for name in MIXES),
@@ -38,16 +39,29 @@ class Packer:
             wkv=WeightArrays(*self._vectors(f"{att}.{name}" for name in WKV_VECTORS)),
             output=self.panels(f"{att}.output.weight"),
         )
-        channel_mix = PackedChannelMix(
-            norm=self._vectors([f"{block}.ln2.weight", f"{block}.ln2.bias"]),
-            mixes=self._vectors([f"{ffn}.x_k"]),
-            key=self.panels(f"{ffn}.key.weight"),
-            value=self._strips(f"{ffn}.value.weight"),
+        return CompiledLayer(index, time_mix, self._channel_mix(block))
+
+    def attention_layer(self, index: int) -> CompiledAttentionLayer:
+        block, shape = f"moba.{index}", self._reader.shape
+        attention = PackedAttention(
+            norm=self._vectors([f"{block}.ln1.weight", f"{block}.ln1.bias"]),
+            mixes=self._arena.zeros((1, shape.width), np.float32),
+            qkv=[self.panels(f"{block}.att.{name}.weight") for name in ("receptance", "key", "value")],
+            window=shape.window,
+            output=self.panels(f"{block}.att.output.weight"),
         )
-        return CompiledLayer(index, time_mix, channel_mix)
+        return CompiledAttentionLayer(shape.layers + index, attention, self._channel_mix(block))
 
     def panels(self, name: str) -> Panels:
         return pack_panels(_as_arrays(self._reader.matrix(name)), self._arena)
+
+    def _channel_mix(self, block: str) -> PackedChannelMix:
+        return PackedChannelMix(
+            norm=self._vectors([f"{block}.ln2.weight", f"{block}.ln2.bias"]),
+            mixes=self._vectors([f"{block}.ffn.x_k"]),
+            key=self.panels(f"{block}.ffn.key.weight"),
+            value=self._strips(f"{block}.ffn.value.weight"),
+        )
 
     def _strips(self, name: str) -> Strips:
         matrix = self._reader.matrix(name, inputs=round_up(self._reader.shape.hidden, RUN))

@@ -24,6 +24,7 @@ from rwkv7.model.backends.triton.operations import Fp8Operations, FusedOperation
 from rwkv7.model.backends.triton.verify import VerifyingOperations
 from rwkv7.model.deferred_updates import FEWEST_DECODES
 from rwkv7.model.formats.base import LaunchContext, Matrix
+from rwkv7.model.layers.attention import AttentionLayer
 from rwkv7.model.layers.rwkv7 import Rwkv7Layer
 from rwkv7.model.network import Network
 from rwkv7.model.operations import Operations
@@ -63,7 +64,7 @@ class TritonBackend(Backend):
         return TritonWorkspace(network, pool, capacity, residuals, self.gpu)
 
     def workspace_bytes(self, shape: ModelShape, rows: int) -> int:
-        return Buffers(shape, self.format, Capacity.with_prefills(rows, 0), torch.device("meta")).nbytes
+        return Buffers(shape, self.format, Capacity.with_prefills(rows, 0), torch.device("meta"), self.gpu).nbytes
 
     def largest_batch(self) -> tuple[int, int]:
         chosen_to_save_memory = self.format.is_quantized and not self.format.input_dtype
@@ -90,10 +91,10 @@ class TritonWorkspace:
         self._network, self._sampled, self._head = network, pool.sampled, cast(Matrix, network.head)
         self._deferred = pool.deferred
         self._states = [layer.state(pool) for layer in network.layers]
-        self._buffers = Buffers(network.shape, network.backend.format, capacity, network.backend.device)
+        self._buffers = Buffers(network.shape, network.backend.format, capacity, network.backend.device, gpu)
         side_stream = torch.cuda.Stream(network.backend.device) if network.backend.on_gpu else None
         self._context = LaunchContext(gpu, self._buffers.split_k, self._buffers.converted, side_stream)
-        later_layers = cast(Sequence[Rwkv7Layer], network.layers[1:])
+        later_layers = cast(Sequence[Rwkv7Layer | AttentionLayer], network.layers[1:])
         self._next_matrices = [*(layer.time_mix.projections[0].weight for layer in later_layers), self._head]
         self.x = self._buffers.x
 

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from rwkv7.kernels.attention.attend import AttentionScratch
 from rwkv7.kernels.batch import Capacity
+from rwkv7.kernels.gpu import Gpu
 from rwkv7.kernels.matmul.split_k import SplitKScratch
 from rwkv7.kernels.norm.token_shift import QUANTIZED_MIXES
 from rwkv7.kernels.quant import dequantize
@@ -12,7 +14,7 @@ from rwkv7.kernels.quant.eight_bit import Quantized
 from rwkv7.kernels.wkv.prefill import PrefillScratch, make_selectors
 from rwkv7.model.formats.base import Format
 from rwkv7.model.layers.rwkv7 import padded_hidden, padded_ranks
-from rwkv7.weights.shape import ModelShape
+from rwkv7.weights.shape import ATTENTION_HEAD_SIZE, ModelShape
 
 MOST_FUSED_ROWS = 2  # each reads the weights for itself, and the second finds them in the L2 cache
 
@@ -36,7 +38,7 @@ class QuantizedActivations(NamedTuple):
 class Buffers:
     """Activations whose lives do not overlap share memory."""
 
-    def __init__(self, shape: ModelShape, format: Format, capacity: Capacity, device: torch.device) -> None:
+    def __init__(self, shape: ModelShape, format: Format, capacity: Capacity, device: torch.device, gpu: Gpu) -> None:
         def empty(*size: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
             return torch.empty(size, dtype=dtype, device=device)
 
@@ -63,9 +65,17 @@ class Buffers:
         converts = format.is_quantized and not format.quantizes_hidden and rows >= dequantize.FEWEST_ROWS
         self.converted = empty(width * max(3 * width, hidden) if converts else 0)
 
+        heads = width // ATTENTION_HEAD_SIZE
+        int8 = shape.attention_layers > 0 and format.input_dtype == torch.int8
+        self.attention_scratch = AttentionScratch.allocate(
+            gpu, capacity, heads, heads, ATTENTION_HEAD_SIZE, device, int8
+        )
+
     @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for buffer in vars(self).values() if isinstance(buffer, torch.Tensor))
+        partials, int8_keys = self.attention_scratch
+        buffers = (*vars(self).values(), partials, *(int8_keys or ()))
+        return sum(buffer.nbytes for buffer in buffers if isinstance(buffer, torch.Tensor))
 
     def activations(self, rows: int) -> Activations:
         width = self.x.shape[1]

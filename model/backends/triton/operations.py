@@ -5,6 +5,8 @@ from typing import cast
 
 from torch import Tensor
 
+from rwkv7.kernels.attention.attend import attend
+from rwkv7.kernels.attention.common import AttentionInputs, Ring
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.matmul.expand import Expansion, expand
 from rwkv7.kernels.matmul.matvec import PendingShift, add_matvec, shift_matvec
@@ -30,6 +32,8 @@ from rwkv7.model.operations import Intermediate, Operations
 class TritonOperations(Operations):
     """A launch or so for each operation, on fp16 activations."""
 
+    attends_in_int8 = False
+
     def __init__(
         self, context: LaunchContext, buffers: Buffers, batch: Batch, sampled: Tensor, log: Tensor | None = None
     ) -> None:
@@ -38,6 +42,9 @@ class TritonOperations(Operations):
         self._context, self._gpu, self._batch, self._sampled = context, context.gpu, batch, sampled
         self._out = buffers.activations(len(batch.tokens))
         self._prefill_scratch = buffers.prefill_scratch
+        self._attention_scratch = buffers.attention_scratch
+        if not self.attends_in_int8:
+            self._attention_scratch = self._attention_scratch._replace(int8_keys=None)
 
     def embed(self, table: Matrix) -> Tensor:
         table.look_up(self._context, self._sampled, self._batch, self._out.x)
@@ -48,7 +55,8 @@ class TritonOperations(Operations):
         return self._out.mixed
 
     def project(self, mixed: Intermediate, projections: Sequence[Projection[Matrix]], *, keep: bool) -> Tensor:
-        out = self._out.first_projected if keep else self._out.projected
+        room = self._out.first_projected if keep else self._out.projected
+        out = room[:, : sum(projection.outputs for projection in projections)]
         self._project(mixed, projections, out)
         return out
 
@@ -81,6 +89,11 @@ class TritonOperations(Operations):
             wkv_decode(self._gpu, inputs, weights, state, self._batch, self._out.y)
         if len(self._batch.prefill_slots):
             wkv_prefill(self._prefill_scratch, inputs, weights, state, self._batch, self._out.y)
+        return self._out.y
+
+    def attend(self, projected: Tensor, ring: Ring, window: int) -> Tensor:
+        inputs = AttentionInputs.split(projected, ring.keys.shape[1], ring)
+        attend(self._gpu, self._attention_scratch, inputs, ring, self._batch, self._out.y, window)
         return self._out.y
 
     def relu_squared(self, mixed: Intermediate, key: Projection[Matrix]) -> Intermediate:
@@ -117,6 +130,8 @@ class EightBitOperations(TritonOperations):
 
 class Int8Operations(EightBitOperations):
     """The WKV output and relu² have outliers, so they are rotated before they are rounded, if that pays at all."""
+
+    attends_in_int8 = True
 
     def add_product(self, x: Tensor, y: Tensor, matrix: Matrix) -> Tensor:
         return self._add_rotated(x, y, self._quantized.y, matrix)
