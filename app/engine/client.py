@@ -11,6 +11,7 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
+from rwkv7.copying import replace
 from rwkv7.engine import watchdog
 from rwkv7.engine.messages import (
     Cancel,
@@ -107,7 +108,7 @@ class Engine:
                 checked_ids(ids, self.vocab_size, param)
         distinct = {id(request.prompt): request.prompt for request in requests}
         prompts = {key: checked_ids(prompt, self.vocab_size, "prompt") for key, prompt in distinct.items()}
-        checked = {next(self._ids): request.with_prompt(prompts[id(request.prompt)]) for request in requests}
+        checked = {next(self._ids): replace(request, prompt=prompts[id(request.prompt)]) for request in requests}
         with self._lock:
             if not self.healthy:
                 raise EngineError(self._unavailable or _STALLED)

@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent import futures
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import Self
 
 from rwkv7 import thread_offload
 from rwkv7.chat.reply import Reply
 from rwkv7.chat.reply_parser import ParsedReply
+from rwkv7.copying import replace
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest, Update
 from rwkv7.errors import EngineError, RequestError, StateMissing

@@ -6,7 +6,6 @@ A request without a session adds them to an empty history and is never recorded.
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
-from dataclasses import replace
 
 from rwkv7 import thread_offload
 from rwkv7.chat.messages import split_prefix, split_system
@@ -15,6 +14,7 @@ from rwkv7.chat.reply import Reply, ScoredReply
 from rwkv7.chat.reply_parser import new_reply
 from rwkv7.chat.reply_plan import plan_reply, raw_sampling
 from rwkv7.chat.tools import parse_tools
+from rwkv7.copying import replace
 from rwkv7.errors import PromptTooLong, RequestError
 from rwkv7.sampling_params import PREFILL_ONLY, Sampling
 from rwkv7.service.request import SEQUENCE_COST, GenerationRequest
