@@ -28,7 +28,7 @@ from rwkv7.model.formats.base import Matrix
 from rwkv7.model.network import Network
 from rwkv7.model.operations import Operations
 from rwkv7.model.state import StatePool
-from rwkv7.weights.shape import ModelShape
+from rwkv7.weights.shape import ATTENTION_HEAD_SIZE, ModelShape
 
 
 class ReferenceOperations(Operations):
@@ -155,9 +155,11 @@ class ReferenceBackend(Backend):
         return ReferenceWorkspace(network, pool, residuals)
 
     def workspace_bytes(self, shape: ModelShape, rows: int) -> int:
-        """Count x, six mixes, two layers' projections, and the larger of the gates and the channel mix."""
+        """Count x, six mixes, two layers' projections, the larger of the gates and the channel mix, and any scores."""
         projected = 3 * shape.width + sum(shape.ranks)
-        return 4 * rows * (7 * shape.width + 2 * projected + max(4 * shape.width, shape.hidden))
+        activations = 4 * rows * (7 * shape.width + 2 * projected + max(4 * shape.width, shape.hidden))
+        scores = 4 * rows * (shape.width // ATTENTION_HEAD_SIZE) * shape.window
+        return activations + (2 * scores if shape.attention_layers else 0)  # before the softmax, and after it
 
     def largest_batch(self) -> tuple[int, int]:
         return 32, 512
