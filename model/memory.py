@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -16,6 +17,7 @@ from rwkv7.model.formats.base import Format
 from rwkv7.model.formats.choice import widest_first
 from rwkv7.model.host_pool import staging_slots
 from rwkv7.model.state import StatePool
+from rwkv7.model.verifier import verifier_bytes
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.grouped_format import GroupLayout
 from rwkv7.weights.shape import ModelShape
@@ -37,6 +39,18 @@ class MemoryPlan:
     logged: int  # slots with a log of deferred updates: those of all sequences, or none
 
 
+class SpeculationBytes(NamedTuple):
+    """What speculation takes beside the model."""
+
+    verifies: bool = False
+    drafter: int = 0
+    per_slot: int = 0
+    per_row: int = 0
+
+
+NO_SPECULATION = SpeculationBytes()
+
+
 def plan_memory(
     shape: ModelShape,
     backend: Backend,
@@ -45,6 +59,7 @@ def plan_memory(
     cache_bytes: int | None = None,
     named_states: int = 0,
     layouts: Mapping[str, GroupLayout] | None = None,
+    speculation: SpeculationBytes = NO_SPECULATION,
 ) -> MemoryPlan:
     """Divide `free` bytes. By default sequences get up to half of what the weights leave, the cache half the rest.
 
@@ -52,15 +67,15 @@ def plan_memory(
     """
     if sequences is not None and not (isinstance(sequences, int) and 1 <= sequences <= _MOST_SEQUENCES):
         raise LoadError(f"The largest batch must be a whole number from 1 to {_MOST_SEQUENCES}, not {sequences!r}.")
-    count, rows, spare = _divide(shape, backend, free, sequences, named_states)
+    count, rows, spare = _divide(shape, backend, free, sequences, named_states, speculation)
     if spare < 0:
-        weights = backend.weight_bytes(shape)
-        remedy = _remedy(shape, backend, free, sequences, named_states, widest_first(layouts or {}))
+        weights = backend.weight_bytes(shape) + speculation.drafter
+        remedy = _remedy(shape, backend, free, sequences, named_states, speculation, widest_first(layouts or {}))
         raise LoadError(
             f"Not enough memory on {backend.device}: {weights / 1e9:.1f} GB of weights and a batch of {count} need "
             f"{(free - spare) / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {remedy}, or free some memory."
         )
-    state = backend.state_layout(shape).nbytes
+    state = backend.state_layout(shape).nbytes + speculation.per_slot
     logged = backend.logged_slots(count)
     if logged * log_bytes(shape) > spare - (cache_bytes or 0):  # it only adds speed, so it gives way
         logged = 0
@@ -79,12 +94,17 @@ def plan_memory(
 
 
 def _divide(
-    shape: ModelShape, backend: Backend, free: int, sequences: int | None, named_states: int
+    shape: ModelShape,
+    backend: Backend,
+    free: int,
+    sequences: int | None,
+    named_states: int,
+    speculation: SpeculationBytes,
 ) -> tuple[int, int, int]:
     """Return the numbers of sequences and rows, and the bytes that are then left, or lacking."""
     spare = free - backend.weight_bytes(shape) - (_GPU_RESERVE if backend.on_gpu else _CPU_RESERVE)
-    state = backend.state_layout(shape).nbytes
-    spare -= (named_states + 1) * state  # the cache always has one slot
+    state = backend.state_layout(shape).nbytes + speculation.per_slot
+    spare -= speculation.drafter + (named_states + 1) * state  # the cache always has one slot
     if backend.on_gpu and shape.attention_layers:  # states without rings are staged within the reserve
         spare -= staging_slots(state) * state
     running = state + 3 * 4 * shape.vocab  # with its logits, penalty counts and biases
@@ -94,23 +114,32 @@ def _divide(
         rows //= 2
     count = sequences or max(min(spare // 2 // running, most_sequences, rows // 2), 1)
     rows = max(rows, 2 * count)  # prompts are still read while every slot decodes
+    spare -= rows * speculation.per_row + (verifier_bytes(shape, backend, count) if speculation.verifies else 0)
     return count, rows, spare - backend.workspace_bytes(shape, rows) - count * running
 
 
 def _remedy(
-    shape: ModelShape, backend: Backend, free: int, sequences: int | None, named_states: int, modes: Sequence[Format]
+    shape: ModelShape,
+    backend: Backend,
+    free: int,
+    sequences: int | None,
+    named_states: int,
+    speculation: SpeculationBytes,
+    modes: Sequence[Format],
 ) -> str:
     """Name the least that has to change: the batch, or else the widest mode that fits, or else the model."""
 
     def fits(format: Format, batch: int | None) -> bool:
         other = replace(backend, format=format)
-        _, _, spare = _divide(shape, other, free, batch, named_states)
+        _, _, spare = _divide(shape, other, free, batch, named_states, speculation)
         if backend.on_gpu and format is not backend.format:  # it may get the Triton kernels, though this one did not
             spare -= format.triton_bytes(shape) - other.weight_bytes(shape)
         return spare >= 0
 
     if fits(backend.format, None):
         return "Lower --max-batch"
+    if _divide(shape, backend, free, sequences, named_states, NO_SPECULATION)[2] >= 0:
+        return "Use --speculate off"
     widest = next((format for format in modes if fits(format, None)), None)
     if widest is None:
         return "Choose a smaller model"

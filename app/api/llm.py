@@ -57,6 +57,7 @@ class LLM:
         state_dtype: str | None = None,
         quantize: str | None = None,
         attention_window: int | None = None,
+        speculate: str | os.PathLike[str] | None = None,
         max_batch: int | None = None,
         data_dir: str | os.PathLike[str] | None = None,
         states: Mapping[str, str | os.PathLike[str]] | None = None,

@@ -47,6 +47,10 @@ class Result:
     first_token_ms: float | None = None
     longest_pause_ms: float | None = None
     long_prompt_pause_ms: float | None = None  # the longest of those between its sending and its answer
+    step_ms: float | None = None  # without speculation
+    round_ms: float | None = None
+    steps_per_round: float | None = None
+    guesses_per_round: float | None = None  # of each sequence
     peers: dict[str, float] = field(default_factory=dict)  # tokens a second
 
     def as_json(self) -> dict[str, object]:

@@ -29,7 +29,8 @@ def random_prompt(length: int) -> list[int]:
 def time_generation(options: EngineOptions, cases: Sequence[Case], prompt_tokens: int) -> list[Result]:
     from rwkv7.bench import roofline  # imports torch, which timing a server does without
 
-    chosen = {name: getattr(options, name) for name in ("tokenizer", "device", "dtype", "state_dtype", "quantize")}
+    names = ("tokenizer", "device", "dtype", "state_dtype", "quantize", "speculate")
+    chosen = {name: getattr(options, name) for name in names}
     with LLM(options.model, max_batch=max(case.sequences for case in cases), **chosen) as llm:
         results = [Result(case, median(_time(llm, case, prompt_tokens) for _ in range(ROUNDS))) for case in cases]
     roofline.add_generation_shares(results, prompt_tokens, *roofline.shape_and_backend(options))

@@ -30,7 +30,7 @@ class Evaluation:
     """
 
     def __init__(self, options: EngineOptions, text: str, max_tokens: int | None) -> None:
-        options = replace(options, max_batch=1, device_cache=0, host_cache=0)
+        options = replace(options, speculate="off", max_batch=1, device_cache=0, host_cache=0)
         self._models = [Executor(options)]
         self._state = options.states[0][0] if options.states else None
         if self._state is None and "" in self._models[0].info.states:

@@ -1,6 +1,7 @@
 """`rwkv7 bench`."""
 
 import json
+from dataclasses import replace
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -8,16 +9,23 @@ from typer import BadParameter, Option
 
 from rwkv7.bench.cases import parse_cases
 from rwkv7.cli.flags import MODEL, JsonFlag
+from rwkv7.kernels.sequence_feed import MOST_GUESSES
 from rwkv7.options.engine import EngineOptions
 
 
 class BenchMode(StrEnum):
     forward = "forward"
     generate = "generate"
+    rounds = "rounds"
     wkv = "wkv"
 
 
-_CASES = {BenchMode.forward: "1x1,32x1,1x512", BenchMode.generate: "1x256,32x256", BenchMode.wkv: "1x4096,1024x1"}
+_CASES = {
+    BenchMode.forward: "1x1,32x1,1x512",
+    BenchMode.generate: "1x256,32x256",
+    BenchMode.rounds: "1x256,4x256",
+    BenchMode.wkv: "1x4096,1024x1",
+}
 _COLUMNS = {
     "case": ("case", ""),
     "completed": ("completed", ","),
@@ -33,6 +41,10 @@ _COLUMNS = {
     "pause_p99_ms": ("p99", ",.1f"),
     "longest_pause_ms": ("longest pause, ms", ",.1f"),
     "long_prompt_pause_ms": ("during the long prompt", ",.1f"),
+    "step_ms": ("step, ms", ",.3f"),
+    "round_ms": ("round, ms", ",.3f"),
+    "steps_per_round": ("in steps", ".2f"),
+    "guesses_per_round": ("guesses", ".1f"),
     "rwkv": ("rwkv, tokens/s", ",.1f"),
     "llama.cpp": ("llama.cpp, tokens/s", ",.1f"),
     "fla": ("fla, tokens/s", ",.1f"),
@@ -40,13 +52,20 @@ _COLUMNS = {
 
 
 def bench(
-    engine: Annotated[EngineOptions, *MODEL],
+    engine: Annotated[EngineOptions, *MODEL, "speculate"],
     cases: Annotated[
         str | None, Option("--cases", metavar="BxT,...", help="Sequences x tokens each, as in 1x1,256x1,1x8192.")
     ] = None,
     mode: Annotated[
         BenchMode | None,
-        Option("--mode", help="Time forward passes (the default), sampled generation, or one layer's WKV kernels."),
+        Option(
+            "--mode",
+            help="Time forward passes (the default), sampled generation, rounds of speculation beside plain steps, or "
+            "one layer's WKV kernels.",
+        ),
+    ] = None,
+    guesses: Annotated[
+        int | None, Option("--guesses", metavar="N", min=1, max=MOST_GUESSES, help="With --mode rounds: in each (3).")
     ] = None,
     url: Annotated[
         str | None, Option("--url", metavar="URL", help="Time sampled streams from a running server instead.")
@@ -91,7 +110,9 @@ def bench(
         raise BadParameter("it needs --url", param_hint="--long-prompt")
     if same_machine and not (url and engine.model):
         raise BadParameter("it needs --url, and the server's --model", param_hint="--same-machine")
-    if peers and mode == BenchMode.generate:
+    if guesses and mode != BenchMode.rounds:
+        raise BadParameter("it needs --mode rounds", param_hint="--guesses")
+    if peers and mode not in (BenchMode.forward, BenchMode.wkv):
         raise BadParameter("peers are timed in the modes forward and wkv", param_hint="--peers")
     if request_rate is not None:
         if cases or long_prompt or same_machine:
@@ -116,11 +137,15 @@ def bench(
         from rwkv7.bench.generate import time_generation
 
         results = time_generation(engine, chosen, prompt_tokens)
+    elif mode == BenchMode.rounds:
+        from rwkv7.bench.rounds import time_rounds
+
+        results = time_rounds(engine, chosen, prompt_tokens, guesses or 3)
     else:
         from rwkv7.bench.forward import time_forward
         from rwkv7.bench.wkv import time_wkv
 
-        results = (time_wkv if mode == BenchMode.wkv else time_forward)(engine, chosen, peers)
+        results = (time_wkv if mode == BenchMode.wkv else time_forward)(replace(engine, speculate="off"), chosen, peers)
     if hardware:
         roofline.add_generation_shares(results, prompt_tokens, *hardware)
     if as_json:

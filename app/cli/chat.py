@@ -29,7 +29,7 @@ def chat(
     state: StateFlag = None,
     *,
     params: SamplingParams,
-    engine: Annotated[EngineOptions, *MODEL, "template", "allow_state_mismatch", "disk_cache"],
+    engine: Annotated[EngineOptions, *MODEL, "speculate", "template", "allow_state_mismatch", "disk_cache"],
     sessions: Annotated[SessionOptions, *STORES, "allow_lossy_store"],
 ) -> None:
     """Talk to a model in the terminal."""

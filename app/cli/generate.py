@@ -43,7 +43,7 @@ def generate(
     encoding: EncodingFlag = None,
     columns: Annotated[ColumnNames, "question", "system", "text"],
     params: SamplingParams,
-    engine: Annotated[EngineOptions, *MODEL, "template", "max_batch", "allow_state_mismatch"],
+    engine: Annotated[EngineOptions, *MODEL, "speculate", "template", "max_batch", "allow_state_mismatch"],
 ) -> None:
     """Continue a text, answer one message, or run a file of prompts."""
     states = states or []

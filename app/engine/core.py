@@ -81,7 +81,7 @@ class EngineCore:
         growth = following.token_count / (step.token_count or 1)
         merge = not self._pacer.is_due(len(step.sampled), time.monotonic(), growth)
         updates = self._scheduler.update(step, output, merge)
-        self._masker.advance({step.sampled[row]: output.tokens[row] for row in step.masks})
+        self._masker.advance(dict.fromkeys(step.sampled[row] for row in step.masks), self._scheduler.guesses_to_mask)
         prefilling = self._scheduler.prefill.sequences
         if prefilling and not merge:
             self._report(PrefillProgress({sequence.id: sequence.position for sequence in prefilling.values()}))

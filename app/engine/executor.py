@@ -15,17 +15,28 @@ from rwkv7.engine.logprobs import LOGPROB_ROWS, PendingLogprobs
 from rwkv7.engine.messages import ModelInfo
 from rwkv7.engine.prompt_outputs import PendingScores, PendingTensors
 from rwkv7.engine.sampler import Sampler
+from rwkv7.engine.speculation.speculator import Speculation, Speculator
 from rwkv7.engine.step import SchedulerConfig, Step, StepOutput
 from rwkv7.model.backends.choice import choose_backend
 from rwkv7.model.device import choose_device
 from rwkv7.model.formats.choice import choose_dtype, choose_format, format_for, warn_of_losses
 from rwkv7.model.host_pool import HostPool
 from rwkv7.model.loader import load_network
-from rwkv7.model.memory import free_memory, host_budget, parking_slots, plan_memory, release_memory
+from rwkv7.model.memory import (
+    NO_SPECULATION,
+    MemoryPlan,
+    free_memory,
+    host_budget,
+    parking_slots,
+    plan_memory,
+    release_memory,
+)
+from rwkv7.model.network import Network
 from rwkv7.model.runner import Runner
 from rwkv7.model.self_check import checked
 from rwkv7.model.state import StatePool
 from rwkv7.model.transfer import double_buffer, to_device
+from rwkv7.model.verifier import Verifier
 from rwkv7.options.engine import EngineOptions
 from rwkv7.states.cache import Direction, StateCache, StateCopy
 from rwkv7.states.file import StoredState
@@ -47,14 +58,16 @@ class Executor:
         shape, format = source.checkpoint.shape, format_for(source.checkpoint, format)
         warn_of_losses(source.checkpoint, format, options.quantize)
         tuned = load_tuned_states(options.states, source.checkpoint, options.allow_state_mismatch)
+        speculation = Speculation.choose(options, source)
         log.info("Loading %s: %d layers of width %d", source.name, shape.all_layers, shape.width)
         if shape.context_length:
             log.info("RWKV-X is exact up to %d tokens. Longer requests need --attention-window.", shape.context_length)
         self._vocab = min(len(source.tokenizer.pieces), shape.vocab)
         self.backend = backend = checked(choose_backend(shape, device, format, state_dtype), shape, self._vocab)
         self.runs_ahead = backend.is_asynchronous
+        added = speculation.nbytes() if speculation else NO_SPECULATION
         free, layouts = free_memory(device), source.checkpoint.layouts
-        plan = plan_memory(shape, backend, free, options.max_batch, options.device_cache, len(tuned), layouts)
+        plan = plan_memory(shape, backend, free, options.max_batch, options.device_cache, len(tuned), layouts, added)
         named = {name: slot for slot, name in enumerate(tuned, plan.sequences + plan.cached)}
         try:
             with backend.current():
@@ -63,13 +76,12 @@ class Executor:
                 if backend.on_gpu:
                     release_memory(device)
                 loaded = time.monotonic()
-                pool = StatePool(shape, backend, plan.sequences + plan.cached + len(named), plan.logged)
+                self._prepare_passes(network, plan, len(named), speculation)
+                pool = self.runner.pool
                 for name, slot in named.items():
                     pool.start_from(slot, {"wkv": tuned[name].wkv})
-                pool.copy({0: 1})  # which compiles its kernel
-                self.runner = Runner(network, pool, plan.sequences, plan.rows)
-                self._sampler = Sampler(self.runner, self._vocab)
-                host_slots = max(host_budget(pool, plan, options.host_cache) // pool.layout.nbytes, 1)
+                slot_bytes = pool.layout.nbytes + added.per_slot
+                host_slots = max(host_budget(pool, plan, options.host_cache) // slot_bytes, 1)
                 self.host = HostPool(pool, host_slots + parking_slots(pool))
                 self._warm_up()
         except torch.OutOfMemoryError:
@@ -78,10 +90,20 @@ class Executor:
         self.vocabulary = index_vocabulary(source.tokenizer)  # now, as it holds the interpreter lock
         # A quarter of a full step keeps the matrix products efficient, and the streams' pauses short.
         rows, prefills, sizes = plan.rows, self.runner.capacity.prefills, self.runner.row_sizes
+        rounds = self._speculator.config if self._speculator else None
         self.config = SchedulerConfig(
-            plan.sequences, plan.cached, host_slots, rows, prefills, rows // 4, named, sizes, parking_slots(pool)
+            plan.sequences,
+            plan.cached,
+            host_slots,
+            rows,
+            prefills,
+            rows // 4,
+            named,
+            sizes,
+            parking_slots(pool),
+            rounds,
         )
-        self._results = double_buffer(plan.sequences, device)
+        self._results = double_buffer(max(plan.sequences, rounds.most_rows if rounds else 0), device)
         log.info("Ready %.1f s after loading, with batches of up to %d", time.monotonic() - loaded, plan.sequences)
 
     @contextlib.contextmanager
@@ -100,12 +122,15 @@ class Executor:
         self._sampler.start([sequence for sequence in step.admitted.values() if sequence.sampling.max_tokens])
         for sequence in step.may_stop:
             self._sampler.set_biases(sequence, may_stop=True)
-        rows = self.runner.forward(step.feeds) if step.feeds else 0
+        model, sampler = self._pass_for(step)
+        rows = model.forward(step.feeds) if step.feeds else 0
         scores = PendingScores(self.runner, step, self._vocab) if step.scored else None
         readouts = [PendingTensors(self.runner, step.feeds[each.feed], each) for each in step.readouts]
-        logprobs = self._sample(step, rows) if rows else None
+        logprobs = self._sample(step, model.logits, sampler, rows) if rows else None
         count, result = len(step.sampled), next(self._results)
-        result.download(self._sampler.tokens[:count])
+        result.download(sampler.tokens[:count])
+        if self._speculator:
+            self._speculator.finish(step, rows)
         self._copy_states(step.copies_after)
 
         def wait() -> StepOutput:
@@ -130,9 +155,17 @@ class Executor:
         tensors = dict(zip(self.info.state_shapes, self.host.read(slot), strict=True))
         return StoredState(self.info.fingerprint, state_ref.position, tensors)
 
+    def _prepare_passes(self, network: Network, plan: MemoryPlan, named: int, speculation: Speculation | None) -> None:
+        """Allocate the states and the buffers, and compile and capture all that a step may run."""
+        pool = StatePool(network.shape, self.backend, plan.sequences + plan.cached + named, plan.logged)
+        pool.copy({0: 1})  # which compiles its kernel
+        self.runner = Runner(network, pool, plan.sequences, plan.rows)
+        self._sampler = Sampler(self.runner, self._vocab)
+        self._speculator = Speculator(speculation, self.runner, self._sampler) if speculation else None
+
     def _warm_up(self) -> None:
         """Run a mask and a score once. CUDA loads a kernel at its first use, and every stream would wait for that."""
-        self._sampler.restrict({0: bytes(self._vocab)})
+        self._sampler.restrict(self.runner.logits, {0: bytes(self._vocab)})
         PendingLogprobs([self.runner.logits[:1].log_softmax(1)], self._sampler.tokens[:1], self._vocab, [1]).result()
 
     def _upload(self, state: InitialState, slot: int) -> None:
@@ -147,17 +180,25 @@ class Executor:
                 for copy in run:
                     (self.host.park if direction is Direction.TO_HOST else self.host.fetch)(copy.source, copy.target)
 
-    def _sample(self, step: Step, rows: int) -> PendingLogprobs | None:
+    def _pass_for(self, step: Step) -> tuple[Runner, Sampler] | tuple[Verifier, Speculator]:
+        """Return what makes a step's logits, and what samples from them."""
+        if self._speculator and step.is_round:
+            return self._speculator.verifier, self._speculator
+        return self.runner, self._sampler
+
+    def _sample(
+        self, step: Step, logits: torch.Tensor, sampler: Sampler | Speculator, rows: int
+    ) -> PendingLogprobs | None:
         if step.logprob_rows:  # before the sampler changes the logits
             index = to_device(step.logprob_rows, torch.int64, self.backend.device)
-            tables = [self.runner.logits[part].log_softmax(1) for part in index.split(LOGPROB_ROWS)]
+            tables = [logits[part].log_softmax(1) for part in index.split(LOGPROB_ROWS)]
         if step.masks:
-            self._sampler.restrict(step.masks)
-        self._sampler.sample(rows)
+            self._sampler.restrict(logits, step.masks)
+        sampler.sample(rows)
         if not step.logprob_rows:
             return None
         counts = [step.sampled[row].sampling.logprobs or 0 for row in step.logprob_rows]
-        return PendingLogprobs(tables, self._sampler.tokens[index], self._vocab, counts)
+        return PendingLogprobs(tables, sampler.tokens[index], self._vocab, counts)
 
 
 def _describe(

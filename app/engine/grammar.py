@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -27,7 +27,9 @@ _VERY_SLOW_SECONDS = 0.005  # a sequence with such a mask never shares a task ag
 class _Parse(NamedTuple):
     matcher: LLMatcher  # after a sequence's tokens so far
     mask: bytes
-    seconds: float  # of CPU time, for the last token and the mask
+    seconds: float  # of CPU time, for the last tokens and the mask
+    length: int = 0  # the tokens so far
+    masked_guesses: tuple[tuple[int, bytes], ...] = ()
 
 
 class _Vocabulary:
@@ -68,40 +70,37 @@ class GrammarMasker:
         threading.stack_size(usual_stack)
         self._compiling: dict[str, list[Sequence]] = {}  # with those that have come for it meanwhile
         self._parses: WeakKeyDictionary[Sequence, _Parse] = WeakKeyDictionary()
-        self._tokens: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()  # of those that may still fall back
+        self._fallen_back: WeakSet[Sequence] = WeakSet()
         self._very_slow: WeakSet[Sequence] = WeakSet()
         self.pending = 0  # tasks that are quick enough to wait for
 
     def add(self, sequence: Sequence, grammar: str) -> None:
         """Compile a sequence's grammar and make its first mask. The choices of a call share one compilation."""
-        if sequence.sampling.fallback_grammar is not None:
-            self._tokens[sequence] = []
         if grammar in self._compiling:
             self._compiling[grammar].append(sequence)
         else:
             self._start([sequence], grammar)
 
-    def advance(self, tokens: Mapping[Sequence, int]) -> None:
-        """Make each sequence's mask after its new token.
+    def advance(self, sequences: Iterable[Sequence], guesses: Callable[[Sequence], list[int]]) -> None:
+        """Make each sequence's mask after its new tokens and, if that is quick, those after its guesses.
 
         Quick masks share a task: with one for each, the threads keep the interpreter lock from the loop.
         """
         quick = {}
-        for sequence, token in tokens.items():
+        for sequence in sequences:
             if sequence.finished:
                 continue
-            if sequence in self._tokens:
-                self._tokens[sequence].append(token)
-            matcher, _, seconds = self._parses[sequence]
-            if seconds > _VERY_SLOW_SECONDS:
+            parse = self._parses[sequence]
+            tokens = sequence.generated[parse.length :].tolist()
+            if parse.seconds > _VERY_SLOW_SECONDS:
                 self._very_slow.add(sequence)
-            if seconds > _SLOW_SECONDS or sequence in self._very_slow:  # its next mask will probably be slow too
-                self._slow_maskers.run(partial(_consume, matcher, token), partial(self._unblock, sequence))
+            if parse.seconds > _SLOW_SECONDS or sequence in self._very_slow:  # its next mask will probably be slow too
+                self._slow_maskers.run(partial(_advance, parse, tokens, []), partial(self._unblock, sequence))
             else:
-                quick[sequence] = matcher, token
+                quick[sequence] = parse, tokens, guesses(sequence)
         if quick:
             self.pending += 1
-            self._maskers.run(lambda: list(starmap(_consume, quick.values())), partial(self._advanced, list(quick)))
+            self._maskers.run(lambda: list(starmap(_advance, quick.values())), partial(self._advanced, list(quick)))
 
     def close(self) -> None:
         for pool in (self._compilers, self._long_compilers, self._maskers, self._slow_maskers):
@@ -127,8 +126,8 @@ class GrammarMasker:
         if sequence.finished:  # its client has left
             return None
         first = self._compiled(grammar)
-        matcher = first.matcher.deep_copy()
-        return _consume(matcher, *tokens) if tokens else first._replace(matcher=matcher)
+        own = first._replace(matcher=first.matcher.deep_copy())
+        return _advance(own, tokens, []) if tokens else own
 
     def _advanced(self, sequences: list[Sequence], parses: list[_Parse]) -> None:
         self.pending -= 1
@@ -141,10 +140,11 @@ class GrammarMasker:
         fallback = sequence.sampling.fallback_grammar
         if not parse.matcher.is_error():
             self._parses[sequence] = parse
-            sequence.mask = parse.mask
+            sequence.mask, sequence.masked_guesses = parse.mask, parse.masked_guesses
             sequence.blocked = False
-        elif fallback is not None and sequence in self._tokens:
-            catch_up = partial(self._parse_after, sequence, fallback, self._tokens.pop(sequence))
+        elif fallback is not None and sequence not in self._fallen_back:
+            self._fallen_back.add(sequence)
+            catch_up = partial(self._parse_after, sequence, fallback, sequence.generated.tolist())
             self._compilers_for(fallback).run(catch_up, partial(self._unblock, sequence))
         else:
             cause = parse.matcher.get_error().splitlines()[0]
@@ -161,3 +161,19 @@ def _consume(matcher: LLMatcher, *tokens: int) -> _Parse:
         matcher.consume_token(token)
     mask = matcher.compute_bitmask()
     return _Parse(matcher, mask, time.thread_time() - start)
+
+
+def _advance(parse: _Parse, tokens: list[int], guesses: list[int]) -> _Parse:
+    matcher, mask, seconds, *_ = _consume(parse.matcher, *tokens)
+    return _Parse(matcher, mask, seconds, parse.length + len(tokens), tuple(_with_masks(matcher, guesses)))
+
+
+def _with_masks(matcher: LLMatcher, guesses: list[int]) -> Iterator[tuple[int, bytes]]:
+    """Yield each guess with the mask after it, for as long as the grammar allows them."""
+    if guesses:
+        matcher = matcher.deep_copy()  # a matcher does not recover from a token that it refuses
+    for guess in guesses:
+        mask = _consume(matcher, guess).mask
+        if matcher.is_error():
+            return
+        yield guess, mask

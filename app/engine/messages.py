@@ -65,12 +65,6 @@ class EngineRequest:
     owner: str = ""
     call: int | None = None
 
-    def with_prompt(self, prompt: Sequence[int]) -> "EngineRequest":
-        """Return `dataclasses.replace(self, prompt=prompt)` without its checks, which every request would pay for."""
-        copy = object.__new__(EngineRequest)
-        vars(copy).update(vars(self), prompt=prompt)
-        return copy
-
 
 class Logprobs(NamedTuple):
     """A token's log-probability as the model gives it, before penalties, biases, grammar and temperature."""

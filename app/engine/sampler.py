@@ -1,6 +1,7 @@
 """Each slot's sampling settings on the device, and the graph that samples."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from rwkv7.engine.sequence import Sequence
 from rwkv7.kernels.sample import FAINTEST, IN_PROMPT, SamplerState, Settings
 from rwkv7.model.runner import Runner
 from rwkv7.model.transfer import to_device
+from rwkv7.model.verifier import Verifier
 from rwkv7.weights.tokenizer import END_OF_TEXT
 
 _MIN_TEMPERATURE = 1e-5  # a lower temperature is greedy
@@ -36,6 +38,10 @@ class Sampler:
         # Takes the runner's number of logit rows, and fills `tokens`.
         self.sample = self._backend.capture(self._sample, runner.logit_sizes)
 
+    def for_rounds(self, verifier: Verifier, out: torch.Tensor) -> Callable[[int], None]:
+        """Return what `sample` is to plain steps: it takes the verifier's number of rows, and fills `out`."""
+        return self._backend.capture(partial(self._sample_round, verifier, out), verifier.sizes)
+
     def start(self, sequences: list[Sequence]) -> None:
         """Set up the slots of sequences that are new, or that come back from being parked."""
         if not sequences:
@@ -58,9 +64,9 @@ class Sampler:
         barred = {} if may_stop else dict.fromkeys(sequence.stop_tokens, _TOO_EARLY)
         self._put(self._state.biases[sequence.slot].zero_(), {**sequence.sampling.logit_bias, **barred})
 
-    def restrict(self, masks: Mapping[int, bytes]) -> None:
+    def restrict(self, logits: torch.Tensor, masks: Mapping[int, bytes]) -> None:
         """In these rows of the logits, leave only the tokens whose bit is set."""
-        logits = self._runner.logits[:, : self._vocab]
+        logits = logits[:, : self._vocab]
         rows = to_device(list(masks), torch.int64, self._device)
         stacked = np.stack([np.frombuffer(mask, np.uint8) for mask in masks.values()])
         packed = to_device(stacked, torch.uint8, self._device)
@@ -89,6 +95,9 @@ class Sampler:
     def _sample(self, rows: int) -> None:
         logits, slots = self._runner.logits[:rows], self._runner.logit_slots[:rows]
         self._backend.sample(logits, self._vocab, slots, self._state, self.tokens)
+
+    def _sample_round(self, verifier: Verifier, out: torch.Tensor, rows: int) -> None:
+        self._backend.sample_round(verifier.logits[:rows], self._vocab, verifier.rows.first(rows), self._state, out)
 
 
 def _is_biased(sequence: Sequence) -> bool:

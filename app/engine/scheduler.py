@@ -10,6 +10,7 @@ from rwkv7.engine.admission import Admission
 from rwkv7.engine.messages import EngineRequest, Update
 from rwkv7.engine.prefill import ChunkedPrefill
 from rwkv7.engine.sequence import NOT_FINITE, Sequence
+from rwkv7.engine.speculation.rounds import Rounds
 from rwkv7.engine.step import SchedulerConfig, Step, StepOutput
 from rwkv7.errors import EngineError, StateMissing
 from rwkv7.kernels.sequence_feed import SAMPLED, Feed
@@ -40,6 +41,7 @@ class Scheduler:
         self.admission = Admission(config, self.cache)
         self.prefill = ChunkedPrefill(config, self.cache)
         self._decoding: dict[int, Sequence] = {}
+        self._rounds = Rounds(config.speculation, pieces) if config.speculation else None
         self._file_savers: WeakValueDictionary[str, Sequence] = WeakValueDictionary()  # the latest of each group
 
     def add(self, request_id: int, request: EngineRequest) -> Sequence:
@@ -58,19 +60,25 @@ class Scheduler:
 
     def schedule(self) -> Step:
         """Return the next step. An empty one means that nothing can be done until something happens."""
-        step = Step()
+        step, rounds = Step(), self._rounds
+        if rounds and rounds.under_way:
+            return step
         self.admission.admit(step, self._clock())
         for sequence in step.parked:
             self._unschedule(sequence)
         for sequence in step.admitted.values():
             (self._decoding if sequence.scheduled else self.prefill.sequences)[sequence.id] = sequence
         decodes = [s for s in self._decoding.values() if s.scheduled < s.sampling.max_tokens and not s.blocked]
+        if rounds and not self.prefill.sequences:
+            decodes = rounds.schedule(step, decodes, len(self._decoding))
         for sequence in decodes:
             step.feeds.append(_new_feed((sequence.slot, sequence.position, _LAST_SAMPLED, True)))
             sequence.position += 1
         step.sample(decodes)
         for sequence in self.prefill.schedule(step):
             self._decoding[sequence.id] = sequence
+        if rounds:
+            rounds.schedule_drafter(step, self.prefill.sequences.values(), len(self._decoding))
         step.writes = self.cache.start_writes(step.copies_after)
         return step
 
@@ -89,18 +97,20 @@ class Scheduler:
             if not sequence.finished:
                 cached, scored = sequence.cached_tokens, sequence.prompt_logprobs
                 updates.append(Update(sequence.id, None, "", "length", cached, prompt_logprobs=scored))
-        logprobs = dict(zip(step.logprob_rows, output.logprobs, strict=True))
-        for row, (sequence, token) in enumerate(zip(step.sampled, output.tokens, strict=True)):
-            if sequence.finished:
-                continue
-            if token < 0:
-                updates.append(self._fail_not_finite(sequence))
-            elif update := sequence.append_token(token, self._pieces, logprobs.get(row), merge):
-                updates.append(update)
+        if self._rounds and step.is_round:
+            updates += self._rounds.update(step, output, self._fail_not_finite)
+        else:
+            updates += self._append_tokens(step, output, merge)
         for update in updates:
             if update.finish_reason:
                 self.remove(update.request_id)
         return updates
+
+    def guesses_to_mask(self, sequence: Sequence) -> list[int]:
+        """Return the guesses that a sequence with a grammar may bring to a round, once they have their masks."""
+        if not self._rounds or sequence.id not in self._decoding:
+            return []
+        return self._rounds.guesses_to_mask(sequence, len(self._decoding))
 
     def fail(self, sequence: Sequence, error: Exception) -> Update:
         self.remove(sequence.id)
@@ -123,6 +133,17 @@ class Scheduler:
             else:
                 self.remove(sequence.id)
 
+    def _append_tokens(self, step: Step, output: StepOutput, merge: bool) -> list[Update]:
+        logprobs, updates = dict(zip(step.logprob_rows, output.logprobs, strict=True)), []
+        for row, (sequence, token) in enumerate(zip(step.sampled, output.tokens, strict=True)):
+            if sequence.finished:
+                continue
+            if token < 0:
+                updates.append(self._fail_not_finite(sequence))
+            elif update := sequence.append_token(token, self._pieces, logprobs.get(row), merge):
+                updates.append(update)
+        return updates
+
     def _claim_file(self, group: str, sequence: Sequence) -> None:
         """Keep an earlier sequence from writing the group's file. It may finish later, and replace a newer state."""
         earlier = self._file_savers.get(group, sequence)
@@ -133,6 +154,8 @@ class Scheduler:
     def _unschedule(self, sequence: Sequence) -> None:
         self.prefill.sequences.pop(sequence.id, None)
         self._decoding.pop(sequence.id, None)
+        if self._rounds:
+            self._rounds.forget(sequence)
 
     def _fail_not_finite(self, sequence: Sequence) -> Update:
         for state_ref in sequence.used_states:

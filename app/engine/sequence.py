@@ -49,6 +49,7 @@ class Sequence:
         self.finished = False
         self.blocked = sampling.grammar is not None  # it sits out steps, as while its next mask is being made
         self.mask: bytes | None = None  # a bit for each token that its grammar allows next
+        self.masked_guesses: abc.Sequence[tuple[int, bytes]] = ()  # what may come next, each with the mask after it
         self.prompt_logprobs: list[Logprobs] | None = None if self.scored_from is None else []
         stops_at_end = not sampling.ignore_eos or sampling.grammar is not None
         self.stop_tokens = _stop_tokens(tuple(sampling.stop_token_ids), stops_at_end)

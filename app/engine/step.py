@@ -7,9 +7,17 @@ from typing import NamedTuple
 from rwkv7.engine.initial_state import InitialState
 from rwkv7.engine.messages import Logprobs, Readout, ReadoutTensors
 from rwkv7.engine.sequence import Sequence
+from rwkv7.engine.speculation.policy import StepCosts
 from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.states.cache import StateCopy
 from rwkv7.states.state_ref import StateRef
+
+
+class SpeculationConfig(NamedTuple):
+    most_rows: int  # in a round
+    costs: StepCosts
+    drafter_window: int = 0  # the positions that a drafter attends to, or 0 without one
+    fixed_guesses: int | None = None  # in place of as many as pay
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class SchedulerConfig:
     tuned_slots: abc.Mapping[str, int] = field(default_factory=dict)  # by the state's name
     graph_sizes: abc.Sequence[int] = ()  # that a step's tokens are padded to, smallest first
     parking_slots: int = 8  # of host memory, after those of the state cache, so that no cache budget rules out parking
+    speculation: SpeculationConfig | None = None
 
 
 class ScoredChunk(NamedTuple):
@@ -40,6 +49,14 @@ class ReadoutChunk(NamedTuple):
     sequence: Sequence
     feed: int
     readout: Readout
+
+
+class DrafterChunk(NamedTuple):
+    """The end of a feed, for the drafter to read."""
+
+    feed: int
+    position: int
+    next_tokens: abc.Sequence[int]  # the one after each of its tokens. The last may be SAMPLED.
 
 
 class StateLoad(NamedTuple):
@@ -61,11 +78,14 @@ class Step:
     uploads: dict[int, InitialState] = field(default_factory=dict)  # by slot
     may_stop: list[Sequence] = field(default_factory=list)  # those that have just reached their `min_tokens`
     feeds: list[Feed] = field(default_factory=list)
+    is_round: bool = False  # its feeds are decodes with their guesses, and each of their tokens has a row of logits
     scored: list[ScoredChunk] = field(default_factory=list)
     readouts: list[ReadoutChunk] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # one for each row of logits
     logprob_rows: list[int] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)  # by row
+    drafter_chunks: abc.Sequence[DrafterChunk] = ()  # of a round, it reads the rows that are kept
+    drafts: int = 0  # the guesses that it then makes for each sequence
     copies_after: list[StateCopy] = field(default_factory=list)  # into the cache, and from its device tier to the host
     loads: list[StateLoad] = field(default_factory=list)
     writes: list[tuple[StateRef, int]] = field(default_factory=list)  # from a host slot to a file
@@ -95,7 +115,7 @@ class Step:
 
 
 class StepOutput(NamedTuple):
-    tokens: abc.Sequence[int]  # one for each of `sampled`; negative if its logits were not finite
+    tokens: abc.Sequence[int]  # one for each of `sampled`; DISCARDED, or else negative if its logits were not finite
     logprobs: abc.Sequence[Logprobs] = ()  # one for each of `logprob_rows`
     prompt_logprobs: abc.Sequence[list[Logprobs]] = ()  # one for each of `scored`
     tensors: abc.Sequence[ReadoutTensors] = ()  # one for each of `readouts`

@@ -35,6 +35,11 @@ class EngineOptions:
         "RWKV-X only: attend to just the last N tokens, and accept any length. It was not trained for that. "
         "By default it attends to all, up to 6144 tokens.",
     )
+    speculate: str | None = option(
+        text("off|lookup|PATH"),
+        "Guess tokens and verify several in one step, which changes no reply. lookup guesses from the request's own "
+        "text, and PATH is a drafter for this model, in a folder or on the hub. By default lookup.",
+    )
     max_batch: int | None = option(
         INTEGER, "The most sequences that run at once. By default it follows from the free memory."
     )
@@ -51,3 +56,4 @@ class EngineOptions:
         SIZE, "Room for state files in a folder. By default half of what the disk has for them, up to 32GiB."
     )
     state_folder: str | None = None  # from `SessionOptions`; without one, durable states stay in memory
+    fixed_guesses: int | None = None  # in every round, however they fare, so that rounds can be timed

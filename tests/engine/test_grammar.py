@@ -35,10 +35,11 @@ class Bench:
             self.masker.add(sequence, GRAMMAR)
             self.take()
 
-    def advance(self, letters):
-        for sequence in self.sequences[: len(letters)]:
+    def advance(self, letters, guesses=""):
+        for sequence, token in zip(self.sequences, letters.encode(), strict=False):
+            sequence.generated.append(token)
             sequence.blocked = True
-        self.masker.advance(dict(zip(self.sequences, letters.encode(), strict=False)))
+        self.masker.advance(self.sequences[: len(letters)], lambda sequence: list(guesses.encode()))
 
     def take(self):
         self.inbox.get(timeout=60)()

@@ -26,6 +26,7 @@ from rwkv7.model.loader import load_network
 from rwkv7.model.reader import WeightReader
 from rwkv7.model.runner import Runner
 from rwkv7.model.state import StatePool
+from rwkv7.model.verifier import Verifier
 from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.schema import tensor_shapes
 from rwkv7.weights.synthetic import synthetic_checkpoint
@@ -79,7 +80,9 @@ def launch_everything(gpu, size, modes):
     for sequences in (1, 16, 64, 256):
         decode(runner, sequences)
     runner.forward([Feed(0, 0, [0]), Feed(1, 0, [0] * 8191, predict=False)])
-    Sampler(runner, shape.vocab - 6).sample(1)
+    sampler, verifier = Sampler(runner, shape.vocab - 6), Verifier(runner)
+    sampler.sample(1)
+    sampler.for_rounds(verifier, sampler.tokens)(4)
     runner.pool.copy({0: 1})
     for mode, sizes_of_batches in modes.items():
         runner = one_layer(gpu, size, mode)

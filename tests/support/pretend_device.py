@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from rwkv7.engine.scheduler import Scheduler
 from rwkv7.engine.step import SchedulerConfig, StepOutput
-from rwkv7.kernels.sequence_feed import SAMPLED
+from rwkv7.kernels.sequence_feed import DISCARDED, DRAFTED, SAMPLED
 from rwkv7.states.cache import Direction
 from rwkv7.states.state_ref import StateRef
 
@@ -23,8 +23,8 @@ def state_ref(tokens, group="00", durable=False):
 
 
 class PretendDevice:
-    def __init__(self, config=CONFIG, lead=1, files=None):
-        self.config, self.lead, self.files = config, lead, files
+    def __init__(self, config=CONFIG, lead=1, files=None, model=next_token):
+        self.config, self.lead, self.files, self.model = config, lead, files, model
         self.scheduler = Scheduler(config, PIECES, has_files=files is not None, clock=lambda: self.now)
         self.now = 0.0
         self.states, self.host, self.sampled, self.under_way = {}, {}, {}, []
@@ -32,6 +32,7 @@ class PretendDevice:
         self.updates = defaultdict(list)
         self.failing = set()
         self.merge = False
+        self.drafts, self.drafter_read = {}, []  # by slot; and each position with the token after it
 
     def step(self):
         if step := self.scheduler.schedule():
@@ -54,7 +55,8 @@ class PretendDevice:
             self.scheduler.admission.finish_load(load, found)
 
     def finish(self):
-        while self.step() or self.writes or self.loads:
+        # An empty step may only have waited for the one before.
+        while self.step() or self.step() or self.writes or self.loads:
             self.serve_disk()
         assert not self.scheduler.sequences
         assert len(self.scheduler.admission.free_slots) == self.config.max_sequences
@@ -63,7 +65,8 @@ class PretendDevice:
 
     def carry_out(self, step):
         assert sum(len(feed.tokens) for feed in step.feeds) <= self.config.max_step_tokens
-        assert sum(len(feed.tokens) > 1 for feed in step.feeds) <= self.config.max_prefills
+        assert step.is_round or sum(len(feed.tokens) > 1 for feed in step.feeds) <= self.config.max_prefills
+        assert not step.is_round or step.token_count <= self.config.speculation.most_rows
         assert len({feed.slot for feed in step.feeds}) == len(step.feeds)
         self.copy(step.copies_before)
         self.states |= {slot: [] for slot in step.cleared}
@@ -74,16 +77,38 @@ class PretendDevice:
         for slot, position, fed, predict in step.feeds:
             assert len(fed) > 0
             assert position == len(self.states[slot])
+            if step.is_round:
+                tokens += self.verify(slot, fed[1:])
+                continue
             self.states[slot] += [self.sampled[slot] if token == SAMPLED else token for token in fed]
             if predict:
-                tokens.append(next_token(self.states[slot]))
+                tokens.append(self.model(self.states[slot]))
                 self.sampled[slot] = tokens[-1]
+        self.draft(step)
         self.copy(step.copies_after)
         self.writes += step.writes
         self.loads += step.loads
         return StepOutput(
             [-1 if sequence.id in self.failing else t for sequence, t in zip(step.sampled, tokens, strict=True)]
         )
+
+    def verify(self, slot, guesses):
+        guesses = [self.drafts[slot][depth] if guess == DRAFTED else guess for depth, guess in enumerate(guesses)]
+        tokens = []
+        while len(tokens) <= len(guesses) and tokens == guesses[: len(tokens)]:
+            self.states[slot].append(self.sampled[slot])
+            self.sampled[slot] = self.model(self.states[slot])
+            self.drafter_read.append((len(self.states[slot]) - 1, self.sampled[slot]))
+            tokens.append(self.sampled[slot])
+        return tokens + [DISCARDED] * (len(guesses) + 1 - len(tokens))
+
+    def draft(self, step):
+        """The drafter guesses that each token is the one that came six before."""
+        for feed, position, next_tokens in step.drafter_chunks:
+            sampled = self.sampled.get(step.feeds[feed].slot)
+            self.drafter_read += enumerate([sampled if token == SAMPLED else token for token in next_tokens], position)
+        for slot in (feed.slot for feed in step.feeds if feed.predict):
+            self.drafts[slot] = ([0] * 6 + self.states[slot] + [self.sampled[slot]])[-6:][: step.drafts]
 
     def copy(self, copies):
         for direction, source, target in copies:

@@ -1,0 +1,139 @@
+"""Scheduling rounds, on a pretend device whose model mostly repeats its history."""
+
+import random
+from dataclasses import replace
+
+import pytest
+from pretend_device import CONFIG, PretendDevice
+
+from rwkv7.engine.messages import EngineRequest
+from rwkv7.engine.speculation.lookup import Lookup
+from rwkv7.engine.speculation.policy import CPU_COSTS, GPU_COSTS
+from rwkv7.engine.step import SpeculationConfig
+from rwkv7.sampling_params import Sampling
+
+WINDOW = 5
+
+
+def repeats(history):
+    """The token that came six before, but now and then any."""
+    noise = hash(tuple(history))
+    return history[-6] if len(history) > 5 and noise % 11 else noise % 8
+
+
+def device(model, lead=1, sequences=4, **speculation):
+    config = SpeculationConfig(16, GPU_COSTS, **speculation)
+    config = replace(CONFIG, max_sequences=sequences, max_step_tokens=64, speculation=config)
+    return PretendDevice(config, lead, model=model)
+
+
+def add(rig, count, prompt=(1, 2, 3, 4, 5, 6) * 2, max_tokens=300):
+    for request_id in range(count):
+        rig.scheduler.add(request_id, EngineRequest(prompt, Sampling(max_tokens=max_tokens, ignore_eos=True)))
+
+
+def guesses_in_steps(rig, steps):
+    """For each step that decodes, the most guesses that a sequence brings."""
+    found = [step for _ in range(steps) if (step := rig.step()).sampled]
+    return [max(len(feed.tokens) for feed in step.feeds) - 1 if step.is_round else 0 for step in found]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_mix_of_arrivals_cancels_and_preemptions_equals_each_request_alone(seed):
+    rng = random.Random(seed)
+    rig = device(repeats, lead=seed % 2, drafter_window=WINDOW if seed % 4 > 1 else 0)
+    requests, cancelled, parked = {}, set(), []
+    for request_id in range(40):
+        prompt = [rng.randrange(1, 8) for _ in range(rng.choice([1, 6, 30]))]
+        sampling = Sampling(max_tokens=rng.choice([0, 1, 2, 9, 60, 60]), ignore_eos=rng.random() < 0.7)
+        owner, merge = rng.choice("aaab"), rng.random() < 0.5
+        requests[request_id] = EngineRequest(prompt, sampling, owner=owner, merge_updates=merge)
+        rig.scheduler.add(request_id, requests[request_id])
+        for _ in range(rng.choice([0, 0, 1, 20])):
+            rig.now += 1
+            parked += rig.step().parked
+        if rng.random() < 0.1:
+            cancelled.add(victim := max(request_id - rng.randrange(3), 0))
+            rig.scheduler.remove(victim)
+    rig.finish()
+    for request_id, request in requests.items():
+        expected, sampling = [], request.sampling
+        while len(expected) < sampling.max_tokens and (sampling.ignore_eos or expected[-1:] != [0]):
+            expected.append(repeats([*request.prompt, *expected]))
+        tokens = rig.tokens(request_id)
+        assert tokens == (expected[: len(tokens)] if request_id in cancelled else expected)
+    counts = [update.guesses for updates in rig.updates.values() for update in updates if update.guesses]
+    assert all(map(sum, zip(*counts, strict=True))), "guesses were accepted, and rejected"
+    assert parked
+
+
+def test_the_counts_are_those_of_the_guesses_in_the_reply_and_of_the_others():
+    rig = device(lambda history: len(history) % 6 + 1 if len(history) < 17 else 0, fixed_guesses=3)
+    rig.scheduler.add(0, EngineRequest((1, 2, 3, 4, 5, 6) * 2, Sampling(max_tokens=99)))
+    rig.finish()
+    assert rig.tokens(0) == [1, 2, 3, 4, 5, 0]
+    assert [update.guesses for update in rig.updates[0] if update.guesses] == [(3, 0), (0, 3)]
+
+
+@pytest.mark.parametrize("sequences", [1, 12])
+def test_without_a_match_every_step_is_queued_behind_another(sequences):
+    rig = device(lambda history: int("00111010202103"[len(history)]), sequences=sequences)  # no three recur
+    add(rig, sequences, prompt=[7], max_tokens=12)
+    for _ in range(12):
+        assert not rig.step().is_round
+        assert rig.under_way
+
+
+@pytest.mark.parametrize("drafter_window", [0, WINDOW])
+def test_guesses_follow_their_acceptance_down_to_none_and_up_again(drafter_window):
+    rng, rig = random.Random(0), device(lambda history: history[-6], lead=0, drafter_window=drafter_window)
+    add(rig, 1, max_tokens=10_000)
+    most = 3 if drafter_window else 7
+    assert guesses_in_steps(rig, 20)[-1] == most
+    rig.model = lambda history: rng.randrange(8)
+    guesses_in_steps(rig, 40)
+    assert guesses_in_steps(rig, 200).count(0) > 160
+    rig.model = lambda history: history[-6]
+    assert guesses_in_steps(rig, 60)[-1] == most
+
+
+def test_more_sequences_and_a_cpu_get_fewer_guesses():
+    on_gpu = [GPU_COSTS.worthwhile_guesses(0.7, sequences, 7) for sequences in (1, 8, 24, 256)]
+    assert on_gpu[0] > on_gpu[1] > on_gpu[2] > on_gpu[3] == 0
+    assert on_gpu[0] > CPU_COSTS.worthwhile_guesses(0.7, 1, 7) > 0
+    assert GPU_COSTS.round_pays([(0.7, 2)], 1) and not GPU_COSTS.round_pays([(0.7, 2)], 16)
+
+
+@pytest.mark.parametrize(("sequences", "guesses"), [(2, 7), (4, 3), (8, 1), (9, 0)])
+def test_sequences_share_the_rows_of_a_round_and_a_crowd_gets_none(sequences, guesses):
+    rig = device(lambda history: history[-6], 0, sequences)
+    add(rig, sequences)
+    assert guesses_in_steps(rig, 30)[-1] == guesses
+
+
+def test_a_drafter_reads_the_end_of_a_prompt_and_every_later_token():
+    rig, prompt = device(repeats, drafter_window=WINDOW), [index % 7 + 1 for index in range(67)]
+    add(rig, 1, prompt, max_tokens=30)
+    rig.finish()
+    text = prompt + rig.tokens(0)
+    assert rig.drafter_read == list(enumerate(text[1:]))[len(prompt) - WINDOW - 1 :]
+
+
+def followed(prompt, generated):
+    lookup = Lookup(prompt, 1000)
+    for length in range(len(generated) + 1):
+        lookup.follow(generated[:length])
+    return lookup.guesses(lookup.available)
+
+
+def test_a_lookup_continues_the_latest_match_but_stays_with_one_that_holds():
+    assert followed([1, 2, 3, 4, 5, 6, 9, 1, 2, 3, 7, 8, 9, 9], [1, 2, 3]) == [7, 8, 9, 9]
+    assert followed([0, 1, 2, 3, 4, 5, 6, 7, 1, 2, 3, 8, 9], [0, 1, 2, 3]) == [4, 5, 6, 7]
+    assert followed([1, 2, 3, 4], [2, 3, 1]) == []
+    assert followed([5], [1, 2, 1, 2, 1]) == [2, 1, 2]  # past the end, by its period
+
+
+def test_a_lookup_finds_any_part_of_a_long_prompt_after_some_steps():
+    prompt = random.Random(0).choices(range(65536), k=200_000)
+    for start in (0, 16380, 199_000):
+        assert followed(prompt, [1] * 13 + prompt[start : start + 10]) == prompt[start + 10 : start + 17]

@@ -1,0 +1,137 @@
+"""Speculation changes no token, through the whole engine on a real model."""
+
+import json
+import random
+import threading
+
+import pytest
+from calls import Call
+from random_model import write_random_model
+
+from rwkv7 import LLM, SamplingParams
+from rwkv7.engine.client import Engine
+from rwkv7.engine.executor import Executor
+from rwkv7.options.engine import EngineOptions
+
+LETTERS = list(b"abcd")
+GRAMMARS = ['start: ("ab" | "cd" | "c")+', 'start: /(abc){4}[a-d]{20}/ "!"']
+
+
+def on_cpu(model, **options):
+    """Its kernels give a row the same result in any batch, to the last bit."""
+    return EngineOptions(model=str(model), device="cpu", max_batch=3, **options)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_random_model(tmp_path_factory.mktemp("speculation") / "model.pth")
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    with Engine(on_cpu(model, speculate="off")) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module", params=[("lookup", None), ("lookup", 4)], ids=str)
+def speculating(model, request):
+    speculate, fixed_guesses = request.param
+    with Engine(on_cpu(model, speculate=speculate, fixed_guesses=fixed_guesses)) as engine:
+        yield engine
+
+
+def draw_settings(rng):
+    """Biases leave a few letters, so that the text repeats."""
+    biases = dict(zip(LETTERS, rng.sample([30.0, 29.0, 26.0, 25.0], 4), strict=True))
+    choices = {
+        "temperature": [0, 0.5],
+        "top_p": [0.6],
+        "top_k": [2],
+        "min_p": [0.2],
+        "presence_penalty": [1],
+        "frequency_penalty": [0.05, 0.5],
+        "penalty_decay": [0.8],
+        "repetition_penalty": [1.3],
+        "min_tokens": [7, 22],
+        "stop": [("bd", "dcc"), ("aaaaaaaaa",)],
+        "stop_token_ids": [(LETTERS[0],)],
+        "logprobs": [0, 2],
+        "grammar": GRAMMARS,
+    }
+    chosen = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.35}
+    return chosen | {"seed": rng.getrandbits(64), "max_tokens": rng.randrange(23, 70), "logit_bias": biases}
+
+
+def what_is_seen(call):
+    assert call.end().error is None
+    return [(update.token, update.text, update.finish_reason, update.logprobs) for update in call.updates]
+
+
+def counts(calls):
+    guesses = [update.guesses for call in calls for update in call.updates if update.guesses]
+    return sum(accepted for accepted, _ in guesses), sum(rejected for _, rejected in guesses)
+
+
+def test_any_settings_give_the_same_tokens_text_and_logprobs(plain, speculating):
+    rng, calls = random.Random(0), []
+    for _ in range(30):
+        group = [
+            (rng.choices(LETTERS, k=rng.choice([1, 40])), draw_settings(rng)) for _ in range(rng.choice([1, 1, 4]))
+        ]
+        started = [(Call(speculating, prompt, **settings), settings) for prompt, settings in group]
+        for (call, _), (prompt, settings) in zip(started, group, strict=True):
+            assert what_is_seen(call) == what_is_seen(Call(plain, prompt, **settings)), settings
+        calls += started
+    for name in {name for _, settings in calls for name in settings}:
+        accepted, rejected = counts(call for call, settings in calls if name in settings)
+        assert accepted and rejected, f"with {name}"
+
+
+def test_sequences_that_are_preempted_between_rounds_resume_with_the_same_tokens(plain, speculating, monkeypatch):
+    steps, submitted, launch = [], threading.Event(), Executor.launch
+    settings = {"max_tokens": 400, "temperature": 0.5, "frequency_penalty": 0.01, "logit_bias": {97: 30.0, 98: 26.0}}
+    expected = [Call(plain, LETTERS, seed=seed, **settings).tokens() for seed in range(3)]
+
+    def launch_and_crowd_in(executor, step):
+        assert submitted.wait(60)
+        if step.is_round and len(step.feeds) == 3 and not any(earlier.parked for earlier in steps):
+            Call(speculating, [1], fields={"owner": "other"}, max_tokens=3)
+        steps.append(step)
+        return launch(executor, step)
+
+    monkeypatch.setattr(Executor, "launch", launch_and_crowd_in)
+    calls = [Call(speculating, LETTERS, fields={"call": -1}, seed=seed, **settings) for seed in range(3)]
+    submitted.set()
+    assert [call.tokens() for call in calls] == expected
+    assert any(step.parked for step in steps)
+
+
+def converse(llm):
+    """Several choices, a session, a thought with a tool call, and JSON."""
+    loops = SamplingParams(temperature=0.3, seed=1, max_tokens=80, ignore_eos=True)
+    text = "A river is a large natural stream of water. " * 3
+    weather = {"name": "get_weather", "parameters": {"properties": {"city": {"type": "string"}}, "required": ["city"]}}
+    question = {"role": "user", "content": "What is the weather in Llanfairpwllgwyngyll?"}
+    names = {"type": "array", "items": {"const": "a large natural stream"}, "minItems": 4, "maxItems": 4}
+    schema = {"type": "json_schema", "json_schema": {"name": "names", "schema": names}}
+    return [
+        *llm.generate(text, SamplingParams(**vars(loops) | {"n": 2})).choices,
+        *(llm.generate(text, loops, session_id="river") for _ in range(3)),
+        llm.chat([question], loops, tools=[{"function": weather}], tool_choice="required", reasoning_effort="high"),
+        llm.generate(text, SamplingParams(temperature=0, max_tokens=80), response_format=schema),
+    ]
+
+
+def test_the_demo_model_answers_alike_through_the_python_api(tmp_path):
+    answers = {}
+    for speculate in ("off", None):
+        options = {"device": "cpu", "max_batch": 2, "data_dir": tmp_path / str(speculate)}
+        with LLM("demo", speculate=speculate, **options) as llm:
+            answers[speculate] = converse(llm)
+    for off, default in zip(*answers.values(), strict=True):
+        assert (default.token_ids, default.text, default.reasoning) == (off.token_ids, off.text, off.reasoning)
+        assert off.accepted_prediction_tokens == off.rejected_prediction_tokens == 0
+        assert default.accepted_prediction_tokens < len(default.token_ids)
+    assert len(json.loads(default.text)) == 4
+    assert default.accepted_prediction_tokens
+    assert sum(answer.rejected_prediction_tokens for answer in answers[None])
