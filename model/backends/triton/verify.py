@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rwkv7.kernels.attention.common import Ring
 from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift
 from rwkv7.kernels.row_log import Rows
 from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights
@@ -30,3 +31,8 @@ class VerifyingOperations(TritonOperations):
     ) -> Tensor:
         wkv_verify(self._gpu, WkvInputs(projected, first_projected, gates), weights, state, self._rows, self._out.y)
         return self._out.y
+
+    def attend(self, projected: Tensor, ring: Ring, window: int) -> Tensor:
+        """Each row is a decode that reads the rows before it from the ring. A window of one only stores them there."""
+        super().attend(projected, ring, window=1)
+        return super().attend(projected, ring, window)
