@@ -71,6 +71,8 @@ def plan_memory(
     if spare < 0:
         weights = backend.weight_bytes(shape) + speculation.drafter
         remedy = _remedy(shape, backend, free, sequences, named_states, speculation, widest_first(layouts or {}))
+        if shape.attention_layers:
+            remedy += f", give an --attention-window below {shape.window}"
         raise LoadError(
             f"Not enough memory on {backend.device}: {weights / 1e9:.1f} GB of weights and a batch of {count} need "
             f"{(free - spare) / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {remedy}, or free some memory."
