@@ -15,17 +15,16 @@ from rwkv7.kernels.functions import LOG2_E
 from rwkv7.kernels.gpu import Gpu, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import kernel, tl, triton
 
-_TILE = 64
 _FEWEST_DOT_ROWS = 16
-_PROGRAMS_PER_SM = 8
+_MOST_PROGRAMS_PER_SM = 3
 _MOST_SPLITS = 32
+_OTHER_SHARED_BYTES = 2**13
 _WARPS, _STAGES = 4, 3
 
 
 @triton.jit
-def _add_own_key(softmax, q, scale, k, v):
+def _add_score(softmax, score, v):
     maximum, denominator, numerator = softmax
-    score = tl.sum(q.to(tl.float32) * k.to(tl.float32)[None, :], 1) * scale
     new_maximum = tl.maximum(maximum, score)
     weight, shrink = tl.exp2(score - new_maximum), tl.exp2(maximum - new_maximum)
     numerator = numerator * shrink[:, None] + weight[:, None] * v.to(tl.float32)[None, :]
@@ -41,34 +40,34 @@ def _attend_decodes(
     start_next_kernel(OVERLAP)
     split, key_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     splits = tl.num_programs(0)
-    wait_for_inputs(OVERLAP)
     slot, position = tl.load(slots + row).to(tl.int64), tl.load(decode_ends + row) - 1
     if position < 0:
+        wait_for_inputs(OVERLAP)
         return
+    at = (slot * KEY_HEADS + key_head) * (CAPACITY * HEAD)
+    oldest = tl.maximum(position - WINDOW + 1, 0)
+    share = tl.cdiv(position - oldest, splits * TILE) * TILE
+    start = oldest + split * share
+    wait_for_inputs(OVERLAP)
+
     channel, in_group = tl.arange(0, HEAD), tl.arange(0, ROWS) < GROUP
     head = key_head * GROUP + tl.arange(0, ROWS) % GROUP
     q = tl.load(inputs.q + row * STRIDE + head[:, None] * HEAD + channel[None, :]).to(tl.float16)
     k = tl.load(inputs.k + row * STRIDE + key_head * HEAD + channel).to(tl.float16)
     v = tl.load(inputs.v + row * STRIDE + key_head * HEAD + channel).to(tl.float16)
     scale = tl.full((ROWS,), LOG2_E * HEAD**-0.5, tl.float32)
-    at = (slot * KEY_HEADS + key_head) * (CAPACITY * HEAD)
-
-    softmax = start_softmax(ROWS, HEAD)
+    stop, every_key = tl.minimum(start + share, position), tl.zeros((ROWS,), tl.int32)
+    softmax = add_ring(start_softmax(ROWS, HEAD), q, scale, ring, slot, at, every_key, start, stop, CAPACITY, TILE)
     if split == 0:
         if sinks is not None:
-            softmax = load_sink(sinks, head), softmax[1] + 1, softmax[2]
-        softmax = _add_own_key(softmax, q, scale, k, v)
+            softmax = _add_score(softmax, load_sink(sinks, head), tl.zeros_like(v))
+        softmax = _add_score(softmax, tl.sum(q.to(tl.float32) * k.to(tl.float32)[None, :], 1) * scale, v)
         entry = position % CAPACITY
         key, value = locate_head(ring, at + entry * HEAD + channel)
         tl.store(key, k)
         tl.store(value, v)
         if ring.ends is not None:
             tl.store(ring.ends + slot * CAPACITY + entry, position + 1, key_head == 0)
-    oldest = tl.maximum(position - WINDOW + 1, 0)
-    share = tl.cdiv(position - oldest, splits * TILE) * TILE
-    start = oldest + split * share
-    stop = tl.minimum(start + share, position)
-    softmax = add_ring(softmax, q, scale, ring, slot, at, tl.zeros((ROWS,), tl.int32), start, stop, CAPACITY, TILE)
 
     maximum, denominator, numerator = softmax
     head += row * KEY_HEADS * GROUP
@@ -99,7 +98,14 @@ def _merge_splits(partials, decode_ends, out, splits, HEAD: tl.constexpr, BLOCK:
 
 def partials_size(gpu: Gpu, group: int, head_size: int) -> int:
     """Return how many floats the splits' results take at most: a numerator, maximum and denominator each, aligned."""
-    return _PROGRAMS_PER_SM * gpu.sm_count * group * (head_size + 4)
+    return _MOST_PROGRAMS_PER_SM * gpu.sm_count * group * (head_size + 4)
+
+
+def _plan(gpu: Gpu, head_size: int) -> tuple[int, int]:
+    """Return the keys in a tile, and how many programs run at once. Splits beyond those would only wait their turn."""
+    tile = 128 if gpu.multiplies_from_shared_memory else 64
+    queued_bytes = (_STAGES - 1) * 2 * tile * head_size * 2
+    return tile, min(gpu.shared_memory // (queued_bytes + _OTHER_SHARED_BYTES), _MOST_PROGRAMS_PER_SM) * gpu.sm_count
 
 
 def attend_decodes(
@@ -115,11 +121,13 @@ def attend_decodes(
     decodes, heads = len(batch.decode_ends), inputs.q.shape[1]
     _, key_heads, capacity, size = ring.keys.shape
     group, overlap = heads // key_heads, gpu.overlap(len(out))
-    splits = min(_PROGRAMS_PER_SM * gpu.sm_count // (decodes * key_heads), triton.cdiv(window, _TILE), _MOST_SPLITS)
+    tile, resident = _plan(gpu, size)
+    splits = min(resident // (decodes * key_heads), triton.cdiv(window, tile), _MOST_SPLITS)
     _attend_decodes[(max(splits, 1), key_heads, decodes)](
         inputs, ring, sinks, batch.slots, batch.decode_ends, partials if splits > 1 else None, out,
         inputs.q.stride(0), key_heads, group, size, capacity, window,
-        max(triton.next_power_of_2(group), _FEWEST_DOT_ROWS), _TILE, num_warps=_WARPS, num_stages=_STAGES, **overlap,
+        max(triton.next_power_of_2(group), _FEWEST_DOT_ROWS), tile,
+        num_warps=_WARPS, num_stages=_STAGES, **overlap,
     )  # fmt: skip
     if splits > 1:
         _merge_splits[(heads, decodes)](partials, batch.decode_ends, out, splits, size, _MOST_SPLITS, **overlap)

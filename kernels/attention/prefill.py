@@ -139,10 +139,13 @@ def _store_prefills(
         tl.store(ring.ends + slot * CAPACITY + entry, start + token + 1, kept & (key_head == 0))
 
 
-def _tiling(gpu: Gpu, head_size: int, int8: bool) -> _Tiling:
-    if gpu.multiplies_from_shared_memory:
-        return _Tiling(128, 64, {"num_warps": 8, "num_stages": 3})
-    return _Tiling(128 if head_size == 64 else 64, 64, {"num_warps": 4, "num_stages": 2})
+def _tiling(gpu: Gpu, head_size: int) -> _Tiling:
+    """With small heads the softmax takes longer than the products, so several programs on an SM take turns at each."""
+    if not gpu.multiplies_from_shared_memory:
+        return _Tiling(64, 64, {"num_warps": 4, "num_stages": 2})
+    if head_size == 64:
+        return _Tiling(64, 64, {"num_warps": 4, "num_stages": 3, "maxnreg": 128})
+    return _Tiling(128, 64, {"num_warps": 8, "num_stages": 3})
 
 
 def attend_prefills(
@@ -158,7 +161,7 @@ def attend_prefills(
     heads, stride = inputs.q.shape[1], inputs.q.stride(0)
     _, key_heads, capacity, size = ring.keys.shape
     chunks, prefills = len(batch.chunk_rows), len(batch.prefill_slots)
-    block, tiling = prefill_block(prefills), _tiling(gpu, size, int8_keys is not None)
+    block, tiling = prefill_block(prefills), _tiling(gpu, size)
     if int8_keys is not None:
         quantize_keys(inputs.k, batch, int8_keys)
     _attend_prefills[(heads, chunks)](
