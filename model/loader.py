@@ -22,7 +22,7 @@ T = TypeVar("T")
 def load_network(checkpoint: Checkpoint, backend: Backend) -> Network:
     reader = WeightReader(checkpoint, backend.device, backend.format, backend.activation_dtype, backend.arrange)
     (embedding,) = _load_each(lambda _: backend.arrange(_load_embedding(reader)), 1, backend)
-    (head,) = _load_each(lambda _: backend.load_head(reader), 1, backend)
+    (head,) = _load_each(lambda _: backend.linear(reader.matrix("head.weight")), 1, backend)
     layers = _load_layers(reader, backend)
     final_norm = reader.norm("ln_out")
     return Network(checkpoint.shape, backend, embedding, layers, final_norm, head, reader.fingerprint())

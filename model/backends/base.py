@@ -85,8 +85,9 @@ class Backend(ABC):
     def load_attention_layer(self, reader: WeightReader, index: int) -> Layer:
         return AttentionLayer.load(reader, index)
 
-    def load_head(self, reader: WeightReader) -> Linear:
-        return reader.matrix("head.weight")
+    def linear(self, matrix: Matrix) -> Linear:
+        """Return the quickest way to multiply by a matrix outside the layers."""
+        return matrix
 
     def state_layout(self, shape: ModelShape) -> StateLayout:
         recurrent = Rwkv7Layer.state_tensors(shape, self.activation_dtype, self.state_dtype)

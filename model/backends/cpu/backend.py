@@ -18,7 +18,7 @@ from rwkv7.kernels.cpu.buffers import Arena, activations
 from rwkv7.kernels.cpu.copy_rows import copy_rows
 from rwkv7.kernels.cpu.matmul import multiply
 from rwkv7.kernels.cpu.norm import WIDTH_MULTIPLE, Sequences, layer_norm
-from rwkv7.kernels.cpu.panels import Panels
+from rwkv7.kernels.cpu.panels import Panels, pack_panels
 from rwkv7.kernels.cpu.program import Program, Stage
 from rwkv7.kernels.cpu.quantize_inputs import rounding_buffer
 from rwkv7.kernels.cpu.target import TARGET
@@ -30,8 +30,8 @@ from rwkv7.kernels.sample import SamplerState
 from rwkv7.model.backends.base import Backend, Size, Workspace
 from rwkv7.model.backends.cpu.cores import torch_on_this_thread_only, usable_cores
 from rwkv7.model.backends.cpu.layer import CompiledLayer, LayerBuffers, LogArrays
-from rwkv7.model.backends.cpu.loading import Packer, embedding_stages
-from rwkv7.model.formats.base import Linear
+from rwkv7.model.backends.cpu.loading import Packer, as_arrays, embedding_stages
+from rwkv7.model.formats.base import Linear, Matrix
 from rwkv7.model.layers.base import Layer
 from rwkv7.model.network import Network
 from rwkv7.model.reader import WeightReader
@@ -100,8 +100,8 @@ class CpuBackend(Backend):
     def load_attention_layer(self, reader: WeightReader, index: int) -> Layer:
         return cast(Layer, Packer(reader, self._arena).attention_layer(index))
 
-    def load_head(self, reader: WeightReader) -> Linear:
-        return _Head(Packer(reader, self._arena).panels("head.weight"), self)
+    def linear(self, matrix: Matrix) -> Linear:
+        return _PackedLinear(pack_panels(as_arrays(matrix), self._arena), self)
 
     def workspace(
         self, network: Network, pool: StatePool, capacity: Capacity, residuals: Mapping[int, Tensor]
@@ -143,7 +143,7 @@ def _round_sampling_stages(
     return [[sampler.sample_round(logits, vocab, rows, sampler.SamplerArrays(*state), out)]]
 
 
-class _Head(NamedTuple):
+class _PackedLinear(NamedTuple):
     panels: Panels
     backend: CpuBackend
 
@@ -216,6 +216,6 @@ class _Workspace:
         return [[keep_rows(shifts, wkv, shift_log, log, self._sequences, kept)]]
 
     def _head_stages(self, rows: Any, logits: Any) -> list[Stage]:
-        act, head = self._act, cast(_Head, self._network.head)
+        act, head = self._act, cast(_PackedLinear, self._network.head)
         norm = torch.stack(tuple(self._network.final_norm)).numpy()
         return [[layer_norm(act.x, rows, norm, act.y)], *multiply(act.y, head.panels, logits, act.rounded[0])]

@@ -35,9 +35,9 @@ class Packer:
             mixes=self._vectors(f"{att}.x_{name}" for name in MIXES),
             down=[self._low_rank(f"{att}.{name}1") for name in LOW_RANK_ACTIVATIONS],
             up=[self._low_rank(f"{att}.{name}2") for name in LOW_RANK_ACTIVATIONS],
-            rkv=[self.panels(f"{att}.{name}.weight") for name in ("receptance", "key", "value")],
+            rkv=[self._panels(f"{att}.{name}.weight") for name in ("receptance", "key", "value")],
             wkv=WeightArrays(*self._vectors(f"{att}.{name}" for name in WKV_VECTORS)),
-            output=self.panels(f"{att}.output.weight"),
+            output=self._panels(f"{att}.output.weight"),
         )
         return CompiledLayer(index, time_mix, self._channel_mix(block))
 
@@ -46,26 +46,26 @@ class Packer:
         attention = PackedAttention(
             norm=self._vectors([f"{block}.ln1.weight", f"{block}.ln1.bias"]),
             mixes=self._arena.zeros((1, shape.width), np.float32),
-            qkv=[self.panels(f"{block}.att.{name}.weight") for name in ("receptance", "key", "value")],
+            qkv=[self._panels(f"{block}.att.{name}.weight") for name in ("receptance", "key", "value")],
             window=shape.window,
-            output=self.panels(f"{block}.att.output.weight"),
+            output=self._panels(f"{block}.att.output.weight"),
         )
         return CompiledAttentionLayer(shape.layers + index, attention, self._channel_mix(block))
 
-    def panels(self, name: str) -> Panels:
-        return pack_panels(_as_arrays(self._reader.matrix(name)), self._arena)
+    def _panels(self, name: str) -> Panels:
+        return pack_panels(as_arrays(self._reader.matrix(name)), self._arena)
 
     def _channel_mix(self, block: str) -> PackedChannelMix:
         return PackedChannelMix(
             norm=self._vectors([f"{block}.ln2.weight", f"{block}.ln2.bias"]),
             mixes=self._vectors([f"{block}.ffn.x_k"]),
-            key=self.panels(f"{block}.ffn.key.weight"),
+            key=self._panels(f"{block}.ffn.key.weight"),
             value=self._strips(f"{block}.ffn.value.weight"),
         )
 
     def _strips(self, name: str) -> Strips:
         matrix = self._reader.matrix(name, inputs=round_up(self._reader.shape.hidden, RUN))
-        return pack_strips(_as_arrays(matrix), self._arena)
+        return pack_strips(as_arrays(matrix), self._arena)
 
     def _low_rank(self, name: str) -> Panels:
         return pack_panels(self._reader.tensor(name).numpy().T, self._arena)
@@ -79,13 +79,13 @@ def embedding_stages(table: Matrix, tokens: NDArray[np.int32], x: Floats) -> lis
     if isinstance(table, EightBitMatrix):
         codes, scales = (tensor.flatten(1).numpy() for tensor in table.stored)
         return [[embed(Grouped(pack_codes(codes.view(np.uint8), 8), GroupValues(scales)), tokens, x, signed=True)]]
-    lookup = [embed(_as_arrays(table), tokens, x)]
+    lookup = [embed(as_arrays(table), tokens, x)]
     if isinstance(table, GroupedEmbedding):
         return [lookup, [layer_norm(x, np.arange(len(x), dtype=np.int32), torch.stack(tuple(table.norm)).numpy(), x)]]
     return [lookup]
 
 
-def _as_arrays(matrix: Matrix) -> NDArray[np.float16] | Grouped:
+def as_arrays(matrix: Matrix) -> NDArray[np.float16] | Grouped:
     if isinstance(matrix, DenseMatrix):
         return matrix.stored.numpy()
     if isinstance(matrix, GroupedMatrix):
