@@ -35,6 +35,7 @@ class HostPool:
                 count = max(slab // size, 1)
             self._slots += torch.empty(count, size, dtype=torch.uint8, pin_memory=self._on_gpu).unbind()
         self._lengths = [0] * len(self._slots)  # as in the pool. A state takes only the start of its slot.
+        self._extra = _HostExtra(pool, len(self._slots))
         self._settled: dict[int, torch.cuda.Event] = {}  # after each slot's last copy
         if self._on_gpu:
             self._stream = torch.cuda.Stream()
@@ -43,6 +44,7 @@ class HostPool:
 
     def park(self, source: int, slot: int) -> None:
         """Copy from a slot of the device, which is free again at once."""
+        self._extra.park(source, slot)
         self._lengths[slot] = self._pool.lengths[source]
         memory = self._used(slot)
         if not self._on_gpu:
@@ -60,6 +62,7 @@ class HostPool:
 
     def fetch(self, slot: int, target: int) -> None:
         """Copy to a slot of the device."""
+        self._extra.fetch(slot, target)
         self._pool.lengths[target] = self._lengths[slot]
         memory = self._used(slot)
         if self._on_gpu:
@@ -77,6 +80,7 @@ class HostPool:
 
     def write(self, slot: int, state: Mapping[str, NDArray[Any]]) -> None:
         layout = self._pool.layout
+        self._extra.parked.discard(slot)
         self._lengths[slot] = layout.ring_length(state)
         arrays = [state[tensor.name] for tensor in layout.tensors]
         for target, array in zip(self.read(slot), arrays, strict=True):
@@ -90,6 +94,29 @@ class HostPool:
         tensors = self._pool.layout.after(self._lengths[slot]).tensors
         pieces = memory.split([tensor.nbytes for tensor in tensors])
         return [piece.view(tensor.dtype).view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+
+class _HostExtra:
+    """The pool's `extra` tensors. They are small, so their copies need no stream of their own."""
+
+    def __init__(self, pool: StatePool, slots: int) -> None:
+        self._pairs = [
+            (tensor, torch.empty(slots, *tensor.shape[1:], dtype=tensor.dtype, pin_memory=tensor.is_cuda))
+            for tensor in pool.extra.values()
+        ]
+        self.parked: set[int] = set()  # the other slots' states come from files, and get zeros
+
+    def park(self, source: int, slot: int) -> None:
+        self.parked.add(slot)
+        for on_device, on_host in self._pairs:
+            on_host[slot].copy_(on_device[source], non_blocking=True)
+
+    def fetch(self, slot: int, target: int) -> None:
+        for on_device, on_host in self._pairs:
+            if slot in self.parked:
+                on_device[target].copy_(on_host[slot], non_blocking=True)
+            else:
+                on_device[target].zero_()
 
 
 def _copy(sources: Iterable[torch.Tensor], targets: Iterable[torch.Tensor]) -> None:

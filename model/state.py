@@ -71,9 +71,19 @@ class StatePool:
     slot's number of them. It also counts wrong guesses, and may pass the capacity.
 
     Part of a state may wait in the log of `deferred`, so read it through `views` or `copy`, which complete it.
+
+    The `extra` tensors, (slots, …), go wherever their slot goes in memory, but are in no stored state. So they can
+    only hold what a sequence can do without, such as a drafter's history.
     """
 
-    def __init__(self, shape: ModelShape, backend: Backend, slots: int, logged: int | None = None) -> None:
+    def __init__(
+        self,
+        shape: ModelShape,
+        backend: Backend,
+        slots: int,
+        logged: int | None = None,
+        extra: StateLayout | None = None,
+    ) -> None:
         """The first `logged` slots get a log. By default all do, if the backend would use one."""
         self.layout, self.device, self.slots = backend.state_layout(shape), backend.device, slots
         self.tensors = {
@@ -86,6 +96,11 @@ class StatePool:
         self._backend, self._rings = backend, self.layout.rings
         recurrent = [each for each in self.layout.tensors if not each.is_ring]
         self._flat = [self.tensors[each.name].view(math.prod(each.outer), slots, -1) for each in recurrent]
+        self.extra = {
+            each.name: torch.zeros(slots, *each.shape, dtype=each.dtype, device=self.device)
+            for each in (extra.tensors if extra else ())
+        }
+        self._flat += [tensor.view(1, slots, -1) for tensor in self.extra.values()]
 
     def lengthen(self, feeds: Sequence[Feed]) -> None:
         """Note the entries that these feeds add to the rings."""
