@@ -1,0 +1,1 @@
+"""A drafter: one small block that guesses a model's next few tokens from its hidden states."""

@@ -1,0 +1,128 @@
+"""A drafter's one block: gated attention over a window, then RWKV-7's channel mix.
+
+At depth 1 it reads the model's hidden states at a position, with the token that follows, and guesses the token after
+that. Each deeper step stands one position further on, and reads the last output with the last guess. Only depth 1
+lasts: the keys of deeper steps lie ahead of the sequence, where nothing reads them, and their token shift is a copy.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from rwkv7.kernels.attention.common import AttentionInputs, Ring
+from rwkv7.kernels.batch import Batch
+from rwkv7.kernels.matmul.stacked_weights import RELU_SQUARED
+from rwkv7.kernels.norm.layer_norm import Norm
+from rwkv7.model.drafter.operations import DrafterOperations
+from rwkv7.model.drafter.weights import DrafterWeights
+from rwkv7.model.formats.base import Matrix
+from rwkv7.weights.drafter import DrafterSource
+
+
+class Activations(NamedTuple):
+    """Buffers with a row for each token."""
+
+    x: Tensor  # the residual stream
+    u: Tensor  # what stands for the past: the fused features, or the last output
+    spare: Tensor
+    normed: Tensor
+    mixed: Tensor
+    qkvg: Tensor
+    y: Tensor  # the attention's result
+
+    @classmethod
+    def allocate(cls, source: DrafterSource, rows: int, dtype: torch.dtype, device: torch.device) -> Self:
+        heads, key_heads, size, _ = source.shape
+        widths = [source.config.width] * 5 + [2 * (heads + key_heads) * size, heads * size]
+        return cls(*(torch.zeros(rows, width, dtype=dtype, device=device) for width in widths))
+
+    def first(self, rows: int) -> Self:
+        return type(self)(*(buffer[:rows] for buffer in self))
+
+
+class DrafterState(NamedTuple):
+    ring: Ring
+    shift: Tensor  # (slots, width)
+
+
+class DrafterBlock:
+    """The equations. `logits` has those of the last depth, with a row for each sequence."""
+
+    def __init__(
+        self,
+        ops: DrafterOperations,
+        source: DrafterSource,
+        weights: DrafterWeights,
+        embedding: Matrix,
+        sampled: Tensor,
+        state: DrafterState,
+        rows: int,
+        sequences: int,
+    ) -> None:
+        self._ops, self._weights, self._embedding, self._sampled, self._state = ops, weights, embedding, sampled, state
+        self._heads, self._window = source.shape.heads, source.config.window
+        dtype, device = state.shift.dtype, state.shift.device
+        self._read = Activations.allocate(source, rows, dtype, device)
+        self._drafted = Activations.allocate(source, sequences, dtype, device)
+        self._drafted_shift = state.shift.new_zeros(sequences, source.config.width)
+        self._hidden = state.shift.new_zeros(sequences, source.shape.hidden)
+        self.logits = torch.zeros(sequences, len(source.vocabulary), device=device)
+        self._in_order = torch.arange(rows, dtype=torch.int32, device=device)
+
+    def read(self, x: Tensor, residuals: Sequence[Tensor], rows: Tensor, batch: Batch, ends: Tensor) -> None:
+        """Take these rows of the model's last and tapped residuals through depth 1, as far as the state depends on."""
+        ops, weights, act = self._ops, self._weights, self._read.first(len(rows))
+        # u = fproj [lh(ln_out(x)), lf₀(residual₀), lf₁(residual₁)]
+        ops.norm(x, rows, weights.final_norm, act.spare)
+        features = [(act.spare, self._in_order[: len(rows)]), *((residual, rows) for residual in residuals)]
+        act.u.zero_()
+        for (feature, feature_rows), (norm, matrix) in zip(features, weights.features, strict=True):
+            ops.norm(feature, feature_rows, norm, act.normed)
+            ops.add_product(act.u, act.normed, matrix)
+        self._attend(act, batch, ends, depth=0)
+        ops.token_shift(act.x, weights.shift, self._state.shift, batch, act.mixed)
+
+    def draft(self, rows: Tensor, ends: Tensor, batch: Batch, drafts: Tensor, guesses: int) -> None:
+        """Go on from these rows of the last `read`, which had those ends. `batch` has a decode for each of them."""
+        ops, weights, act = self._ops, self._weights, self._drafted.first(len(rows))
+        torch.index_select(self._read.x, 0, rows, out=act.x)
+        torch.index_select(self._read.mixed, 0, rows, out=act.mixed)
+        torch.index_select(ends, 0, rows, out=batch.decode_ends)
+        shift = self._norm(act.x, weights.shift.norm, self._drafted_shift[: len(rows)])
+        self._guess(act, batch, drafts, depth=0)
+        for depth in range(1, guesses):
+            self._norm(act.normed, weights.deeper_norm, act.u)
+            self._attend(act, batch, batch.decode_ends, depth)
+            ops.token_shift(act.x, weights.shift, shift, batch._replace(slots=self._in_order[: len(rows)]), act.mixed)
+            self._guess(act, batch, drafts, depth)
+
+    def _attend(self, act: Activations, batch: Batch, ends: Tensor, depth: int) -> None:
+        ops, weights, ring = self._ops, self._weights, self._state.ring
+        # x = ln0(proj [u, le(embedding)] + dep[depth])
+        ops.embed(self._embedding, self._sampled, batch, act.spare)
+        self._norm(act.spare, weights.token_input.norm, act.normed)
+        act.spare.copy_(weights.depths[depth])
+        ops.add_product(act.spare, act.u, weights.hidden_input)
+        ops.add_product(act.spare, act.normed, weights.token_input.matrix)
+        self._norm(act.spare, weights.input_norm, act.x)
+        # x += o(attention(q, k, v) · σ(g))
+        ops.project(self._norm(act.x, weights.attention_norm, act.normed), weights.qkvg, act.qkvg)
+        ops.rotate(act.qkvg, weights.rotary, ends)
+        ops.attend(AttentionInputs.split(act.qkvg, self._heads, ring), ring, batch, act.y, self._window)
+        act.y.mul_(act.qkvg[:, -act.y.shape[1] :].sigmoid_())
+        ops.add_product(act.x, act.y, weights.attention_output)
+
+    def _guess(self, act: Activations, batch: Batch, drafts: Tensor, depth: int) -> None:
+        """Finish the channel mix, and leave the output in `normed`."""
+        ops, weights = self._ops, self._weights
+        hidden, logits = self._hidden[: len(act.x)], self.logits[: len(act.x)]
+        ops.project(act.mixed, weights.key, hidden, RELU_SQUARED)
+        ops.add_sparse_product(act.x, hidden, weights.value)
+        ops.project(self._norm(act.x, weights.output_norm, act.normed), weights.head, logits)
+        ops.guess(logits, weights.vocabulary, batch, drafts, depth)
+
+    def _norm(self, x: Tensor, norm: Norm, out: Tensor) -> Tensor:
+        self._ops.norm(x, self._in_order[: len(x)], norm, out)
+        return out

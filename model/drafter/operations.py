@@ -1,0 +1,142 @@
+"""The operations that a drafter is written in, in Triton and in PyTorch. All write into the caller's buffers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from rwkv7.kernels.attention.attend import AttentionScratch, attend
+from rwkv7.kernels.attention.common import HEAD_SIZES, AttentionInputs, Ring
+from rwkv7.kernels.attention.reference import attend_reference
+from rwkv7.kernels.attention.rotary import Rotary, rotate_heads, rotate_heads_reference
+from rwkv7.kernels.batch import Batch, Capacity
+from rwkv7.kernels.embed import resolve_tokens
+from rwkv7.kernels.guess import guess, guess_reference
+from rwkv7.kernels.matmul.sparse_matvec import MOST_SPARSE_ROWS, sparse_matvec
+from rwkv7.kernels.matmul.split_k import SplitKScratch
+from rwkv7.kernels.matmul.stacked_weights import LINEAR, ProjectionPart, activate_reference
+from rwkv7.kernels.norm.layer_norm import Norm, layer_norm_reference, norm_rows
+from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift, norm_shift_reference
+from rwkv7.model.backends.base import Backend, Size
+from rwkv7.model.backends.triton.backend import TritonBackend
+from rwkv7.model.formats.base import LaunchContext, Linear, Matrix
+from rwkv7.weights.drafter import DrafterSource
+from rwkv7.weights.errors import LoadError
+
+
+class DrafterOperations(ABC):
+    @abstractmethod
+    def arrange(self, matrix: Matrix, sparse: bool) -> Linear:
+        """Return a matrix in the layout of the products. A `sparse` one is for `add_sparse_product`."""
+
+    def capture(self, run: Callable[[Size], None], sizes: Sequence[Size]) -> Callable[[Size], None]:
+        """See `Backend.capture`."""
+        return run
+
+    @abstractmethod
+    def embed(self, table: Matrix, sampled: Tensor, batch: Batch, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def norm(self, x: Tensor, rows: Tensor, norm: Norm, out: Tensor) -> None:
+        """out = LN(x[rows])."""
+
+    @abstractmethod
+    def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor, batch: Batch, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def project(self, inputs: Tensor, matrix: Linear, out: Tensor, activation: int = LINEAR) -> None: ...
+
+    @abstractmethod
+    def add_product(self, x: Tensor, inputs: Tensor, matrix: Linear) -> None: ...
+
+    def add_sparse_product(self, x: Tensor, inputs: Tensor, matrix: Linear) -> None:
+        self.add_product(x, inputs, matrix)
+
+    @abstractmethod
+    def rotate(self, x: Tensor, rotary: Rotary, ends: Tensor) -> None: ...
+
+    @abstractmethod
+    def attend(self, inputs: AttentionInputs, ring: Ring, batch: Batch, out: Tensor, window: int) -> None: ...
+
+    @abstractmethod
+    def guess(self, logits: Tensor, vocabulary: Tensor, batch: Batch, drafts: Tensor, depth: int) -> None: ...
+
+
+class TorchOperations(DrafterOperations):
+    """PyTorch, but for the products, which are the backend's own."""
+
+    rotate = staticmethod(rotate_heads_reference)
+    attend = staticmethod(attend_reference)
+    guess = staticmethod(guess_reference)
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def arrange(self, matrix: Matrix, sparse: bool) -> Linear:
+        return self._backend.linear(matrix)
+
+    def embed(self, table: Matrix, sampled: Tensor, batch: Batch, out: Tensor) -> None:
+        out.copy_(table.rows(resolve_tokens(batch, sampled)).dequantize())
+
+    def norm(self, x: Tensor, rows: Tensor, norm: Norm, out: Tensor) -> None:
+        out.copy_(layer_norm_reference(x[rows], norm))
+
+    def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor, batch: Batch, out: Tensor) -> None:
+        out.copy_(norm_shift_reference(x, shift, state, batch)[0])
+
+    def project(self, inputs: Tensor, matrix: Linear, out: Tensor, activation: int = LINEAR) -> None:
+        activate_reference(out.copy_(matrix.multiply(inputs)), activation)
+
+    def add_product(self, x: Tensor, inputs: Tensor, matrix: Linear) -> None:
+        x.add_(matrix.multiply(inputs))
+
+
+class TritonOperations(DrafterOperations):
+    norm = staticmethod(norm_rows)
+    guess = staticmethod(guess)
+
+    def __init__(self, backend: TritonBackend, source: DrafterSource) -> None:
+        (heads, key_heads, size, hidden), device = source.shape, backend.device
+        if size not in HEAD_SIZES or hidden % 128 or len(source.vocabulary) % 16:
+            raise LoadError(f"The GPU kernels cannot run a drafter of these sizes: {source.shape}.")
+        self._backend, self._gpu = backend, backend.gpu
+        split_k = SplitKScratch.allocate(source.config.width, hidden, device)
+        self._context = LaunchContext(self._gpu, split_k, converted=torch.empty(0, device=device))
+        no_prefills = Capacity(0, 0, 0, 0)  # only those in int8 need room
+        self._scratch = AttentionScratch.allocate(self._gpu, no_prefills, heads, key_heads, size, device, int8=False)
+
+    def arrange(self, matrix: Matrix, sparse: bool) -> Linear:
+        return matrix.input_major() if sparse else matrix
+
+    def capture(self, run: Callable[[Size], None], sizes: Sequence[Size]) -> Callable[[Size], None]:
+        return self._backend.capture(run, sizes)
+
+    def embed(self, table: Matrix, sampled: Tensor, batch: Batch, out: Tensor) -> None:
+        table.look_up(self._context, sampled, batch, out)
+
+    def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor, batch: Batch, out: Tensor) -> None:
+        norm_shift(self._gpu, x, shift, state, batch, out[None])
+
+    def project(self, inputs: Tensor, matrix: Linear, out: Tensor, activation: int = LINEAR) -> None:
+        cast(Matrix, matrix).project(self._context, inputs[None], (ProjectionPart(out.shape[1], 0, activation),), out)
+
+    def add_product(self, x: Tensor, inputs: Tensor, matrix: Linear) -> None:
+        cast(Matrix, matrix).accumulate(self._context, inputs, x)
+
+    def add_sparse_product(self, x: Tensor, inputs: Tensor, matrix: Linear) -> None:
+        if len(x) <= MOST_SPARSE_ROWS:
+            sparse_matvec(self._gpu, self._context.split_k, inputs, cast(Matrix, matrix).stored, x)
+        else:
+            self.add_product(x, inputs, matrix)
+
+    def rotate(self, x: Tensor, rotary: Rotary, ends: Tensor) -> None:
+        rotate_heads(self._gpu, x, rotary, ends)
+
+    def attend(self, inputs: AttentionInputs, ring: Ring, batch: Batch, out: Tensor, window: int) -> None:
+        attend(self._gpu, self._scratch, inputs, ring, batch, out, window)
+
+
+def choose_operations(backend: Backend, source: DrafterSource) -> DrafterOperations:
+    return TritonOperations(backend, source) if isinstance(backend, TritonBackend) else TorchOperations(backend)
