@@ -5,7 +5,8 @@ scale for each group, and the codes meet them in `dot`:
 
     Σ weight · x  =  Σ over groups of  scale · x_scale · Σ (code − zero) · x_code  +  minimum · x_scale · Σ x_code
 
-A task multiplies one panel by a block of rows, a few rows at a time.
+A task multiplies one panel by a block of rows, a few rows at a time. Up to four rows always take a single pass over
+it, which is what makes a few guesses cheap to verify.
 """
 
 import numpy as np
@@ -29,6 +30,7 @@ STORE, ADD, TANH, SIGMOID, RELU_SQUARED = range(5)  # what becomes of a product
 _BLOCK_ROWS = 96  # whose inputs stay in the L2 cache while the panels pass
 _FLOAT_ROWS = 16 // VECTORS if TARGET.registers == 32 else 6  # as many as have registers for their totals
 _CODE_ROWS = 4
+_AHEAD = 4096  # bytes between what a task of one pass reads and what it prefetches
 
 
 def multiply(
@@ -78,10 +80,15 @@ def _float_product(task, args):
     while row + _FLOAT_ROWS <= task.end_row:
         _float_rows(task, args, row, _FLOAT_ROWS)
         row += _FLOAT_ROWS
-    while row + 2 <= task.end_row:
+    if _FLOAT_ROWS > 4 and row + 4 <= task.end_row:
+        _float_rows(task, args, row, 4)
+        row += 4
+    left = task.end_row - row
+    if left == 3:
+        _float_rows(task, args, row, 3)
+    elif left == 2:
         _float_rows(task, args, row, 2)
-        row += 2
-    if row < task.end_row:
+    elif left == 1:
         _float_rows(task, args, row, 1)
     _finish(task, args.out, args.action)
 
@@ -89,7 +96,7 @@ def _float_product(task, args):
 @inline
 def _float_rows(task, args, row, rows):
     weights, inputs = args.weights[task.part], args.inputs[row]
-    upcoming, step = _share_of_next_panel(task, args.weights, row, rows, PANEL)
+    upcoming, step = _plan_prefetch(task, args.weights, row, rows, PANEL, _AHEAD // 2)
     _prefetch_outputs(task, args.out, row, rows)
     totals = zeros(rows, VECTORS)
     for index in range(args.size):
@@ -104,10 +111,12 @@ def _code_product(task, args):
     while row + _CODE_ROWS <= task.end_row:
         _code_rows(task, args, row, _CODE_ROWS)
         row += _CODE_ROWS
-    while row + 2 <= task.end_row:
+    left = task.end_row - row
+    if left == 3:
+        _code_rows(task, args, row, 3)
+    elif left == 2:
         _code_rows(task, args, row, 2)
-        row += 2
-    if row < task.end_row:
+    elif left == 1:
         _code_rows(task, args, row, 1)
     _finish(task, args.out, args.action)
 
@@ -118,7 +127,7 @@ def _code_rows(task, args, row, rows):
     base_size, factor_size = encoding.base_bytes * PANEL, encoding.factor_bytes * PANEL
     bits, groups = encoding.bits, RUN // encoding.group
     run_size = groups * encoding.kinds * factor_size + bits * 4 * PANEL
-    upcoming, step = _share_of_next_panel(task, args.weights, row, rows, run_size)
+    upcoming, step = _plan_prefetch(task, args.weights, row, rows, run_size, _AHEAD)
     _prefetch_outputs(task, args.out, row, rows)
     totals = zeros(rows, VECTORS)
     for _ in range(args.blocks):
@@ -161,12 +170,15 @@ def _unpack(words, half, bits):
 
 
 @inline
-def _share_of_next_panel(task, panels, row, rows, step):
+def _plan_prefetch(task, panels, row, rows, step, ahead):
     """Return where a pass of `rows` starts to prefetch, and how far it gets while it reads `step` elements.
 
     The task's passes fetch the next panel between them, so that reading memory overlaps with all their arithmetic.
+    A single pass stays just `ahead` of itself, since a whole panel would not fit the nearest cache.
     """
     all_rows = task.end_row - task.first_row
+    if rows == all_rows:
+        return panels[task.part] + ahead, step
     return panels[task.part + 1] + panels.stride * (row - task.first_row) // all_rows, -(-step * rows // all_rows)
 
 

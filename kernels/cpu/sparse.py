@@ -24,7 +24,7 @@ from rwkv7.kernels.cpu.weight_format import load_level
 _SPAN = 64  # inputs, a bit for each
 _SPAN_VECTORS, _STRIP_VECTORS = _SPAN // LANES, STRIP // LANES
 _BLOCK_ROWS = 128
-_FEW_ROWS = 5
+_FEW_ROWS = 7
 _AHEAD = 16  # active inputs between the one in use and the one being fetched
 _LANE_BITS = LANES.bit_length() - 1
 

@@ -99,7 +99,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(name, kind, rng):
     matrix, _ = random_matrix(name, 150, size_for(name), rng)
     x = relu_squared(rng.standard_normal((ROWS, size_for(name))) - 1)
     together = product(kind, x, matrix, threads=3)
-    for rows in (slice(1), slice(5, 8), slice(90, None)):
+    for rows in (slice(1), slice(5, 8), slice(10, 16), slice(90, None)):
         assert np.array_equal(product(kind, x[rows], matrix, threads=1), together[rows])
 
 
