@@ -6,7 +6,7 @@ that serve, nothing is compiled twice, and the verdict does not depend on a chec
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from random import Random
 
@@ -20,6 +20,7 @@ from rwkv7.model.memory import release_memory
 from rwkv7.model.reader import round_up
 from rwkv7.model.runner import Runner
 from rwkv7.model.state import StatePool
+from rwkv7.model.verifier import Verifier
 from rwkv7.weights.errors import brief
 from rwkv7.weights.shape import ModelShape
 from rwkv7.weights.synthetic import random_checkpoint
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # Each sequence's new tokens, in batches that between them launch every kernel of a forward pass.
 BATCHES = ([1, 1, 70, 120], [1], [1] * 4, [1] * 16, [1] * 64, [1] * 64, [1, 1023])
+_ROUND, _KEPT = (3, 1), 2  # then likewise in a verifying pass, and the rows that the first sequence keeps
 _WINDOW = 256  # at most, so that rings wrap around and take little memory. Their kernels are compiled for it.
 _LIMIT, _EIGHT_BIT_INPUT_LIMIT = 0.02, 0.06  # of a result's norm: several times what rounding does
 
@@ -87,15 +89,24 @@ def _results(backend: Backend, shape: ModelShape) -> Iterator[torch.Tensor]:
     pool = StatePool(shape, backend, sequences + 1)
     for tensor in pool.tensors.values():  # the rings too, as the sequences start past position 0
         tensor.zero_()
-    runner = Runner(network, pool, sequences, rows=max(map(sum, BATCHES)), capture=False)
+    runner = Runner(network, pool, sequences, rows=max(map(sum, (*BATCHES, _ROUND))), capture=False)
     positions = list(range(sequences))  # unequal, so that some defer their updates while others merge them
-    for lengths in BATCHES:
+
+    def next_feeds(lengths: Sequence[int]) -> list[Feed]:
         feeds = []
         for slot, length in enumerate(lengths):
             feeds.append(Feed(slot, positions[slot], random.choices(range(shape.vocab), k=length)))
             positions[slot] += length
-        runner.forward(feeds)
+        return feeds
+
+    for lengths in BATCHES:
+        runner.forward(next_feeds(lengths))
         yield runner.logits[: len(lengths)].clone()
+    verifier = Verifier(runner, capture=False)
+    size = verifier.forward(next_feeds(_ROUND))
+    yield verifier.logits[: sum(_ROUND)].clone()
+    verifier.rows.kept[0] = _KEPT
+    verifier.keep(size)
     pool.copy({sequences: 0})
     for tensor in pool.views(sequences).values():
         yield tensor.float().flatten(1)

@@ -52,6 +52,8 @@ def test_sound_kernels_are_kept(few_batches, caplog):
         ("formats.dense.accumulate", do_nothing, "differ"),
         ("formats.dense.accumulate", write_nan, "nan"),
         ("formats.dense.project", fail_to_compile, "ptxas"),
+        ("backends.triton.verify.wkv_verify", write_nan, "nan"),
+        ("backends.triton.backend.keep_rows", do_nothing, "differ"),
         ("backends.triton.backend.TritonBackend.sample", do_nothing, "differ"),
     ],
 )
