@@ -23,10 +23,8 @@ class Speculation(NamedTuple):
     @classmethod
     def choose(cls, options: EngineOptions, model: ModelSource) -> "Speculation | None":
         name = options.speculate
-        if name == "off" or (name is None and model.checkpoint.shape.attention_layers):
+        if name == "off":
             return None
-        if model.checkpoint.shape.attention_layers:
-            raise LoadError("RWKV-X runs without speculation; leave out --speculate.")
         if name not in (None, "lookup"):
             raise LoadError(f"Speculate with off or lookup, not {name!r}.")
         return cls(options.fixed_guesses)
