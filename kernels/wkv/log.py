@@ -45,16 +45,16 @@ def _in_range(vector, entry):
 
 
 @triton.jit
-def write_entry(entry, g, removed, replacement, k, v):
-    """Record one token. `removed` is S κ, and `replacement` is κ·rate."""
+def write_entry(entry, g, removed, replacement, k, v, inside=None):
+    """Record one token, or a tile with one in each row that is `inside`. `removed` is S κ, `replacement` κ·rate."""
     at = entry + tl.arange(0, HEAD)
     lifted = (g * _LIFT).to(entry.dtype.element_ty)
     growth = exp(lifted.to(tl.float32) * (-1 / _LIFT))  # of the rounded g, so that it cancels exactly
-    tl.store(at + _KEYS * HEAD, replacement * growth)
-    tl.store(at + (_KEYS + 1) * HEAD, _in_range(k * growth, entry))
-    tl.store(at + _VALUES * HEAD, _in_range(-removed, entry))
-    tl.store(at + (_VALUES + 1) * HEAD, v)
-    tl.store(at + _DECAY * HEAD, lifted)
+    tl.store(at + _KEYS * HEAD, replacement * growth, inside)
+    tl.store(at + (_KEYS + 1) * HEAD, _in_range(k * growth, entry), inside)
+    tl.store(at + _VALUES * HEAD, _in_range(-removed, entry), inside)
+    tl.store(at + (_VALUES + 1) * HEAD, v, inside)
+    tl.store(at + _DECAY * HEAD, lifted, inside)
 
 
 @triton.jit
