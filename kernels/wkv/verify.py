@@ -1,4 +1,13 @@
-"""Verifying: a few tokens of each sequence go through its WKV state, and into a log. `row_log.py` says why."""
+"""Verifying: a few tokens of each sequence go through its WKV state, and into a log. `row_log.py` says why.
+
+A program takes one head through all of a sequence's tokens at once, so eight take hardly longer than one. In the terms
+of `log.py`, each token has two keys and two values, and it asks the state two queries:
+
+    κ·e^(g of the token before), which gives S κ        r·e^g, which gives S r
+    answers = matrix · queries + values · (keysᵀ · queries, for the keys that are written by then)
+
+One of a token's values is its own −S κ. Each round of that formula makes one more of them exact, from the first on.
+"""
 
 from __future__ import annotations
 
@@ -21,25 +30,37 @@ from rwkv7.kernels.wkv.common import (
     to_value,
 )
 from rwkv7.kernels.wkv.decode import load_token, load_weights, locate_head
-from rwkv7.kernels.wkv.log import LIFT, locate_entry, write_entry
+from rwkv7.kernels.wkv.log import LIFT, MOST_ENTRIES, locate_entry, write_entry
+from rwkv7.kernels.wkv.rounding import saturate
+
+_TOKENS = tl.constexpr(MOST_ENTRIES)
 
 
 @triton.jit
-def _log_token(entry, matrix, g, weights, projected, gates):
-    """Advance one head by a token, and log it. Returns the matrix, the sum of the log-decays and the output."""
-    decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, norm_weight, norm_bias, epsilon = weights
-    r, k, v, first_v = projected
-    r = r.to(tl.float32)
-    log_decay = to_log_decay(gates[0], decay_bias)
-    removal, replacement, k = to_keys(k, gates[1], rate_bias, removal_scale, key_rate)
-    v = to_value(v, first_v, gates[2], residual_bias)
+def _interleave(first, second):
+    """Return two tiles of (tokens, HEAD) as one, in which each token's two rows follow each other."""
+    return tl.join(first, second).permute(0, 2, 1).reshape(2 * _TOKENS, HEAD)
 
-    removed = tl.sum(matrix * removal[None, :], 1)
-    matrix = matrix * exp(log_decay)[None, :] - removed[:, None] * replacement[None, :] + v[:, None] * k[None, :]
-    g += log_decay
-    write_entry(entry, g, removed, replacement, k, v)
-    y = group_norm(tl.sum(matrix * r[None, :], 1), norm_weight, norm_bias, epsilon)
-    return matrix, g, (y + v * tl.sum(r * k * bonus.to(tl.float32))) * gates[3].to(tl.float32)
+
+@triton.jit
+def _narrow(tile, dtype: tl.constexpr):
+    return saturate(tile).to(dtype) if dtype == tl.float16 else tile
+
+
+@triton.jit
+def _answer(matrix, queries, keys, values, count):
+    """Return S κ and S r for the first `count` tokens. The tiles are interleaved, and `values` lacks the −S κ."""
+    queries, keys = queries.to(matrix.dtype), _narrow(keys, matrix.dtype)
+    key, query = tl.arange(0, 2 * _TOKENS)[:, None], tl.arange(0, 2 * _TOKENS)[None, :]
+    is_written = key // 2 < (query + 1) // 2
+    overlaps = _narrow(tl.where(is_written, tl.dot(keys, queries.T, input_precision="ieee"), 0.0), matrix.dtype)
+    known = tl.dot(matrix, queries.T, input_precision="ieee")
+    known = tl.dot(values.to(matrix.dtype).T, overlaps, known, input_precision="ieee")
+    removals = tl.where(key % 2 == 0, -overlaps, 0.0).to(matrix.dtype)
+    answers = known
+    for _ in tl.range(count):
+        answers = tl.dot(_narrow(answers, matrix.dtype), removals, known, input_precision="ieee")
+    return answers.reshape(HEAD, _TOKENS, 2).permute(1, 0, 2).split()
 
 
 @kernel()
@@ -53,17 +74,27 @@ def _wkv_verify(
     if last < 0:
         wait_for_inputs(OVERLAP)
         return
-    matrix = tl.load(locate_head(state, slot, channel, WIDTH)).to(tl.float32)
-    vectors, g = load_weights(weights, channel), tl.zeros((HEAD,), tl.float32)
+    matrix = tl.load(locate_head(state, slot, channel, WIDTH))
+    row, column = first + tl.arange(0, _TOKENS)[:, None], channel[None, :]
+    vectors = load_weights(weights, column)
+    decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, norm_weight, norm_bias, epsilon = vectors
     wait_for_inputs(OVERLAP)
 
-    projected, gates = load_token(inputs, first, channel, WIDTH, STRIDE)
-    for row in tl.range(first, last + 1):
-        row = tl.cast(row, tl.int32)
-        following = load_token(inputs, tl.minimum(row + 1, last), channel, WIDTH, STRIDE)
-        matrix, g, y = _log_token(locate_entry(log, row, head, WIDTH), matrix, g, vectors, projected, gates)
-        tl.store(out + row * WIDTH + channel, y)
-        projected, gates = following
+    projected, gates = load_token(inputs, tl.minimum(row, last), column, WIDTH, STRIDE)
+    r, k, v, first_v = projected
+    r = r.to(tl.float32)
+    removal, replacement, k = to_keys(k, gates[1], rate_bias, removal_scale, key_rate)
+    v = to_value(v, first_v, gates[2], residual_bias)
+    log_decay = to_log_decay(gates[0], decay_bias)
+    g = tl.cumsum(log_decay, 0)
+    growth = exp(-g)
+    queries = _interleave(removal * exp(g - log_decay), r * exp(g))
+    keys, values = _interleave(replacement * growth, k * growth), _interleave(tl.zeros_like(v), v)
+    removed, y = _answer(matrix, queries, keys, values, last + 1 - first)
+
+    y = group_norm(y, norm_weight, norm_bias, epsilon) + v * tl.sum(r * k * bonus.to(tl.float32), 1, keep_dims=True)
+    tl.store(out + row * WIDTH + column, y * gates[3].to(tl.float32), row <= last)
+    write_entry(locate_entry(log, row, head, WIDTH), g, removed, replacement, k, v, row <= last)
 
 
 def wkv_verify(gpu: Gpu, inputs: WkvInputs, weights: WkvWeights, logged: Logged, rows: Rows, out: torch.Tensor) -> None:
