@@ -1,7 +1,7 @@
 """Verifying guessed tokens in one pass, and keeping only those that were right."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -15,7 +15,7 @@ from rwkv7.model.runner import Runner
 from rwkv7.model.transfer import double_buffer
 from rwkv7.weights.shape import ModelShape
 
-_UPLOADED_TABLES = 5
+_UPLOADED_TABLES = 6
 
 
 class Verifier:
@@ -41,10 +41,14 @@ class Verifier:
         self._buffer = runner.pool.sampled.new_zeros(_UPLOADED_TABLES * self._stride + sequences * MOST_GUESSES)
         self._uploaded, drafts = self._buffer.tensor_split([_UPLOADED_TABLES * self._stride])
         self.drafts = drafts.view(sequences, MOST_GUESSES)
-        _, self._sources, slots, last_rows, ends = self._uploaded.view(_UPLOADED_TABLES, -1)[:, :rows]
-        self.rows = Rows(torch.full_like(slots, NONE), slots, last_rows, ends, kept=torch.ones_like(slots))
+        tables = self._uploaded.view(_UPLOADED_TABLES, -1)[:, :rows]
+        _, self._sources, slots, last_rows, ends, self._earlier_rows = tables
+        self._kept = torch.cat([torch.ones_like(slots), slots.new_zeros(1)])  # the zero is for no earlier row
+        self._kept_earlier = torch.zeros_like(slots)
+        self._last_pass: dict[int, range] = {}  # each slot's rows
+        self.rows = Rows(torch.full_like(slots, NONE), slots, last_rows, ends, self._kept[:rows])
         self._staging = double_buffer(len(self._uploaded), backend.device)
-        self._upload([])
+        self._upload([], {})
 
         self._workspace, self._log = runner.workspace, _allocate_log(shape, backend, rows, backend.device)
         self._pool = runner.pool
@@ -52,14 +56,18 @@ class Verifier:
         self._forward = backend.capture(self._run_forward, self.sizes) if capture else self._run_forward
         self._keep = backend.capture(self._run_keep, self.sizes) if capture else self._run_keep
 
-    def forward(self, feeds: Sequence[Feed]) -> int:
-        """Read each feed's token and the guesses that follow it. Returns the number of rows, padding included."""
+    def forward(self, feeds: Sequence[Feed], *, ahead: bool = False) -> int:
+        """Read each feed's token and the guesses that follow it. Returns the number of rows, padding included.
+
+        A caller that is `ahead` has not seen what the last pass kept. Its positions count all rows of that pass, and
+        the device takes off those that were not kept.
+        """
         lengths = [len(feed.tokens) for feed in feeds]
         if sum(lengths) > self.most_rows or max(lengths) > 1 + MOST_GUESSES:
             raise ValueError(f"feeds of {lengths} tokens exceed {self.most_rows} rows, or {MOST_GUESSES} guesses each")
         self._pool.deferred.merge([feed.slot for feed in feeds])
         self._pool.lengthen(feeds)
-        self._upload(feeds)
+        self._upload(feeds, self._last_pass if ahead else {})
         size = self.sizes[bisect_left(self.sizes, sum(lengths))]
         self._forward(size)
         return size
@@ -68,17 +76,21 @@ class Verifier:
         """Advance each sequence's state by its first `kept` rows. `size` is what `forward` returned."""
         self._keep(size)
 
-    def _upload(self, feeds: Sequence[Feed]) -> None:
+    def _upload(self, feeds: Sequence[Feed], unseen: Mapping[int, range]) -> None:
         staging = next(self._staging)
         tables = staging.wait().reshape(_UPLOADED_TABLES, -1)
         tables[:] = NONE
-        tokens, sources, slots, last_rows, ends = tables
-        sources[:] = range(self._stride)
-        row = 0
+        tokens, sources, slots, last_rows, ends, earlier_rows = tables
+        sources[:], earlier_rows[:] = range(self._stride), self.most_rows
+        row, self._last_pass = 0, {}
         for feed in feeds:
-            last_rows[row] = row + len(feed.tokens) - 1
+            position, end = feed.position, row + len(feed.tokens)
+            last_rows[row], self._last_pass[feed.slot] = end - 1, range(row, end)
+            if earlier := unseen.get(feed.slot):
+                position -= len(earlier)
+                earlier_rows[row:end] = earlier.start
             for index, token in enumerate(feed.tokens):
-                tokens[row], slots[row], ends[row] = token, feed.slot, feed.position + index + 1
+                tokens[row], slots[row], ends[row] = token, feed.slot, position + index + 1
                 if token == DRAFTED:
                     sources[row] = tables.size + feed.slot * MOST_GUESSES + index - 1
                 row += 1
@@ -87,6 +99,7 @@ class Verifier:
     def _run_forward(self, size: int) -> None:
         rows = self.rows.first(size)
         torch.index_select(self._buffer, 0, self._sources[:size], out=rows.tokens)
+        rows.ends.add_(torch.index_select(self._kept, 0, self._earlier_rows[:size], out=self._kept_earlier[:size]))
         self._workspace.verify(rows, self._log)
         self._workspace.predict(self._row_numbers[:size], self.logits[:size])
 

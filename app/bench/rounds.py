@@ -39,8 +39,14 @@ def _result(case: Case, rounds: _Decoding, plain: _Decoding) -> Result:
     if not rounds.guesses:
         raise RequestError(f"{case} has too many sequences for a round.", "cases")
     step_ms, round_ms = (1000 * each.seconds / each.steps for each in (plain, rounds))
-    figures = {"step_ms": step_ms, "round_ms": round_ms, "steps_per_round": round_ms / step_ms}
-    return Result(case, rounds.seconds, guesses_per_round=rounds.guesses / rounds.steps, **figures)
+    return Result(
+        case,
+        rounds.seconds,
+        step_ms=step_ms,
+        round_ms=round_ms,
+        steps_per_round=round_ms / step_ms,
+        guesses_per_round=rounds.guesses / rounds.steps,
+    )
 
 
 def _time_cases(options: EngineOptions, cases: Sequence[Case], prompt_tokens: int) -> list[_Decoding]:

@@ -22,21 +22,12 @@ from rwkv7.model.device import choose_device
 from rwkv7.model.formats.choice import choose_dtype, choose_format, format_for, warn_of_losses
 from rwkv7.model.host_pool import HostPool
 from rwkv7.model.loader import load_network
-from rwkv7.model.memory import (
-    NO_SPECULATION,
-    MemoryPlan,
-    free_memory,
-    host_budget,
-    parking_slots,
-    plan_memory,
-    release_memory,
-)
+from rwkv7.model.memory import MemoryPlan, free_memory, host_budget, parking_slots, plan_memory, release_memory
 from rwkv7.model.network import Network
 from rwkv7.model.runner import Runner
 from rwkv7.model.self_check import checked
 from rwkv7.model.state import StatePool
 from rwkv7.model.transfer import double_buffer, to_device
-from rwkv7.model.verifier import Verifier
 from rwkv7.options.engine import EngineOptions
 from rwkv7.states.cache import Direction, StateCache, StateCopy
 from rwkv7.states.file import StoredState
@@ -58,14 +49,14 @@ class Executor:
         shape, format = source.checkpoint.shape, format_for(source.checkpoint, format)
         warn_of_losses(source.checkpoint, format, options.quantize)
         tuned = load_tuned_states(options.states, source.checkpoint, options.allow_state_mismatch)
-        speculation = Speculation.choose(options, source)
+        speculation = Speculation.choose(options, source, device)
         log.info("Loading %s: %d layers of width %d", source.name, shape.all_layers, shape.width)
         if shape.context_length:
             log.info("RWKV-X is exact up to %d tokens. Longer requests need --attention-window.", shape.context_length)
         self._vocab = min(len(source.tokenizer.pieces), shape.vocab)
         self.backend = backend = checked(choose_backend(shape, device, format, state_dtype), shape, self._vocab)
         self.runs_ahead = backend.is_asynchronous
-        added = speculation.nbytes() if speculation else NO_SPECULATION
+        added = speculation.nbytes(backend)
         free, layouts = free_memory(device), source.checkpoint.layouts
         plan = plan_memory(shape, backend, free, options.max_batch, options.device_cache, len(tuned), layouts, added)
         named = {name: slot for slot, name in enumerate(tuned, plan.sequences + plan.cached)}
@@ -122,11 +113,10 @@ class Executor:
         self._sampler.start([sequence for sequence in step.admitted.values() if sequence.sampling.max_tokens])
         for sequence in step.may_stop:
             self._sampler.set_biases(sequence, may_stop=True)
-        model, sampler = self._pass_for(step)
-        rows = model.forward(step.feeds) if step.feeds else 0
+        rows, logits, sampler = self._forward(step)
         scores = PendingScores(self.runner, step, self._vocab) if step.scored else None
         readouts = [PendingTensors(self.runner, step.feeds[each.feed], each) for each in step.readouts]
-        logprobs = self._sample(step, model.logits, sampler, rows) if rows else None
+        logprobs = self._sample(step, logits, sampler, rows) if rows else None
         count, result = len(step.sampled), next(self._results)
         result.download(sampler.tokens[:count])
         if self._speculator:
@@ -155,13 +145,14 @@ class Executor:
         tensors = dict(zip(self.info.state_shapes, self.host.read(slot), strict=True))
         return StoredState(self.info.fingerprint, state_ref.position, tensors)
 
-    def _prepare_passes(self, network: Network, plan: MemoryPlan, named: int, speculation: Speculation | None) -> None:
+    def _prepare_passes(self, network: Network, plan: MemoryPlan, named: int, speculation: Speculation) -> None:
         """Allocate the states and the buffers, and compile and capture all that a step may run."""
-        pool = StatePool(network.shape, self.backend, plan.sequences + plan.cached + named, plan.logged)
+        slots, extra = plan.sequences + plan.cached + named, speculation.slot_layout(self.backend)
+        pool = StatePool(network.shape, self.backend, slots, plan.logged, extra)
         pool.copy({0: 1})  # which compiles its kernel
-        self.runner = Runner(network, pool, plan.sequences, plan.rows)
+        self.runner = Runner(network, pool, plan.sequences, plan.rows, taps=speculation.taps)
         self._sampler = Sampler(self.runner, self._vocab)
-        self._speculator = Speculator(speculation, self.runner, self._sampler) if speculation else None
+        self._speculator = Speculator(speculation, self.runner, self._sampler) if speculation.enabled else None
 
     def _warm_up(self) -> None:
         """Run a mask and a score once. CUDA loads a kernel at its first use, and every stream would wait for that."""
@@ -180,11 +171,11 @@ class Executor:
                 for copy in run:
                     (self.host.park if direction is Direction.TO_HOST else self.host.fetch)(copy.source, copy.target)
 
-    def _pass_for(self, step: Step) -> tuple[Runner, Sampler] | tuple[Verifier, Speculator]:
-        """Return what makes a step's logits, and what samples from them."""
+    def _forward(self, step: Step) -> tuple[int, torch.Tensor, Sampler | Speculator]:
+        """Run a step's pass. Returns the number of rows that it wrote, the logits, and what samples from them."""
         if self._speculator and step.is_round:
-            return self._speculator.verifier, self._speculator
-        return self.runner, self._sampler
+            return self._speculator.forward(step), self._speculator.logits, self._speculator
+        return self.runner.forward(step.feeds) if step.feeds else 0, self.runner.logits, self._sampler
 
     def _sample(
         self, step: Step, logits: torch.Tensor, sampler: Sampler | Speculator, rows: int

@@ -61,8 +61,8 @@ class Scheduler:
     def schedule(self) -> Step:
         """Return the next step. An empty one means that nothing can be done until something happens."""
         step, rounds = Step(), self._rounds
-        if rounds and rounds.under_way:
-            return step
+        if rounds and rounds.under_way and self.admission.waiting:
+            return step  # nothing but another round can follow one whose output has not been seen
         self.admission.admit(step, self._clock())
         for sequence in step.parked:
             self._unschedule(sequence)

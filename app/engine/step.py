@@ -79,6 +79,7 @@ class Step:
     may_stop: list[Sequence] = field(default_factory=list)  # those that have just reached their `min_tokens`
     feeds: list[Feed] = field(default_factory=list)
     is_round: bool = False  # its feeds are decodes with their guesses, and each of their tokens has a row of logits
+    follows_round: bool = False  # that is still under way, so its positions count that round's every guess
     scored: list[ScoredChunk] = field(default_factory=list)
     readouts: list[ReadoutChunk] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # one for each row of logits

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rwkv7.kernels.attention.common import Ring
 from rwkv7.kernels.batch import CHUNK, NONE, Capacity, pack
+from rwkv7.kernels.row_log import Rows
 from rwkv7.kernels.sequence_feed import SAMPLED, Feed
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.drafter.block import Activations, DrafterBlock, DrafterState
@@ -83,22 +84,22 @@ class Drafter:
             guessing = [index for index, span in enumerate(batch) if guesses and span.next_tokens[-1] == SAMPLED]
             self._run(batch, guessing, guesses)
 
-    def read_round(self, feeds: Sequence[Feed], next_tokens: Tensor, kept: Tensor, guesses: int) -> None:
+    def read_round(self, feeds: Sequence[Feed], next_tokens: Tensor, verified: Rows, guesses: int) -> None:
         """Follow a verifying pass over these feeds, and guess for each.
 
-        `next_tokens` has the token after each row, and `kept`, at a feed's first row, how many of its rows last.
+        `next_tokens` has the token after each row. The positions are those of `verified`: the feeds' may be too far on.
         """
         rows = accumulate((len(feed.tokens) for feed in feeds), initial=0)
         spans = [Span(feed.slot, feed.position, row, feed.tokens) for feed, row in zip(feeds, rows, strict=False)]
         for batch in _batches(spans):
-            self._run(batch, range(len(batch) if guesses else 0), guesses, (next_tokens, kept))
+            self._run(batch, range(len(batch) if guesses else 0), guesses, (next_tokens, verified))
 
     def _run(
         self,
         spans: Sequence[Span],
         guessing: Sequence[int],
         guesses: int,
-        verified: tuple[Tensor, Tensor] | None = None,
+        verified: tuple[Tensor, Rows] | None = None,
     ) -> None:
         rows = _padded(sum(len(span.next_tokens) for span in spans), self._row_sizes)
         sequences = _padded(len(guessing), self._sequence_sizes)
@@ -126,12 +127,16 @@ class Drafter:
         pack([Feed(spans[index].slot, 0, [0]) for index in guessing], _decodes(sequences), guessing_batch)
         self._tables.copy_(to_device(tables, torch.int32, self._tables.device))
 
-    def _shorten(self, rows: int, next_tokens: Tensor, kept: Tensor) -> None:
-        """Fill in what only the device knows of a round: its tokens, and where each sequence ends."""
+    def _shorten(self, rows: int, next_tokens: Tensor, verified: Rows) -> None:
+        """Fill in what only the device knows of a round: its tokens, their positions, and where each sequence ends."""
         batch, sources = _mixed(rows).view(self._batch), self._sources[:rows]
         torch.index_select(next_tokens, 0, sources, out=batch.tokens)
-        last_kept = kept.index_select(0, sources) + torch.arange(-1, rows - 1, dtype=torch.int32, device=kept.device)
-        batch.last_rows.clamp_(max=last_kept)
+        ends = verified.ends.index_select(0, sources)
+        self._ends[:rows].clamp_(max=ends)
+        batch.decode_ends.clamp_(max=ends[: len(batch.decode_ends)])
+        batch.chunk_ends.clamp_(max=ends[batch.chunk_rows] + batch.chunk_sizes - 1)
+        before = torch.arange(-1, rows - 1, dtype=torch.int32, device=ends.device)
+        batch.last_rows.clamp_(max=before + verified.kept.index_select(0, sources))
 
     def _run_read(self, rows: int) -> None:
         x, batch = self._runner.workspace.x, _mixed(rows).view(self._batch)

@@ -84,6 +84,13 @@ def test_without_a_match_every_step_is_queued_behind_another(sequences):
         assert rig.under_way
 
 
+def test_a_drafters_rounds_are_queued_behind_each_other():
+    rig = device(repeats, drafter_window=WINDOW)
+    add(rig, 2)
+    rig.step()
+    assert all(rig.step().is_round for _ in range(30))
+
+
 @pytest.mark.parametrize("drafter_window", [0, WINDOW])
 def test_guesses_follow_their_acceptance_down_to_none_and_up_again(drafter_window):
     rng, rig = random.Random(0), device(lambda history: history[-6], lead=0, drafter_window=drafter_window)

@@ -123,7 +123,7 @@ def test_a_round_lasts_only_as_far_as_it_is_kept(rig):
         rig.verifier.rows.kept[: len(kept)] = torch.tensor(kept)
         rig.verifier.keep(size)
         next_tokens = torch.tensor(next_tokens, dtype=torch.int32, device=device)
-        rig.drafter.read_round(feeds, next_tokens, rig.verifier.rows.kept, guesses=1)
+        rig.drafter.read_round(feeds, next_tokens, rig.verifier.rows, guesses=1)
         for row, end in enumerate(ends.values()):
             rig.check_logits(end - 1, row)
 

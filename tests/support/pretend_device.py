@@ -1,6 +1,6 @@
 """The scheduler on a pretend device and disk, where a state is simply the list of tokens that it has read."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from rwkv7.engine.scheduler import Scheduler
 from rwkv7.engine.step import SchedulerConfig, StepOutput
@@ -32,6 +32,7 @@ class PretendDevice:
         self.updates = defaultdict(list)
         self.failing = set()
         self.merge = False
+        self.discarded = {}  # rows of the last round, by slot
         self.drafts, self.drafter_read = {}, []  # by slot; and each position with the token after it
 
     def step(self):
@@ -76,7 +77,8 @@ class PretendDevice:
         tokens = []
         for slot, position, fed, predict in step.feeds:
             assert len(fed) > 0
-            assert position == len(self.states[slot])
+            unseen = self.discarded.get(slot, 0) if step.follows_round else 0
+            assert position - unseen == len(self.states[slot])
             if step.is_round:
                 tokens += self.verify(slot, fed[1:])
                 continue
@@ -84,6 +86,9 @@ class PretendDevice:
             if predict:
                 tokens.append(self.model(self.states[slot]))
                 self.sampled[slot] = tokens[-1]
+        if step.is_round:
+            slots = [feed.slot for feed in step.feeds for _ in feed.tokens]
+            self.discarded = Counter(slot for slot, token in zip(slots, tokens, strict=True) if token == DISCARDED)
         self.draft(step)
         self.copy(step.copies_after)
         self.writes += step.writes

@@ -14,29 +14,28 @@ from rwkv7.kernels.sequence_feed import DISCARDED, SAMPLED, Feed
 class Rounds:
     """Turns a step of few decodes and no prefill into a round, if its guesses are likely to pay.
 
-    How far a round takes its sequences is known only from its output, so nothing is scheduled behind it. A drafter
-    keeps the device busy meanwhile. Steps without guesses overlap as ever, and a crowd is not even looked at.
+    A round is scheduled as if all its guesses were right, and its output takes back what was not. A drafter's next
+    round needs nothing from that output, so it is queued behind. Any other step waits: an empty step has the loop fetch
+    what is under way. Steps without guesses overlap as ever, and a crowd is not even looked at.
     """
 
     def __init__(self, config: SpeculationConfig, pieces: abc.Sequence[bytes]) -> None:
         self._config, self._pieces = config, pieces
         self._most_sequences = config.most_rows // 2
         self._guessers: dict[Sequence, Lookup | Drafted] = {}
-        self.under_way = False
+        self.under_way = 0  # rounds whose output has not been seen
 
     def schedule(self, step: Step, decodes: list[Sequence], load: int) -> list[Sequence]:
-        """Make the step a round of these decodes, or else return them. `load` counts those that sit it out too.
-
-        If a lookup has a match, but not yet the latest token, the step stays empty and the loop fetches that token.
-        """
+        """Make the step a round of the decodes, or return those for a plain step. `load` counts all that decode."""
         if load > self._most_sequences:
             return decodes
         counts = self._choose_counts({sequence: self._most_guesses(sequence) for sequence in decodes}, len(decodes))
         if not counts:
-            return decodes
-        if any(s.scheduled > len(s.generated) and isinstance(self._guessers[s], Lookup) for s in counts):
+            return [] if self.under_way else decodes
+        if any(map(self._must_wait, decodes if self.under_way else counts)):
             return []
-        step.is_round = self.under_way = True
+        step.is_round, step.follows_round = True, self.under_way > 0
+        self.under_way += 1
         for sequence in decodes:
             self._add_rows(step, sequence, counts.get(sequence, 0))
         return []
@@ -63,7 +62,7 @@ class Rounds:
 
     def update(self, step: Step, output: StepOutput, fail: abc.Callable[[Sequence], Update]) -> list[Update]:
         """Take back what was scheduled for wrong guesses, and return the updates. `fail` is for logits not finite."""
-        self.under_way = False
+        self.under_way -= 1
         logprobs, updates = dict(zip(step.logprob_rows, output.logprobs, strict=True)), []
         for sequence, group in groupby(range(len(step.sampled)), step.sampled.__getitem__):
             rows = list(group)
@@ -98,6 +97,13 @@ class Rounds:
             else:
                 self._guessers[sequence] = Lookup(prompt, sampling.max_tokens, config.fixed_guesses or 0)
         return self._guessers[sequence]
+
+    def _must_wait(self, sequence: Sequence) -> bool:
+        """Whether its rows depend on tokens that are under way: a lookup's guesses do, and so may its `min_tokens`."""
+        seen, min_tokens = len(sequence.generated), sequence.sampling.min_tokens
+        if seen == sequence.scheduled:
+            return False
+        return isinstance(self._guessers[sequence], Lookup) or seen < min_tokens <= sequence.scheduled
 
     def _most_guesses(self, sequence: Sequence) -> int:
         """Return how many guesses a sequence has, and room for. A round's rows all share the slot's biases."""
