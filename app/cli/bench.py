@@ -18,6 +18,7 @@ class BenchMode(StrEnum):
     generate = "generate"
     rounds = "rounds"
     wkv = "wkv"
+    attention = "attention"
 
 
 _CASES = {
@@ -25,6 +26,7 @@ _CASES = {
     BenchMode.generate: "1x256,32x256",
     BenchMode.rounds: "1x256,4x256",
     BenchMode.wkv: "1x4096,1024x1",
+    BenchMode.attention: "1x1,64x1,1x6144",
 }
 _COLUMNS = {
     "case": ("case", ""),
@@ -48,6 +50,7 @@ _COLUMNS = {
     "rwkv": ("rwkv, tokens/s", ",.1f"),
     "llama.cpp": ("llama.cpp, tokens/s", ",.1f"),
     "fla": ("fla, tokens/s", ",.1f"),
+    "sdpa": ("sdpa, tokens/s", ",.1f"),
 }
 
 
@@ -61,7 +64,7 @@ def bench(
         Option(
             "--mode",
             help="Time forward passes (the default), sampled generation, rounds of speculation beside plain steps, or "
-            "one layer's WKV kernels.",
+            "one layer's WKV or attention kernels.",
         ),
     ] = None,
     guesses: Annotated[
@@ -98,7 +101,11 @@ def bench(
     ] = False,
     peers: Annotated[
         bool,
-        Option("--peers", help="Also time the rwkv package and llama.cpp (forward), or flash-linear-attention (wkv)."),
+        Option(
+            "--peers",
+            help="Also time the rwkv package and llama.cpp (forward), flash-linear-attention (wkv), or PyTorch's "
+            "scaled_dot_product_attention (attention).",
+        ),
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -112,8 +119,8 @@ def bench(
         raise BadParameter("it needs --url, and the server's --model", param_hint="--same-machine")
     if guesses and mode != BenchMode.rounds:
         raise BadParameter("it needs --mode rounds", param_hint="--guesses")
-    if peers and mode not in (BenchMode.forward, BenchMode.wkv):
-        raise BadParameter("peers are timed in the modes forward and wkv", param_hint="--peers")
+    if peers and mode not in (BenchMode.forward, BenchMode.wkv, BenchMode.attention):
+        raise BadParameter("peers are timed in the modes forward, wkv and attention", param_hint="--peers")
     if request_rate is not None:
         if cases or long_prompt or same_machine:
             raise BadParameter("it excludes --cases, --long-prompt and --same-machine", param_hint="--request-rate")
@@ -142,10 +149,12 @@ def bench(
 
         results = time_rounds(engine, chosen, prompt_tokens, guesses or 3)
     else:
+        from rwkv7.bench.attention import time_attention
         from rwkv7.bench.forward import time_forward
         from rwkv7.bench.wkv import time_wkv
 
-        results = (time_wkv if mode == BenchMode.wkv else time_forward)(replace(engine, speculate="off"), chosen, peers)
+        timers = {BenchMode.forward: time_forward, BenchMode.wkv: time_wkv, BenchMode.attention: time_attention}
+        results = timers[mode](replace(engine, speculate="off"), chosen, peers)
     if hardware:
         roofline.add_generation_shares(results, prompt_tokens, *hardware)
     if as_json:

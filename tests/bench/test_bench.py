@@ -190,7 +190,7 @@ def test_only_a_share_above_the_limit_is_doubted(monkeypatch, caplog, seconds):
         ("--url URL --mode forward", "only be timed generating"),
         ("--long-prompt 9", "needs --url"),
         ("--url URL --same-machine", "the server's --model"),
-        ("--mode generate --peers", "forward and wkv"),
+        ("--mode generate --peers", "forward, wkv and attention"),
     ],
 )
 def test_options_that_do_not_go_together_are_refused(arguments, cause):
