@@ -1,5 +1,6 @@
 """That the benchmarks time the work which they count, on clocks that the tests set."""
 
+from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
@@ -7,8 +8,8 @@ import pytest
 import torch
 from random_model import write_random_model
 
-from rwkv7 import LLM
-from rwkv7.bench import clock, forward, generate, http, wkv
+from rwkv7 import LLM, RequestError
+from rwkv7.bench import attention, clock, forward, generate, http, wkv
 from rwkv7.bench.cases import Case
 from rwkv7.bench.client import TimedResponse
 from rwkv7.bench.roofline import Ceilings
@@ -59,6 +60,13 @@ def test_generation_samples_every_token_that_it_counts(options, monkeypatch):
     assert result.seconds == 2
 
 
+def test_replies_that_the_context_cuts_short_are_not_timed(options, tmp_path):
+    options = replace(options, model=str(write_random_model(tmp_path / "x.pth", attention_layers=1)))
+    with pytest.raises(RequestError, match="1x8 does not fit"):
+        generate.time_generation(options, [Case(1, 8)], prompt_tokens=6140)
+    assert generate.time_generation(replace(options, attention_window=16), [Case(1, 8)], prompt_tokens=6140)
+
+
 def test_a_servers_streams_are_sampled_and_timed_from_their_sending(monkeypatch):
     bodies, ticks = [], count()
 
@@ -78,7 +86,7 @@ def test_a_servers_streams_are_sampled_and_timed_from_their_sending(monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("case", "kernel"), [(Case(8, 1), "wkv_step"), (Case(2, 100), "wkv_chunk")])
+@pytest.mark.parametrize(("case", "kernel"), [(Case(8, 1), "wkv_decode"), (Case(2, 100), "wkv_prefill")])
 def test_the_wkv_kernels_are_timed_on_every_row(options, monkeypatch, case, kernel):
     outputs, run = [], getattr(wkv, kernel)
 
@@ -91,3 +99,21 @@ def test_the_wkv_kernels_are_timed_on_every_row(options, monkeypatch, case, kern
     assert outputs[-1].shape == (case.total, 128) and outputs[-1].isfinite().all()
     moved = 2 * 8 * 2 * 64 * 64 * 2  # read and written, by eight sequences of two heads, in float16
     assert result.state_terabytes_per_second == (moved / result.seconds / 1e12 if case.tokens == 1 else None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [Case(8, 1), Case(2, 100)])
+@pytest.mark.parametrize("quantize", [None, "w8a8"])
+def test_attention_is_timed_on_every_row(options, monkeypatch, case, quantize):
+    calls, run = [], attention.attend
+
+    def spy(gpu, scratch, inputs, ring, batch, out, window):
+        calls.append((scratch, out.fill_(torch.nan)))
+        run(gpu, scratch, inputs, ring, batch, out, window)
+
+    monkeypatch.setattr(attention, "attend", spy)
+    (result,) = attention.time_attention(EngineOptions(model=options.model, quantize=quantize), [case], peers=True)
+    scratch, out = calls[-1]
+    assert out.shape == (case.total, 128) and out.isfinite().all()
+    assert (scratch.int8_keys is not None) == (quantize == "w8a8" and case.tokens > 1)
+    assert result.peers["sdpa"] > 0
