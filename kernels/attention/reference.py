@@ -59,7 +59,8 @@ def _attend(
     if sinks is not None:
         scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, queries, 1)], -1)
     weights = scores.softmax(-1).flatten(0, 1).unflatten(0, (len(k), -1))
-    result = weights[..., :used] @ ring.values[:, :used].float() + weights[..., used : len(positions)] @ v
+    result: torch.Tensor = weights[..., :used] @ ring.values[:, :used].float()
+    result += weights[..., used : len(positions)] @ v
     return result.view(heads, queries, size).transpose(0, 1).flatten(1)
 
 

@@ -84,6 +84,19 @@ def test_a_session_resumes_from_its_file_and_its_export_only_under_its_window(mo
                 assert reply.token_ids == llm.generate([*history, *b"So"], GREEDY).token_ids
 
 
+@pytest.mark.parametrize("window", [None, 64])
+def test_speculation_changes_no_token(model, window):
+    # With two tokens to choose from, the text repeats often enough to be guessed, rightly and wrongly.
+    params = SamplingParams(temperature=1, seed=0, max_tokens=300, logit_bias={97: 100, 98: 97})
+    replies = []
+    for speculate in ("off", "lookup"):
+        with LLM(model, device="cpu", max_batch=1, attention_window=window, speculate=speculate) as llm:
+            replies.append(llm.generate(TEXT, params))
+    plain, guessed = replies
+    assert guessed.token_ids == plain.token_ids
+    assert min(guessed.accepted_prediction_tokens, guessed.rejected_prediction_tokens) > 0
+
+
 def test_the_context_length_counts_a_sessions_history(llm):
     reply = llm.generate("a" * 6138, GREEDY, session_id="long")
     assert (reply.prompt_tokens, len(reply.token_ids), reply.finish_reason) == (6139, 5, "length")
@@ -119,6 +132,8 @@ def test_refusals(model, llm, tmp_path):
         LLM(model, states={"tuned": state})
     with pytest.raises(LoadError, match="no attention layers"):
         LLM("demo", attention_window=64)
+    with pytest.raises(LoadError, match="Not enough memory.*--attention-window below"):
+        LLM(model, attention_window=10**12)
     for window in (0, -1, True, "64"):
         with pytest.raises(LoadError, match="whole number"):
             LLM(model, attention_window=window)

@@ -62,7 +62,8 @@ def compile_instead_of_launching(capability):
 
 
 def one_layer(gpu, size, mode=None, rows=1024):
-    shape = replace(synthetic_checkpoint(size).shape, layers=1)
+    shape = synthetic_checkpoint(size).shape
+    shape = replace(shape, layers=1, attention_layers=min(shape.attention_layers, 1))
     sizes = tensor_shapes(shape)
     backend = TritonBackend(torch.device("meta"), QUANTIZED_FORMATS.get(mode, FLOAT16), torch.float16, gpu)
     network = load_network(Checkpoint(shape, lambda name: torch.empty(sizes[name], device="meta")), backend)
@@ -90,6 +91,8 @@ def launch_everything(gpu, size, modes):
             decode(runner, sequences)
     for mode in ("int8", "int6"):
         decode(one_layer(gpu, "7.2B", mode), 1)  # wide enough to prefetch, and for the longest rows
+    for mode in (None, "w8a8"):
+        one_layer(gpu, "X-0.2B", mode).forward([Feed(0, 0, [0]), Feed(1, 0, [0] * 1023, predict=False)])
     rows = torch.empty(6, 64, shape.heads, 64, device="meta", requires_grad=True)
     recurrence(RecurrenceInputs(*rows), torch.empty(1, shape.heads, 64, 64, device="meta"), [64], fused=True)[
         0
