@@ -53,7 +53,8 @@ class BatchOutput:
         if self._model.name not in (None, model):
             raise RequestError(f"{self._name} was made by the model {self._model.name!r}, not {model!r}. {_REMEDY}")
         if self._model.fingerprint not in (None, fingerprint):
-            raise RequestError(f"{self._name} was made by other weights or states, or in another precision. {_REMEDY}")
+            cause = "other weights or states, or with another precision or window"
+            raise RequestError(f"{self._name} was made by {cause}. {_REMEDY}")
         self._model = ModelIdentity(model, fingerprint)
         if self._cut_at is not None:
             self._file.truncate(self._cut_at)
