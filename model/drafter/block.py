@@ -13,8 +13,8 @@ from torch import Tensor
 
 from rwkv7.kernels.attention.common import AttentionInputs, Ring
 from rwkv7.kernels.batch import Batch
+from rwkv7.kernels.drafter.copy_rows import RowCopy
 from rwkv7.kernels.matmul.stacked_weights import RELU_SQUARED
-from rwkv7.kernels.norm.layer_norm import Norm
 from rwkv7.model.drafter.operations import DrafterOperations
 from rwkv7.model.drafter.weights import DrafterWeights
 from rwkv7.model.formats.base import Matrix
@@ -25,18 +25,21 @@ class Activations(NamedTuple):
     """Buffers with a row for each token."""
 
     x: Tensor  # the residual stream
-    u: Tensor  # what stands for the past: the fused features, or the last output
-    spare: Tensor
+    fused: Tensor  # the model's features
+    embedded: Tensor
+    projected: Tensor  # x before its first norm
     normed: Tensor
     mixed: Tensor
+    inputs: Tensor  # what stands for the past, beside the token
     qkvg: Tensor
     y: Tensor  # the attention's result
 
     @classmethod
     def allocate(cls, source: DrafterSource, rows: int, dtype: torch.dtype, device: torch.device) -> Self:
         heads, key_heads, size, _ = source.shape
-        widths = [source.config.width] * 5 + [2 * (heads + key_heads) * size, heads * size]
-        return cls(*(torch.zeros(rows, width, dtype=dtype, device=device) for width in widths))
+        width = source.config.width
+        widths = [width] * 6 + [2 * width, 2 * (heads + key_heads) * size, heads * size]
+        return cls(*(torch.zeros(rows, each, dtype=dtype, device=device) for each in widths))
 
     def first(self, rows: int) -> Self:
         return type(self)(*(buffer[:rows] for buffer in self))
@@ -65,53 +68,65 @@ class DrafterBlock:
         self._heads, self._window = source.shape.heads, source.config.window
         dtype, device = state.shift.dtype, state.shift.device
         self._read = Activations.allocate(source, rows, dtype, device)
+        self._features = state.shift.new_zeros(rows, 1 + len(source.taps), source.config.width)
+        self._zeros = state.shift.new_zeros(source.config.width)
         self._drafted = Activations.allocate(source, sequences, dtype, device)
         self._drafted_shift = state.shift.new_zeros(sequences, source.config.width)
         self._hidden = state.shift.new_zeros(sequences, source.shape.hidden)
         self.logits = torch.zeros(sequences, len(source.vocabulary), device=device)
-        self._in_order = torch.arange(rows, dtype=torch.int32, device=device)
+        self._in_order = torch.arange(sequences, dtype=torch.int32, device=device)
 
     def read(self, x: Tensor, residuals: Sequence[Tensor], rows: Tensor, batch: Batch, ends: Tensor) -> None:
         """Take these rows of the model's last and tapped residuals through depth 1, as far as the state depends on."""
         ops, weights, act = self._ops, self._weights, self._read.first(len(rows))
-        # u = fproj [lh(ln_out(x)), lf₀(residual₀), lf₁(residual₁)]
-        ops.norm(x, rows, weights.final_norm, act.spare)
-        features = [(act.spare, self._in_order[: len(rows)]), *((residual, rows) for residual in residuals)]
-        act.u.zero_()
-        for (feature, feature_rows), (norm, matrix) in zip(features, weights.features, strict=True):
-            ops.norm(feature, feature_rows, norm, act.normed)
-            ops.add_product(act.u, act.normed, matrix)
+        features = self._features[: len(rows)]
+        hidden, *tapped = features.unbind(1)
+        # fused = fproj [lh(ln_out(x)), lf₀(residual₀), lf₁(residual₁)]
+        ops.copy_rows(
+            RowCopy(hidden, x, weights.final_norm, weights.hidden_norm, rows),
+            *(RowCopy(*each, rows=rows) for each in zip(tapped, residuals, weights.residual_norms, strict=True)),
+            RowCopy(act.fused, self._zeros.expand_as(act.fused)),
+        )
+        ops.add_product(act.fused, features.flatten(1), weights.fusion)
         self._attend(act, batch, ends, depth=0)
         ops.token_shift(act.x, weights.shift, self._state.shift, batch, act.mixed)
 
     def draft(self, rows: Tensor, ends: Tensor, batch: Batch, drafts: Tensor, guesses: int) -> None:
         """Go on from these rows of the last `read`, which had those ends. `batch` has a decode for each of them."""
         ops, weights, act = self._ops, self._weights, self._drafted.first(len(rows))
-        torch.index_select(self._read.x, 0, rows, out=act.x)
-        torch.index_select(self._read.mixed, 0, rows, out=act.mixed)
+        shift, in_order = self._drafted_shift[: len(rows)], batch._replace(slots=self._in_order[: len(rows)])
         torch.index_select(ends, 0, rows, out=batch.decode_ends)
-        shift = self._norm(act.x, weights.shift.norm, self._drafted_shift[: len(rows)])
+        ops.copy_rows(
+            RowCopy(act.x, self._read.x, rows=rows),
+            RowCopy(act.mixed, self._read.mixed, rows=rows),
+            RowCopy(shift, self._read.x, weights.shift.norm, rows=rows),
+        )
         self._guess(act, batch, drafts, depth=0)
         for depth in range(1, guesses):
-            self._norm(act.normed, weights.deeper_norm, act.u)
             self._attend(act, batch, batch.decode_ends, depth)
-            ops.token_shift(act.x, weights.shift, shift, batch._replace(slots=self._in_order[: len(rows)]), act.mixed)
+            ops.token_shift(act.x, weights.shift, shift, in_order, act.mixed)
             self._guess(act, batch, drafts, depth)
 
     def _attend(self, act: Activations, batch: Batch, ends: Tensor, depth: int) -> None:
         ops, weights, ring = self._ops, self._weights, self._state.ring
-        # x = ln0(proj [u, le(embedding)] + dep[depth])
-        ops.embed(self._embedding, self._sampled, batch, act.spare)
-        self._norm(act.spare, weights.token_input.norm, act.normed)
-        act.spare.copy_(weights.depths[depth])
-        ops.add_product(act.spare, act.u, weights.hidden_input)
-        ops.add_product(act.spare, act.normed, weights.token_input.matrix)
-        self._norm(act.spare, weights.input_norm, act.x)
+        # x = ln0(proj [fused or lhd(the last output), le(embedding)] + dep[depth])
+        past, token = act.inputs.chunk(2, 1)
+        ops.embed(self._embedding, self._sampled, batch, act.embedded)
+        ops.copy_rows(
+            RowCopy(past, act.normed, weights.deeper_norm) if depth else RowCopy(past, act.fused),
+            RowCopy(token, act.embedded, weights.token_norm),
+            RowCopy(act.projected, weights.depths[depth].expand_as(past)),
+        )
+        ops.add_product(act.projected, act.inputs, weights.input)
+        ops.copy_rows(
+            RowCopy(act.x, act.projected, weights.input_norm),
+            RowCopy(act.normed, act.projected, weights.input_norm, weights.attention_norm),
+        )
         # x += o(attention(q, k, v) · σ(g))
-        ops.project(self._norm(act.x, weights.attention_norm, act.normed), weights.qkvg, act.qkvg)
+        ops.project(act.normed, weights.qkvg, act.qkvg)
         ops.rotate(act.qkvg, weights.rotary, ends)
         ops.attend(AttentionInputs.split(act.qkvg, self._heads, ring), ring, batch, act.y, self._window)
-        act.y.mul_(act.qkvg[:, -act.y.shape[1] :].sigmoid_())
+        ops.gate(act.y, act.qkvg[:, -act.y.shape[1] :])
         ops.add_product(act.x, act.y, weights.attention_output)
 
     def _guess(self, act: Activations, batch: Batch, drafts: Tensor, depth: int) -> None:
@@ -120,9 +135,6 @@ class DrafterBlock:
         hidden, logits = self._hidden[: len(act.x)], self.logits[: len(act.x)]
         ops.project(act.mixed, weights.key, hidden, RELU_SQUARED)
         ops.add_sparse_product(act.x, hidden, weights.value)
-        ops.project(self._norm(act.x, weights.output_norm, act.normed), weights.head, logits)
+        ops.copy_rows(RowCopy(act.normed, act.x, weights.output_norm))
+        ops.project(act.normed, weights.head, logits)
         ops.guess(logits, weights.vocabulary, batch, drafts, depth)
-
-    def _norm(self, x: Tensor, norm: Norm, out: Tensor) -> Tensor:
-        self._ops.norm(x, self._in_order[: len(x)], norm, out)
-        return out

@@ -1,7 +1,7 @@
 """Running a drafter behind a model: which rows it reads, and for which sequences it guesses."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, product
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from rwkv7.weights.drafter import DEPTHS, DrafterSource
 
 TRAINED_GUESSES = 3
 _MOST_ROWS, _MOST_SEQUENCES = 256, 32  # of one batch. More are read in several.
-_SCRATCH_BYTES = 2**25  # split sums, logits and graphs
+_SCRATCH_BYTES = 2**25  # features, split sums, logits and graphs
 
 
 class Span(NamedTuple):
@@ -72,7 +72,8 @@ class Drafter:
             self._starts
         )
         self._last_rows = torch.zeros_like(self._first_rows)
-        self._read, self._draft = self._run_read, self._run_draft
+        self._read: Callable[[int], None] = self._run_read
+        self._draft: Callable[[tuple[int, int]], None] = self._run_draft
         if capture:
             self._upload([], [], _MOST_ROWS, _MOST_SEQUENCES)
             self._read = ops.capture(self._run_read, self._row_sizes)

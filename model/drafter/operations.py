@@ -12,12 +12,13 @@ from rwkv7.kernels.attention.common import HEAD_SIZES, AttentionInputs, Ring
 from rwkv7.kernels.attention.reference import attend_reference
 from rwkv7.kernels.attention.rotary import Rotary, rotate_heads, rotate_heads_reference
 from rwkv7.kernels.batch import Batch, Capacity
+from rwkv7.kernels.drafter.copy_rows import RowCopy, copy_rows, copy_rows_reference
+from rwkv7.kernels.drafter.gate import gate, gate_reference
+from rwkv7.kernels.drafter.guess import guess, guess_reference
 from rwkv7.kernels.embed import resolve_tokens
-from rwkv7.kernels.guess import guess, guess_reference
 from rwkv7.kernels.matmul.sparse_matvec import MOST_SPARSE_ROWS, sparse_matvec
 from rwkv7.kernels.matmul.split_k import SplitKScratch
 from rwkv7.kernels.matmul.stacked_weights import LINEAR, ProjectionPart, activate_reference
-from rwkv7.kernels.norm.layer_norm import Norm, layer_norm_reference, norm_rows
 from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift, norm_shift_reference
 from rwkv7.model.backends.base import Backend, Size
 from rwkv7.model.backends.triton.backend import TritonBackend
@@ -39,8 +40,7 @@ class DrafterOperations(ABC):
     def embed(self, table: Matrix, sampled: Tensor, batch: Batch, out: Tensor) -> None: ...
 
     @abstractmethod
-    def norm(self, x: Tensor, rows: Tensor, norm: Norm, out: Tensor) -> None:
-        """out = LN(x[rows])."""
+    def copy_rows(self, *copies: RowCopy) -> None: ...
 
     @abstractmethod
     def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor, batch: Batch, out: Tensor) -> None: ...
@@ -61,14 +61,19 @@ class DrafterOperations(ABC):
     def attend(self, inputs: AttentionInputs, ring: Ring, batch: Batch, out: Tensor, window: int) -> None: ...
 
     @abstractmethod
+    def gate(self, y: Tensor, gates: Tensor) -> None: ...
+
+    @abstractmethod
     def guess(self, logits: Tensor, vocabulary: Tensor, batch: Batch, drafts: Tensor, depth: int) -> None: ...
 
 
 class TorchOperations(DrafterOperations):
     """PyTorch, but for the products, which are the backend's own."""
 
+    copy_rows = staticmethod(copy_rows_reference)
     rotate = staticmethod(rotate_heads_reference)
     attend = staticmethod(attend_reference)
+    gate = staticmethod(gate_reference)
     guess = staticmethod(guess_reference)
 
     def __init__(self, backend: Backend) -> None:
@@ -79,9 +84,6 @@ class TorchOperations(DrafterOperations):
 
     def embed(self, table: Matrix, sampled: Tensor, batch: Batch, out: Tensor) -> None:
         out.copy_(table.rows(resolve_tokens(batch, sampled)).dequantize())
-
-    def norm(self, x: Tensor, rows: Tensor, norm: Norm, out: Tensor) -> None:
-        out.copy_(layer_norm_reference(x[rows], norm))
 
     def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor, batch: Batch, out: Tensor) -> None:
         out.copy_(norm_shift_reference(x, shift, state, batch)[0])
@@ -94,9 +96,6 @@ class TorchOperations(DrafterOperations):
 
 
 class TritonOperations(DrafterOperations):
-    norm = staticmethod(norm_rows)
-    guess = staticmethod(guess)
-
     def __init__(self, backend: TritonBackend, source: DrafterSource) -> None:
         (heads, key_heads, size, hidden), device = source.shape, backend.device
         if size not in HEAD_SIZES or hidden % 128 or len(source.vocabulary) % 16:
@@ -115,6 +114,9 @@ class TritonOperations(DrafterOperations):
 
     def embed(self, table: Matrix, sampled: Tensor, batch: Batch, out: Tensor) -> None:
         table.look_up(self._context, sampled, batch, out)
+
+    def copy_rows(self, *copies: RowCopy) -> None:
+        copy_rows(self._gpu, *copies)
 
     def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor, batch: Batch, out: Tensor) -> None:
         norm_shift(self._gpu, x, shift, state, batch, out[None])
@@ -136,6 +138,12 @@ class TritonOperations(DrafterOperations):
 
     def attend(self, inputs: AttentionInputs, ring: Ring, batch: Batch, out: Tensor, window: int) -> None:
         attend(self._gpu, self._scratch, inputs, ring, batch, out, window)
+
+    def gate(self, y: Tensor, gates: Tensor) -> None:
+        gate(self._gpu, y, gates)
+
+    def guess(self, logits: Tensor, vocabulary: Tensor, batch: Batch, drafts: Tensor, depth: int) -> None:
+        guess(self._gpu, logits, vocabulary, batch, drafts, depth)
 
 
 def choose_operations(backend: Backend, source: DrafterSource) -> DrafterOperations:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -18,21 +18,16 @@ from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.drafter import DrafterSource
 
 
-class NormedInput(NamedTuple):
-    """One of the inputs that a projection takes side by side. Apart, they need not be copied together."""
-
-    norm: Norm
-    matrix: Linear
-
-
 @dataclass(frozen=True)
 class DrafterWeights:
     final_norm: Norm  # the model's
-    features: tuple[NormedInput, ...]  # for the model's last hidden state, then each tapped residual
+    hidden_norm: Norm  # of the model's last hidden state
+    residual_norms: tuple[Norm, ...]
+    fusion: Linear  # of those features, side by side
     output_norm: Norm
     deeper_norm: Norm  # of the last output, where it stands in for the features
-    hidden_input: Linear
-    token_input: NormedInput
+    token_norm: Norm
+    input: Linear  # of the past and the token, side by side
     depths: Tensor  # (depths, width)
     input_norm: Norm
     attention_norm: Norm
@@ -62,18 +57,17 @@ class DrafterWeights:
             dense = weight.to(backend.device, format.dense_dtype, copy=True, memory_format=torch.contiguous_format)
             return arrange(format.matrix(dense), sparse)
 
-        feature_norms = [norm("lh"), *(norm(f"lf.{index}") for index in range(len(config.taps)))]
-        feature_matrices = map(matrix, source.tensor("fproj.weight").split(config.width, 1))
-        hidden_input, token_input = map(matrix, source.tensor("proj.weight").split(config.width, 1))
         head_norms = [source.tensor("attn.q_norm.weight")] * shape.heads
         head_norms += [source.tensor("attn.k_norm.weight")] * shape.key_heads
         return cls(
             final_norm=norm("ln_out", model.tensor),
-            features=tuple(map(NormedInput, feature_norms, feature_matrices)),
+            hidden_norm=norm("lh"),
+            residual_norms=tuple(norm(f"lf.{index}") for index in range(len(config.taps))),
+            fusion=matrix(source.tensor("fproj.weight")),
             output_norm=norm("lo"),
             deeper_norm=norm("lhd"),
-            hidden_input=hidden_input,
-            token_input=NormedInput(norm("le"), token_input),
+            token_norm=norm("le"),
+            input=matrix(source.tensor("proj.weight")),
             depths=vector(source.tensor("dep")),
             input_norm=norm("blk.ln0"),
             attention_norm=norm("blk.ln1"),

@@ -2,10 +2,14 @@
 
 import pytest
 import torch
-from rig import DEVICE, GPU, error, make_batch, needs_triton, normal
+import torch.nn.functional as F
+from rig import DEVICE, GPU, error, make_batch, needs_triton, normal, poisoned
 
 from rwkv7.kernels.attention.rotary import Rotary, rotate_heads, rotate_heads_reference
-from rwkv7.kernels.guess import guess
+from rwkv7.kernels.drafter.copy_rows import RowCopy, copy_rows
+from rwkv7.kernels.drafter.gate import gate
+from rwkv7.kernels.drafter.guess import guess
+from rwkv7.kernels.norm.layer_norm import Norm
 
 
 @pytest.mark.parametrize("on_kernel", [False, pytest.param(True, marks=needs_triton)])
@@ -34,7 +38,31 @@ def test_a_guess_advances_its_sequence_and_skips_padding():
     logits, vocabulary = -normal(3, 48, dtype=torch.float32).abs() - 1, torch.arange(100, 148, device=DEVICE).int()
     logits[0, 47] = logits[1, 5] = -0.5
     drafts = torch.zeros(4, 7, dtype=torch.int32, device=DEVICE)
-    guess(logits, vocabulary, batch, drafts[1:], depth=1)
+    guess(GPU, logits, vocabulary, batch, drafts[1:], depth=1)
     assert drafts[:, 1].tolist() == [0, 105, 0, 147] and drafts.count_nonzero() == 2
     assert batch.tokens[:2].tolist() == [147, 105]
     assert batch.decode_ends.tolist() == [12, 6, -1]
+
+
+@needs_triton
+def test_rows_are_chosen_normalised_and_copied_side_by_side():
+    x, rows, out = normal(5, 192), torch.tensor([4, 0, 4], dtype=torch.int32, device=DEVICE), poisoned(3, 4, 192)
+    first, second = Norm(*normal(2, 192)), Norm(*normal(2, 192))
+    copy_rows(
+        GPU,
+        RowCopy(out[:, 0], x, first, second, rows),
+        RowCopy(out[:, 1], x, first),
+        RowCopy(out[:, 2], x[1].expand(3, -1)),
+    )
+    once = F.layer_norm(x.double(), [192], first.weight.double(), first.bias.double())
+    twice = F.layer_norm(once, [192], second.weight.double(), second.bias.double())
+    assert error(out[:, 0], twice[rows]) < 5e-4 and error(out[:, 1], once[:3]) < 5e-4
+    assert (out[:, 2] == x[1]).all() and out[:, 3].isnan().all()
+
+
+@needs_triton
+def test_gates_are_read_from_the_end_of_a_wider_row():
+    y, gates = normal(3, 1280), normal(3, 1536)[:, 256:]
+    expected = y.double() * gates.double().sigmoid()
+    gate(GPU, y, gates)
+    assert error(y, expected) < 5e-4

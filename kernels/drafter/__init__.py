@@ -1,0 +1,1 @@
+"""The small kernels between a drafter's products."""
