@@ -16,10 +16,11 @@ from triton.runtime.jit import JITFunction
 
 from rwkv7.engine.sampler import Sampler
 from rwkv7.kernels.gpu import Gpu
-from rwkv7.kernels.sequence_feed import Feed
+from rwkv7.kernels.sequence_feed import SAMPLED, Feed
 from rwkv7.kernels.wkv.training.autograd import recurrence
 from rwkv7.kernels.wkv.training.tiles import RecurrenceInputs
 from rwkv7.model.backends.triton.backend import TritonBackend
+from rwkv7.model.drafter.drafter import Drafter, Span, drafter_state
 from rwkv7.model.formats.choice import QUANTIZED_FORMATS
 from rwkv7.model.formats.dense import FLOAT16
 from rwkv7.model.loader import load_network
@@ -28,6 +29,7 @@ from rwkv7.model.runner import Runner
 from rwkv7.model.state import StatePool
 from rwkv7.model.verifier import Verifier
 from rwkv7.weights.checkpoint import Checkpoint
+from rwkv7.weights.drafter import synthetic_drafter
 from rwkv7.weights.schema import tensor_shapes
 from rwkv7.weights.synthetic import synthetic_checkpoint
 
@@ -61,17 +63,30 @@ def compile_instead_of_launching(capability):
     return built
 
 
+def without_values(shape):
+    sizes = tensor_shapes(shape)
+    return Checkpoint(shape, lambda name: torch.empty(sizes[name], device="meta"))
+
+
 def one_layer(gpu, size, mode=None, rows=1024):
     shape = synthetic_checkpoint(size).shape
     shape = replace(shape, layers=1, attention_layers=min(shape.attention_layers, 1))
-    sizes = tensor_shapes(shape)
     backend = TritonBackend(torch.device("meta"), QUANTIZED_FORMATS.get(mode, FLOAT16), torch.float16, gpu)
-    network = load_network(Checkpoint(shape, lambda name: torch.empty(sizes[name], device="meta")), backend)
+    network = load_network(without_values(shape), backend)
     return Runner(network, StatePool(shape, backend, 1024), sequences=1024, rows=rows)
 
 
 def decode(runner, sequences):
     runner.forward([Feed(slot, 0, [0], predict=slot == 0) for slot in range(sequences)])
+
+
+def draft(gpu, size):
+    shape = replace(synthetic_checkpoint(size).shape, layers=1)
+    source = synthetic_drafter(shape, "cpu")
+    checkpoint, backend = without_values(shape), TritonBackend(torch.device("meta"), FLOAT16, torch.float16, gpu)
+    pool = StatePool(shape, backend, 1, extra=drafter_state(source, backend))
+    runner = Runner(load_network(checkpoint, backend), pool, sequences=1, rows=64, taps=source.taps)
+    Drafter(source, checkpoint, runner, Verifier(runner).drafts).read([Span(0, 0, 0, [0, SAMPLED])], guesses=2)
 
 
 def launch_everything(gpu, size, modes):
@@ -83,8 +98,10 @@ def launch_everything(gpu, size, modes):
     runner.forward([Feed(0, 0, [0]), Feed(1, 0, [0] * 8191, predict=False)])
     sampler, verifier = Sampler(runner, shape.vocab - 6), Verifier(runner)
     sampler.sample(1)
+    verifier.keep(verifier.forward([Feed(0, 0, [0] * 4)]))
     sampler.for_rounds(verifier, sampler.tokens)(4)
     runner.pool.copy({0: 1})
+    draft(gpu, "0.1B")
     for mode, sizes_of_batches in modes.items():
         runner = one_layer(gpu, size, mode)
         for sequences in sizes_of_batches:
