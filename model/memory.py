@@ -37,6 +37,7 @@ class MemoryPlan:
     cached: int  # further slots, for states that wait for their next turn
     rows: int  # tokens in one forward pass
     logged: int  # slots with a log of deferred updates: those of all sequences, or none
+    verifies: bool = False  # whether there is room for rounds of speculation
 
 
 class SpeculationBytes(NamedTuple):
@@ -46,6 +47,7 @@ class SpeculationBytes(NamedTuple):
     drafter: int = 0
     per_slot: int = 0
     per_row: int = 0
+    optional: bool = False  # nobody asked for it, so it gives way where memory is short
 
 
 NO_SPECULATION = SpeculationBytes()
@@ -68,6 +70,8 @@ def plan_memory(
     if sequences is not None and not (isinstance(sequences, int) and 1 <= sequences <= _MOST_SEQUENCES):
         raise LoadError(f"The largest batch must be a whole number from 1 to {_MOST_SEQUENCES}, not {sequences!r}.")
     count, rows, spare = _divide(shape, backend, free, sequences, named_states, speculation)
+    if speculation.optional and spare < (cache_bytes or 0):
+        return plan_memory(shape, backend, free, sequences, cache_bytes, named_states, layouts)
     if spare < 0:
         weights = backend.weight_bytes(shape) + speculation.drafter
         remedy = _remedy(shape, backend, free, sequences, named_states, speculation, widest_first(layouts or {}))
@@ -92,7 +96,7 @@ def plan_memory(
             f"Not enough memory on {backend.device} for {cache_bytes / 1e9:.1f} GB of cached states: "
             f"{spare / 1e9:.1f} GB is left. Lower that budget, or --max-batch."
         )
-    return MemoryPlan(count, max(cache_bytes // state, 1), rows, logged)
+    return MemoryPlan(count, max(cache_bytes // state, 1), rows, logged, speculation.verifies)
 
 
 def _divide(

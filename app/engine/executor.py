@@ -152,7 +152,7 @@ class Executor:
         pool.copy({0: 1})  # which compiles its kernel
         self.runner = Runner(network, pool, plan.sequences, plan.rows, taps=speculation.taps)
         self._sampler = Sampler(self.runner, self._vocab)
-        self._speculator = Speculator(speculation, self.runner, self._sampler) if speculation.enabled else None
+        self._speculator = Speculator(speculation, self.runner, self._sampler) if plan.verifies else None
 
     def _warm_up(self) -> None:
         """Run a mask and a score once. CUDA loads a kernel at its first use, and every stream would wait for that."""

@@ -14,10 +14,13 @@ from rwkv7.states.state_ref import StateRef
 
 
 class SpeculationConfig(NamedTuple):
-    most_rows: int  # in a round
     costs: StepCosts
     drafter_window: int = 0  # the positions that a drafter attends to, or 0 without one
     fixed_guesses: int | None = None  # in place of as many as pay
+
+    @property
+    def most_rows(self) -> int:
+        return len(self.costs.rounds) - 1
 
 
 @dataclass(frozen=True)

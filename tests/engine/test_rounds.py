@@ -4,15 +4,22 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
+from models import EXACT, FORMATS
 from pretend_device import CONFIG, PretendDevice
 
 from rwkv7.engine.messages import EngineRequest
+from rwkv7.engine.speculation.costs import estimate_costs
 from rwkv7.engine.speculation.lookup import Lookup
-from rwkv7.engine.speculation.policy import CPU_COSTS, GPU_COSTS
+from rwkv7.engine.speculation.policy import Offer
 from rwkv7.engine.step import SpeculationConfig
+from rwkv7.kernels.gpu import Gpu
+from rwkv7.model.backends.triton.backend import TritonBackend
 from rwkv7.sampling_params import Sampling
+from rwkv7.weights.releases import SIZES
 
 WINDOW = 5
+GPU = TritonBackend(torch.device("cuda"), FORMATS[None], torch.float16, Gpu(132, 227 * 1024, has_hopper_features=True))
 
 
 def repeats(history):
@@ -21,8 +28,12 @@ def repeats(history):
     return history[-6] if len(history) > 5 and noise % 11 else noise % 8
 
 
-def device(model, lead=1, sequences=4, **speculation):
-    config = SpeculationConfig(16, GPU_COSTS, **speculation)
+def costs(size="7.2B", backend=GPU, drafter_bytes=0):
+    return estimate_costs(SIZES[size], backend, backend.verified_sizes(16), drafter_bytes)
+
+
+def device(model, lead=1, sequences=4, size="7.2B", drafter_window=0, fixed_guesses=None):
+    config = SpeculationConfig(costs(size, drafter_bytes=6e8 if drafter_window else 0), drafter_window, fixed_guesses)
     config = replace(CONFIG, max_sequences=sequences, max_step_tokens=64, speculation=config)
     return PretendDevice(config, lead, model=model)
 
@@ -104,18 +115,42 @@ def test_guesses_follow_their_acceptance_down_to_none_and_up_again(drafter_windo
     assert guesses_in_steps(rig, 60)[-1] == most
 
 
-def test_more_sequences_and_a_cpu_get_fewer_guesses():
-    on_gpu = [GPU_COSTS.worthwhile_guesses(0.7, sequences, 7) for sequences in (1, 8, 24, 256)]
-    assert on_gpu[0] > on_gpu[1] > on_gpu[2] > on_gpu[3] == 0
-    assert on_gpu[0] > CPU_COSTS.worthwhile_guesses(0.7, 1, 7) > 0
-    assert GPU_COSTS.round_pays([(0.7, 2)], 1) and not GPU_COSTS.round_pays([(0.7, 2)], 16)
+def guesses_chosen(costs, rate, sequences=1):
+    return sum(costs.choose([Offer(rate, 7)] * sequences, sequences, waits=1))
 
 
-@pytest.mark.parametrize(("sequences", "guesses"), [(2, 7), (4, 3), (8, 1), (9, 0)])
-def test_sequences_share_the_rows_of_a_round_and_a_crowd_gets_none(sequences, guesses):
+def test_a_gpu_guesses_past_the_sparse_channel_mix_only_if_it_is_sure():
+    assert [guesses_chosen(costs(), rate) for rate in (0.1, 0.6, 0.95)] == [0, 3, 7]
+
+
+def test_more_sequences_a_smaller_model_and_a_cpu_get_fewer_guesses():
+    assert guesses_chosen(costs(), 0.35) > 0 == guesses_chosen(costs("0.1B"), 0.35)
+    assert guesses_chosen(costs(), 0.6) > guesses_chosen(costs(backend=EXACT), 0.6) > 0
+    assert guesses_chosen(costs(backend=EXACT), 0.6, sequences=8) == 0
+
+
+def test_the_rows_of_a_round_go_to_the_likeliest_guesses():
+    assert costs().choose([Offer(0.3, 7), Offer(0.99, 7), Offer(0.95, 5), Offer(0.01, 7)], 4) == [0, 7, 5, 0]
+
+
+@pytest.mark.parametrize("size", ["0.1B", "7.2B"])
+@pytest.mark.parametrize("repeated", [0, 0.3, 0.6, 0.95])
+def test_lookup_takes_no_longer_than_plain_steps_however_little_of_the_text_repeats(size, repeated):
+    rng, spent = random.Random(0), 0
+    rig = device(lambda history: history[-6] if rng.random() < repeated else rng.randrange(8), size=size)
+    add(rig, 1, max_tokens=2000)
+    times = rig.config.speculation.costs
+    while rig.scheduler.sequences:
+        step = rig.step()
+        spent += (times.rounds if step.is_round else times.plain)[step.token_count] if step else times.wait
+    assert spent < 2000 * (0.8 if repeated > 0.9 else 1.02)
+
+
+@pytest.mark.parametrize(("sequences", "rows"), [(1, 8), (2, 16), (4, 16), (8, 16), (9, 9)])
+def test_sequences_share_the_rows_of_a_round_and_a_crowd_gets_none(sequences, rows):
     rig = device(lambda history: history[-6], 0, sequences)
     add(rig, sequences)
-    assert guesses_in_steps(rig, 30)[-1] == guesses
+    assert [rig.step() for _ in range(30)][-1].token_count == rows
 
 
 def test_a_drafter_reads_the_end_of_a_prompt_and_every_later_token():

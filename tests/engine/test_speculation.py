@@ -3,40 +3,74 @@
 import json
 import random
 import threading
+from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 import pytest
-from calls import Call
+import torch
+from calls import Call, named
 from random_model import write_random_model
 
 from rwkv7 import LLM, SamplingParams
 from rwkv7.engine.client import Engine
 from rwkv7.engine.executor import Executor
+from rwkv7.engine.speculation import speculator
+from rwkv7.model.backends.cpu.backend import CpuBackend
 from rwkv7.options.engine import EngineOptions
+from rwkv7.weights import drafter_source
+from rwkv7.weights.drafter import synthetic_drafter
 
 LETTERS = list(b"abcd")
 GRAMMARS = ['start: ("ab" | "cd" | "c")+', 'start: /(abc){4}[a-d]{20}/ "!"']
 
 
-def on_cpu(model, **options):
-    """Its kernels give a row the same result in any batch, to the last bit."""
-    return EngineOptions(model=str(model), device="cpu", max_batch=3, **options)
+class Setup(NamedTuple):
+    speculate: str
+    fixed_guesses: int | None = None
+    queued: bool = False  # each step behind the last, as on a GPU
+    sizes: dict | None = None
+
+
+SETUPS = {
+    "lookup": Setup("lookup"),
+    "lookup, queued": Setup("lookup", 4, queued=True),
+    "drafter, queued": Setup("synthetic", 3, queued=True),
+    "RWKV-X": Setup("lookup", 4, sizes={"attention_layers": 1}),
+}
+
+
+def drafter_of_letters(shape, device):
+    """Random weights, whose guesses are right by chance."""
+    return replace(synthetic_drafter(shape, device), vocabulary=torch.tensor(LETTERS))
+
+
+@pytest.fixture(scope="module", params=SETUPS.values(), ids=SETUPS)
+def setup(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_random_model(tmp_path_factory.mktemp("speculation") / "model.pth")
+def options(setup, tmp_path_factory):
+    """The CPU's kernels give a row the same result in any batch, to the last bit."""
+    model = write_random_model(tmp_path_factory.mktemp("speculation") / "model.pth", **setup.sizes or {})
+    window = 48 if setup.sizes else None  # so that rings wrap around
+    return EngineOptions(model=str(model), device="cpu", max_batch=3, attention_window=window)
 
 
 @pytest.fixture(scope="module")
-def plain(model):
-    with Engine(on_cpu(model, speculate="off")) as engine:
+def plain(options):
+    with Engine(replace(options, speculate="off")) as engine:
         yield engine
 
 
-@pytest.fixture(scope="module", params=[("lookup", None), ("lookup", 4)], ids=str)
-def speculating(model, request):
-    speculate, fixed_guesses = request.param
-    with Engine(on_cpu(model, speculate=speculate, fixed_guesses=fixed_guesses)) as engine:
+@pytest.fixture(scope="module")
+def speculating(setup, options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CpuBackend, "is_asynchronous", setup.queued)
+        patch.setattr(drafter_source, "synthetic_drafter", drafter_of_letters)
+        engine = Engine(replace(options, speculate=setup.speculate, fixed_guesses=setup.fixed_guesses))
+    with engine:
         yield engine
 
 
@@ -74,7 +108,7 @@ def counts(calls):
 
 def test_any_settings_give_the_same_tokens_text_and_logprobs(plain, speculating):
     rng, calls = random.Random(0), []
-    for _ in range(30):
+    for _ in range(24):
         group = [
             (rng.choices(LETTERS, k=rng.choice([1, 40])), draw_settings(rng)) for _ in range(rng.choice([1, 1, 4]))
         ]
@@ -106,8 +140,31 @@ def test_sequences_that_are_preempted_between_rounds_resume_with_the_same_tokens
     assert any(step.parked for step in steps)
 
 
+def take_turns(engine):
+    """Each reply is read into a state, from which the next turn goes on without its history."""
+    history, saved, calls = [], (), []
+    for turn in range(8):
+        fields = {"offset": len(history), "resume": saved}
+        biases = {97: 30.0, 98: 28.0}
+        calls.append(Call(engine, LETTERS, (), fields, seed=turn, max_tokens=40, stop=("aaaaa",), logit_bias=biases))
+        new = LETTERS + calls[-1].tokens()
+        history += new
+        saved = (named(history),)
+        assert Call(engine, new, (), fields | {"save": saved}, max_tokens=0).end().error is None
+    return history, engine.read_state(*saved).tensors, calls
+
+
+def test_a_stop_within_a_round_leaves_no_trace_in_a_saved_state(plain, speculating):
+    expected_history, expected, _ = take_turns(plain)
+    history, state, calls = take_turns(speculating)
+    assert history == expected_history
+    assert state.keys() == expected.keys()
+    assert all(np.array_equal(state[name], expected[name]) for name in state)
+    assert any(call.end().finish_reason == "stop" and any(call.end().guesses or ()) for call in calls)
+
+
 def converse(llm):
-    """Several choices, a session, a thought with a tool call, and JSON."""
+    """Several choices, a session, a thought with a tool call, JSON, and a fork."""
     loops = SamplingParams(temperature=0.3, seed=1, max_tokens=80, ignore_eos=True)
     text = "A river is a large natural stream of water. " * 3
     weather = {"name": "get_weather", "parameters": {"properties": {"city": {"type": "string"}}, "required": ["city"]}}
@@ -119,19 +176,28 @@ def converse(llm):
         *(llm.generate(text, loops, session_id="river") for _ in range(3)),
         llm.chat([question], loops, tools=[{"function": weather}], tool_choice="required", reasoning_effort="high"),
         llm.generate(text, SamplingParams(temperature=0, max_tokens=80), response_format=schema),
+        fork_and_go_on(llm, "river", text, loops),
     ]
 
 
-def test_the_demo_model_answers_alike_through_the_python_api(tmp_path):
+def fork_and_go_on(llm, session_id, text, settings):
+    llm.sessions.fork(session_id, "fork", turn=2)
+    return llm.generate(text, settings, session_id="fork")
+
+
+def test_the_demo_model_answers_alike_through_the_python_api(tmp_path, monkeypatch):
+    monkeypatch.setattr(speculator, "drafter_bytes", lambda *_: 0)  # or it would never pay, being larger than the model
     answers = {}
-    for speculate in ("off", None):
+    for speculate in ("off", None, "synthetic"):
         options = {"device": "cpu", "max_batch": 2, "data_dir": tmp_path / str(speculate)}
         with LLM("demo", speculate=speculate, **options) as llm:
             answers[speculate] = converse(llm)
-    for off, default in zip(*answers.values(), strict=True):
-        assert (default.token_ids, default.text, default.reasoning) == (off.token_ids, off.text, off.reasoning)
+    for off, *others in zip(*answers.values(), strict=True):
         assert off.accepted_prediction_tokens == off.rejected_prediction_tokens == 0
-        assert default.accepted_prediction_tokens < len(default.token_ids)
-    assert len(json.loads(default.text)) == 4
-    assert default.accepted_prediction_tokens
-    assert sum(answer.rejected_prediction_tokens for answer in answers[None])
+        for other in others:
+            assert (other.token_ids, other.text, other.reasoning) == (off.token_ids, off.text, off.reasoning)
+            assert other.accepted_prediction_tokens < len(other.token_ids)
+    names = answers[None][-2]
+    assert len(json.loads(names.text)) == 4 and names.accepted_prediction_tokens
+    for speculate in (None, "synthetic"):
+        assert sum(answer.rejected_prediction_tokens for answer in answers[speculate])

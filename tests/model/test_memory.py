@@ -12,7 +12,7 @@ from rwkv7.kernels.gpu import Gpu
 from rwkv7.kernels.quant.eight_bit import FP8, Quantized
 from rwkv7.model.backends.triton.backend import TritonBackend
 from rwkv7.model.loader import load_network
-from rwkv7.model.memory import plan_memory, release_memory
+from rwkv7.model.memory import SpeculationBytes, plan_memory, release_memory
 from rwkv7.model.weight_arena import WeightArena
 from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.errors import LoadError
@@ -49,6 +49,24 @@ def test_too_little_memory_names_the_remedy(mode, free, batch, remedy):
         plan_memory(LARGE, replace(GPU, format=FORMATS[mode]), int(free), batch)
     if named := re.search(r"--quantize (\w+)", remedy):
         assert plan_memory(LARGE, replace(GPU, format=FORMATS[named[1]]), int(free)).sequences > 1
+
+
+def fits(free):
+    try:
+        return plan_memory(LARGE, GPU, free, 32)
+    except LoadError:
+        return None
+
+
+def test_speculation_that_was_not_asked_for_gives_way():
+    asked, default = SpeculationBytes(verifies=True), SpeculationBytes(verifies=True, optional=True)
+    free = int(15e9)
+    while not fits(free):
+        free += int(20e6)
+    assert plan_memory(LARGE, GPU, free, 32, speculation=default) == plan_memory(LARGE, GPU, free, 32)
+    assert plan_memory(LARGE, GPU, free + int(150e6), 32, speculation=default).verifies
+    with pytest.raises(LoadError, match="Not enough memory"):
+        plan_memory(LARGE, GPU, free, 32, speculation=asked)
 
 
 def test_float32_gives_way_to_float16():

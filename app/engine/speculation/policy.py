@@ -1,16 +1,13 @@
 """How many tokens are worth guessing.
 
-A step reads the weights once, and then pays for each row. Counted in rows, a step of n sequences costs `weights + n`,
-so a plain token costs `(weights + n) / n`. A guess costs one row. If each of a sequence's guesses is right with the
-chance p, its d-th one saves a token with the chance p^d. So that guess is made if
+If each of a sequence's guesses is right with the chance p, its d-th one saves a token with the chance p^d. A round
+takes the likeliest guesses of all sequences, as many as give the most tokens for its time, or none if plain steps do.
 
-    p^d > n / (weights + n)
-
-The bar rises with the load, and is higher on a CPU, where the weights cost few rows. A round is run if its guesses
-together also earn its overhead.
+The times are estimated from the model's size and never measured. So the same requests get the same rounds, and with
+them the same rounding, in every run.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 _NEWEST_WEIGHT = 1 / 8
@@ -31,25 +28,41 @@ class Acceptance:
         self.rate += (self._initial - self.rate) * _FADING
 
 
+class Offer(NamedTuple):
+    """The guesses that one sequence could bring to a round."""
+
+    rate: float  # its acceptance
+    count: int
+    unseen: int = 0  # tokens under way that have to be as it expects, or it has no guess at all
+
+
 class StepCosts(NamedTuple):
-    """Times, as multiples of what one more row adds to a step."""
+    """Times, in plain steps of one sequence."""
 
-    weights: float  # of a step without rows
-    round_overhead: float  # of a round over a plain step with as many rows
+    plain: Sequence[float]  # a step's, by its number of rows
+    rounds: Sequence[float]  # likewise, up to the most rows that a round may have
+    wait: float = 0  # for which the device is idle if the host must see one step's tokens to schedule the next
+    draft: float = 0  # of each pass of a drafter
 
-    def worthwhile_guesses(self, rate: float, sequences: int, most: int) -> int:
-        """Return how many guesses a sequence with this acceptance should make in a step of so many sequences."""
-        bar, count = sequences / (self.weights + sequences), 0
-        while count < most and rate ** (count + 1) > bar:
-            count += 1
-        return count
-
-    def round_pays(self, guesses: Iterable[tuple[float, int]], sequences: int) -> bool:
-        """Whether a round with these (acceptance, number of guesses) is expected to beat plain steps."""
-        token_cost = (self.weights + sequences) / sequences
-        chances = [rate**depth for rate, count in guesses for depth in range(1, count + 1)]
-        return sum(chances) * token_cost > len(chances) + self.round_overhead
-
-
-GPU_COSTS = StepCosts(weights=20, round_overhead=5)
-CPU_COSTS = StepCosts(weights=3, round_overhead=0.6)
+    def choose(self, offers: Sequence[Offer], sequences: int, waits: int = 0) -> list[int]:
+        """Return how many of each offer's guesses to verify in a step of so many sequences, which adds these waits."""
+        best_speed, overhead = sequences / self.plain[sequences], waits * self.wait
+        most_tokens = sequences + sum([offer.rate * offer.count for offer in offers])
+        best = [0] * len(offers)
+        if most_tokens <= best_speed * (self.rounds[sequences + 1] + overhead):
+            return best
+        chances = [
+            (rate ** (unseen + depth), index)
+            for index, (rate, count, unseen) in enumerate(offers)
+            for depth in range(1, count + 1)
+        ]
+        chances.sort(reverse=True)
+        counts, tokens, depth = best.copy(), float(sequences), 0
+        for cost, (chance, index) in zip(self.rounds[sequences + 1 :], chances, strict=False):
+            tokens += chance
+            counts[index] += 1
+            depth = max(depth, counts[index])
+            speed = tokens / (cost + overhead + depth * self.draft)
+            if speed > best_speed:
+                best, best_speed = counts.copy(), speed
+        return best

@@ -7,8 +7,11 @@ from rwkv7.engine.messages import Update
 from rwkv7.engine.sequence import Sequence
 from rwkv7.engine.speculation.drafted import MOST_DRAFTS, Drafted, chunks_to_read
 from rwkv7.engine.speculation.lookup import Lookup
+from rwkv7.engine.speculation.policy import Offer
 from rwkv7.engine.step import SpeculationConfig, Step, StepOutput
 from rwkv7.kernels.sequence_feed import DISCARDED, SAMPLED, Feed
+
+Guesser = Lookup | Drafted
 
 
 class Rounds:
@@ -22,14 +25,14 @@ class Rounds:
     def __init__(self, config: SpeculationConfig, pieces: abc.Sequence[bytes]) -> None:
         self._config, self._pieces = config, pieces
         self._most_sequences = config.most_rows // 2
-        self._guessers: dict[Sequence, Lookup | Drafted] = {}
+        self._guessers: dict[Sequence, Guesser] = {}
         self.under_way = 0  # rounds whose output has not been seen
 
     def schedule(self, step: Step, decodes: list[Sequence], load: int) -> list[Sequence]:
         """Make the step a round of the decodes, or return those for a plain step. `load` counts all that decode."""
         if load > self._most_sequences:
             return decodes
-        counts = self._choose_counts({sequence: self._most_guesses(sequence) for sequence in decodes}, len(decodes))
+        counts = self._choose_counts(self._offers(decodes), len(decodes))
         if not counts:
             return [] if self.under_way else decodes
         if any(map(self._must_wait, decodes if self.under_way else counts)):
@@ -88,7 +91,7 @@ class Rounds:
     def forget(self, sequence: Sequence) -> None:
         self._guessers.pop(sequence, None)
 
-    def _guesser(self, sequence: Sequence) -> Lookup | Drafted:
+    def _guesser(self, sequence: Sequence) -> Guesser:
         """A drafter's guesses stay on the device, where a grammar cannot read them. So a grammar gets a lookup."""
         if sequence not in self._guessers:
             prompt, sampling, config = sequence.request.prompt, sequence.sampling, self._config
@@ -105,27 +108,39 @@ class Rounds:
             return False
         return isinstance(self._guessers[sequence], Lookup) or seen < min_tokens <= sequence.scheduled
 
-    def _most_guesses(self, sequence: Sequence) -> int:
+    def _most_guesses(self, sequence: Sequence, guesser: Guesser) -> int:
         """Return how many guesses a sequence has, and room for. A round's rows all share the slot's biases."""
-        guesser, sampling = self._guesser(sequence), sequence.sampling
-        guesser.follow(sequence.generated)
+        sampling = sequence.sampling
         limit = sampling.min_tokens if sequence.scheduled < sampling.min_tokens else sampling.max_tokens
         available = guesser.available if sequence.mask is None else len(sequence.masked_guesses)
         return min(available, limit - sequence.scheduled - 1)
 
+    def _offers(self, decodes: list[Sequence]) -> dict[Sequence, int]:
+        """Show each guesser its sequence's new tokens, and return how many guesses those that have any can bring."""
+        offers = {}
+        for sequence in decodes:
+            guesser = self._guesser(sequence)
+            guesser.follow(sequence.generated)
+            if guesser.available and (count := self._most_guesses(sequence, guesser)):
+                offers[sequence] = count
+        return offers
+
     def _choose_counts(self, most: abc.Mapping[Sequence, int], load: int) -> dict[Sequence, int]:
         """Return the numbers of guesses of those that should make any, in a step of `load` sequences."""
-        rates = {sequence: self._guessers[sequence].acceptance.rate for sequence, count in most.items() if count}
-        if not rates:
+        if not most:
             return {}
-        costs, fixed = self._config.costs, self._config.fixed_guesses
-        share = (self._config.most_rows - load) // len(rates)
-        if fixed:
-            return {sequence: min(most[sequence], share, fixed) for sequence in rates}
-        counts = {s: costs.worthwhile_guesses(rate, load, min(most[s], share)) for s, rate in rates.items()}
-        if not costs.round_pays(zip(rates.values(), counts.values(), strict=True), load):
-            return {}
-        return {sequence: count for sequence, count in counts.items() if count}
+        if fixed := self._config.fixed_guesses:
+            share = (self._config.most_rows - load) // len(most)
+            return {sequence: min(count, share, fixed) for sequence, count in most.items()}
+        offers, waits = [], 0
+        for sequence, count in most.items():
+            guesser, unseen = self._guessers[sequence], 0
+            if isinstance(guesser, Lookup):  # it waits for the tokens under way, and then for the round's
+                unseen = sequence.scheduled - len(sequence.generated)
+                waits = max(waits, 2 if unseen else 1)
+            offers.append(Offer(guesser.acceptance.rate, count, unseen))
+        counts = self._config.costs.choose(offers, load, waits)
+        return {sequence: count for sequence, count in zip(most, counts, strict=True) if count}
 
     def _add_rows(self, step: Step, sequence: Sequence, count: int) -> None:
         """Add a sequence's last token and `count` guesses, as if all of them were right."""

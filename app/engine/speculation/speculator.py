@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 
 from rwkv7.engine.sampler import Sampler
-from rwkv7.engine.speculation.policy import CPU_COSTS, GPU_COSTS
+from rwkv7.engine.speculation.costs import estimate_costs
 from rwkv7.engine.step import DrafterChunk, SpeculationConfig, Step
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.drafter.drafter import Drafter, Span, drafter_bytes, drafter_state
-from rwkv7.model.memory import NO_SPECULATION, SpeculationBytes
+from rwkv7.model.memory import SpeculationBytes
 from rwkv7.model.runner import Runner
 from rwkv7.model.state import StateLayout
 from rwkv7.model.verifier import Verifier
@@ -24,18 +24,18 @@ from rwkv7.weights.source import ModelSource
 class Speculation(NamedTuple):
     """What is known before the model is loaded, and what its loading has to allow for."""
 
-    enabled: bool
+    name: str | None  # as it was asked for
     model: Checkpoint
     drafter: DrafterSource | None = None
     fixed_guesses: int | None = None
 
     @classmethod
     def choose(cls, options: EngineOptions, model: ModelSource, device: torch.device) -> "Speculation":
-        name = "lookup" if options.speculate is None else options.speculate
-        if not isinstance(name, str):
+        name = options.speculate
+        if not isinstance(name, str | None):
             raise LoadError(f"speculate must be 'off', 'lookup' or a drafter's path, not {name!r}.")
-        drafter = None if name in ("off", "lookup") else open_drafter(name, model, str(device))
-        return cls(name != "off", model.checkpoint, drafter, options.fixed_guesses)
+        drafter = None if name is None or name in ("off", "lookup") else open_drafter(name, model, str(device))
+        return cls(name, model.checkpoint, drafter, options.fixed_guesses)
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -47,7 +47,7 @@ class Speculation(NamedTuple):
 
     def nbytes(self, backend: Backend) -> SpeculationBytes:
         if not self.drafter:
-            return NO_SPECULATION._replace(verifies=self.enabled)
+            return SpeculationBytes(verifies=self.name != "off", optional=self.name is None)
         per_row = len(self.taps) * self.model.shape.width * backend.activation_dtype.itemsize
         return SpeculationBytes(True, drafter_bytes(self.drafter, backend), self.slot_layout(backend).nbytes, per_row)
 
@@ -66,8 +66,10 @@ class Speculator:
         self.logits = self._verifier.logits
         self.tokens = torch.zeros(len(self.logits), dtype=torch.int32, device=backend.device)
         self.sample = sampler.for_rounds(self._verifier, self.tokens)
-        costs, window = GPU_COSTS if backend.on_gpu else CPU_COSTS, self._drafter.window if self._drafter else 0
-        self.config = SpeculationConfig(self._verifier.most_rows, costs, window, speculation.fixed_guesses)
+        drafter_size = speculation.nbytes(backend).drafter
+        costs = estimate_costs(runner.network.shape, backend, self._verifier.sizes, drafter_size)
+        window = self._drafter.window if self._drafter else 0
+        self.config = SpeculationConfig(costs, window, speculation.fixed_guesses)
 
     def forward(self, step: Step) -> int:
         return self._verifier.forward(step.feeds, ahead=step.follows_round)

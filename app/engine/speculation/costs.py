@@ -1,0 +1,41 @@
+"""Estimates of what steps and rounds cost, fitted to `rwkv7 bench --mode rounds`."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from rwkv7.engine.speculation.policy import StepCosts
+from rwkv7.kernels.matmul.sparse_matvec import MOST_SPARSE_ROWS
+from rwkv7.model.backends.base import Backend
+from rwkv7.weights.shape import ModelShape
+
+# Those of an H200. On a slower GPU a wait weighs less than this makes it, which errs towards plain steps.
+_BYTES_PER_SECOND, _LAYER_SECONDS, _WAIT_SECONDS = 4.8e12, 12e-6, 200e-6
+_DRAFTER_LAYERS = 4  # that take as many launches as one of its passes
+# In plain steps of one sequence.
+_SPARSE_ROW, _DENSE_MIX, _GPU_ROW, _GPU_ROUND = 0.05, 0.3, 0.008, 0.05
+_CPU_ROW, _CPU_ROUND = 0.25, 0.15
+
+
+def estimate_costs(shape: ModelShape, backend: Backend, round_sizes: Sequence[int], drafter_bytes: int) -> StepCosts:
+    """`round_sizes` are the numbers of rows that a round is padded to."""
+    rows, model_bytes = range(round_sizes[-1] + 1), backend.weight_bytes(shape)
+    if not backend.on_gpu:  # it runs one step at a time anyway, and pays for each row's arithmetic
+        plain = [1 + _CPU_ROW * (count - 1) for count in rows]
+        return StepCosts(plain, [cost + _CPU_ROUND for cost in plain], draft=drafter_bytes / model_bytes)
+    step_seconds = _gpu_seconds(model_bytes, shape.all_layers)
+    return StepCosts(
+        plain=[_gpu_pass(count) for count in rows],
+        rounds=[_gpu_pass(round_sizes[bisect_left(round_sizes, count)]) + _GPU_ROUND for count in rows],
+        wait=_WAIT_SECONDS / step_seconds,
+        draft=_gpu_seconds(drafter_bytes, _DRAFTER_LAYERS) / step_seconds if drafter_bytes else 0,
+    )
+
+
+def _gpu_seconds(weight_bytes: int, layers: int) -> float:
+    return weight_bytes / _BYTES_PER_SECOND + layers * _LAYER_SECONDS
+
+
+def _gpu_pass(rows: int) -> float:
+    """Each of the first rows reads more of the channel mix's weights. Once all are read, further rows add little."""
+    sparse_rows = min(rows, MOST_SPARSE_ROWS)
+    return 1 + _SPARSE_ROW * (sparse_rows - 1) + _DENSE_MIX * (rows > sparse_rows) + _GPU_ROW * (rows - 1)
