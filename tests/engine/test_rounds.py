@@ -125,7 +125,7 @@ def test_a_gpu_guesses_past_the_sparse_channel_mix_only_if_it_is_sure():
 
 def test_more_sequences_a_smaller_model_and_a_cpu_get_fewer_guesses():
     assert guesses_chosen(costs(), 0.35) > 0 == guesses_chosen(costs("0.1B"), 0.35)
-    assert guesses_chosen(costs(), 0.6) > guesses_chosen(costs(backend=EXACT), 0.6) > 0
+    assert guesses_chosen(costs(), 0.8) > guesses_chosen(costs(backend=EXACT), 0.8) > 0
     assert guesses_chosen(costs(backend=EXACT), 0.6, sequences=8) == 0
 
 

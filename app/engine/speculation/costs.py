@@ -13,14 +13,15 @@ _BYTES_PER_SECOND, _LAYER_SECONDS, _WAIT_SECONDS = 4.8e12, 12e-6, 200e-6
 _DRAFTER_LAYERS = 4  # that take as many launches as one of its passes
 # In plain steps of one sequence.
 _SPARSE_ROW, _DENSE_MIX, _GPU_ROW, _GPU_ROUND = 0.05, 0.3, 0.008, 0.05
-_CPU_ROW, _CPU_ROUND = 0.25, 0.15
+_CPU_ROW, _CPU_SWEEP, _CPU_ROUND = 0.1, 0.45, 0.1
+_ROWS_PER_SWEEP = 4  # of a CPU's products over their weights
 
 
 def estimate_costs(shape: ModelShape, backend: Backend, round_sizes: Sequence[int], drafter_bytes: int) -> StepCosts:
     """`round_sizes` are the numbers of rows that a round is padded to."""
     rows, model_bytes = range(round_sizes[-1] + 1), backend.weight_bytes(shape)
-    if not backend.on_gpu:  # it runs one step at a time anyway, and pays for each row's arithmetic
-        plain = [1 + _CPU_ROW * (count - 1) for count in rows]
+    if not backend.on_gpu:  # it runs one step at a time anyway, so it never waits
+        plain = [_cpu_pass(count) for count in rows]
         return StepCosts(plain, [cost + _CPU_ROUND for cost in plain], draft=drafter_bytes / model_bytes)
     step_seconds = _gpu_seconds(model_bytes, shape.all_layers)
     return StepCosts(
@@ -29,6 +30,10 @@ def estimate_costs(shape: ModelShape, backend: Backend, round_sizes: Sequence[in
         wait=_WAIT_SECONDS / step_seconds,
         draft=_gpu_seconds(drafter_bytes, _DRAFTER_LAYERS) / step_seconds if drafter_bytes else 0,
     )
+
+
+def _cpu_pass(rows: int) -> float:
+    return 1 + _CPU_ROW * (rows - 1) + _CPU_SWEEP * ((rows - 1) // _ROWS_PER_SWEEP)
 
 
 def _gpu_seconds(weight_bytes: int, layers: int) -> float:
