@@ -59,6 +59,8 @@ class Executor:
         added = speculation.nbytes(backend)
         free, layouts = free_memory(device), source.checkpoint.layouts
         plan = plan_memory(shape, backend, free, options.max_batch, options.device_cache, len(tuned), layouts, added)
+        if added.verifies and not plan.verifies:
+            log.info("No memory is left for speculation, so it is off")
         named = {name: slot for slot, name in enumerate(tuned, plan.sequences + plan.cached)}
         try:
             with backend.current():

@@ -42,7 +42,7 @@ SETUPS = {
 
 def drafter_of_letters(shape, device):
     """Random weights, whose guesses are right by chance."""
-    return replace(synthetic_drafter(shape, device), vocabulary=torch.tensor(LETTERS))
+    return replace(synthetic_drafter(shape, device), vocabulary=torch.tensor(LETTERS * 4))  # a tile of them
 
 
 @pytest.fixture(scope="module", params=SETUPS.values(), ids=SETUPS)
@@ -161,6 +161,21 @@ def test_a_stop_within_a_round_leaves_no_trace_in_a_saved_state(plain, speculati
     assert state.keys() == expected.keys()
     assert all(np.array_equal(state[name], expected[name]) for name in state)
     assert any(call.end().finish_reason == "stop" and any(call.end().guesses or ()) for call in calls)
+
+
+@pytest.mark.parametrize("speculate", ["lookup", "synthetic"])
+def test_on_any_device_a_reply_has_the_logprobs_that_reading_it_gives(speculate, tmp_path, monkeypatch):
+    """A GPU's rounds have their own rounding, so its tokens may part from a plain run's. Its states must not."""
+    monkeypatch.setattr(drafter_source, "synthetic_drafter", drafter_of_letters)
+    model = str(write_random_model(tmp_path / "model.pth"))
+    settings = {"max_tokens": 80, "logprobs": 0, "logit_bias": dict.fromkeys(LETTERS, 30.0)}
+    with Engine(EngineOptions(model=model, speculate=speculate, max_batch=2, fixed_guesses=3)) as engine:
+        calls = [Call(engine, LETTERS, seed=seed, **settings) for seed in range(3)]
+        for call in calls:
+            reading = Call(engine, LETTERS + call.tokens(), fields={"score_last": 80}, max_tokens=0).end()
+            expected = [score.logprob for score in reading.prompt_logprobs]
+            assert [update.logprobs.logprob for update in call.updates] == pytest.approx(expected, abs=0.05)
+    assert min(counts(calls)) > 10
 
 
 def converse(llm):

@@ -32,7 +32,7 @@ class Offer(NamedTuple):
     """The guesses that one sequence could bring to a round."""
 
     rate: float  # its acceptance
-    count: int
+    guesses: int
     unseen: int = 0  # tokens under way that have to be as it expects, or it has no guess at all
 
 
@@ -47,14 +47,14 @@ class StepCosts(NamedTuple):
     def choose(self, offers: Sequence[Offer], sequences: int, waits: int = 0) -> list[int]:
         """Return how many of each offer's guesses to verify in a step of so many sequences, which adds these waits."""
         best_speed, overhead = sequences / self.plain[sequences], waits * self.wait
-        most_tokens = sequences + sum([offer.rate * offer.count for offer in offers])
+        most_tokens = sequences + sum([offer.rate * offer.guesses for offer in offers])
         best = [0] * len(offers)
         if most_tokens <= best_speed * (self.rounds[sequences + 1] + overhead):
             return best
         chances = [
             (rate ** (unseen + depth), index)
-            for index, (rate, count, unseen) in enumerate(offers)
-            for depth in range(1, count + 1)
+            for index, (rate, guesses, unseen) in enumerate(offers)
+            for depth in range(1, guesses + 1)
         ]
         chances.sort(reverse=True)
         counts, tokens, depth = best.copy(), float(sequences), 0
