@@ -17,8 +17,8 @@ T = TypeVar("T")
 
 # A pass of the loop accepts one connection and moves each new request on by one stage. So a pass serves few streams,
 # which lets a crowd in quickly while their tokens pile up into larger events. It serves more of those that are late.
-_WAKEUPS_PER_PASS, _LATE_WAKEUPS_PER_PASS = 8, 128
-_LATE_SECONDS = 0.06  # since a stream was last served
+_WAKEUPS_PER_PASS, _LATE_WAKEUPS_PER_PASS = 4, 128
+_LATE_SECONDS = 0.055  # since a stream was last served
 
 
 class Waiter(Protocol):

@@ -165,8 +165,8 @@ def test_text_that_was_not_ready_when_it_was_due_does_not_wait_for_the_next_time
     assert [update and update.text for update in updates] == ["a", "", "", text, None]
 
 
-@pytest.mark.parametrize(("streams", "step_ms", "steps"), [(1, 1, 1), (8, 1.5, 1), (256, 2.8, 10), (1024, 9, 5)])
-def test_the_more_streams_the_more_steps_share_an_update(streams, step_ms, steps):
+@pytest.mark.parametrize(("streams", "step_ms", "steps"), [(1, 1, 1), (8, 1.5, 1), (256, 2.8, 10), (1024, 13, 2)])
+def test_the_more_streams_the_more_steps_share_an_update_within_30_ms(streams, step_ms, steps):
     pacer = UpdatePacer()
     due = [step for step in range(100) if pacer.is_due(streams, 1 + step * step_ms / 1000)]
     assert {later - earlier for earlier, later in pairwise(due)} == {steps}

@@ -74,7 +74,7 @@ def test_streams_leave_the_loop_to_new_requests_until_they_are_late(monkeypatch)
 
     first, second, *others = asyncio.run(crowd())
     assert 280 in first and first | second == set(range(80, 281))
-    assert len(others) == 10
+    assert len(others) == 20
 
 
 def test_no_collection_looks_at_most_of_the_streams_while_new_ones_replace_them():
