@@ -14,8 +14,7 @@ from rwkv7.bench.cases import Case, LongPrompt, Result
 from rwkv7.bench.client import TimedResponse, stream
 from rwkv7.bench.generate import ROUNDS, random_prompt, sampled
 from rwkv7.errors import RequestError
-from rwkv7.garbage_collection import short_collections
-from rwkv7.server.file_limit import raise_file_limit
+from rwkv7.server.process_limits import many_streams
 
 
 def time_server(
@@ -28,9 +27,8 @@ def time_server(
 @contextmanager
 def timing_server(url: str) -> Iterator[None]:
     """Set this process up for thousands of streams, and explain a connection that fails."""
-    raise_file_limit()
     try:
-        with short_collections():  # or the client's own would count as the server's pauses
+        with many_streams():  # or the client's own collections would count as the server's pauses
             yield
     except (OSError, HttpParserError) as error:
         raise RequestError(f"Cannot get a completion from {url} ({error}): is a server running there?", "url") from None

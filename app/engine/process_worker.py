@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import logging.handlers
 import os
@@ -19,7 +20,6 @@ from rwkv7.engine.initial_state import InitialState, RecentStates
 from rwkv7.engine.messages import Command, EngineOutput, ModelInfo, Submit, Update
 from rwkv7.engine.worker import Reporter, ThreadWorker
 from rwkv7.errors import EngineError
-from rwkv7.garbage_collection import short_collections
 from rwkv7.ipc.channel import DISCONNECTED, Channel, NonBlockingChannel, Receiver
 from rwkv7.ipc.child_process import ChildProcess, RestartLimit, UnrecoverableError
 from rwkv7.options.engine import EngineOptions
@@ -202,14 +202,15 @@ def _serve(channels: list[Channel], options: EngineOptions, log_level: int) -> N
     except LoadError as error:
         channel.send(_Failed(str(error)))
         return
+    gc.freeze()  # or a full collection would walk all of torch while streams wait
     channel.send(_Loaded(worker.info, worker.on_cpu))
     try:
-        with short_collections():
-            worker.run()
+        worker.run()
     except Exception as error:  # noqa: BLE001  (`run` has logged it)
         if isinstance(error, UnrecoverableError):
             channel.send(_Failed(str(error)))
         os._exit(1)  # an orderly exit could wait for a broken device
+    gc.unfreeze()  # or Triton's bindings report what is frozen as leaks
 
 
 def _relay_commands(channel: Channel, inbox: SimpleQueue[Command | Callback]) -> None:

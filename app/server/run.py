@@ -15,14 +15,13 @@ from typing import cast
 import uvicorn
 
 from rwkv7.errors import EngineError
-from rwkv7.garbage_collection import short_collections
 from rwkv7.options.server import ServerOptions
 from rwkv7.server.address import listen
 from rwkv7.server.app import create_app
-from rwkv7.server.file_limit import raise_file_limit
 from rwkv7.server.limits.admission import AdmissionControl
 from rwkv7.server.limits.connections import BoundedConnection, ConnectionBudget
 from rwkv7.server.models import ALIASES
+from rwkv7.server.process_limits import many_streams
 from rwkv7.server.request_log import RequestLog, on_standard_error
 from rwkv7.service.service import Service
 
@@ -38,8 +37,7 @@ def run(service: Service, served_name: str, listener: socket.socket, settings: S
         log = stack.enter_context(on_standard_error()) if settings.request_log else None
         stack.callback(service.close)  # before the log, since it may warn
         server = Server(service, served_name, settings, log)
-        raise_file_limit()
-        stack.enter_context(short_collections())
+        stack.enter_context(many_streams())
         warn_if_open(listener.getsockname()[0], settings)
         for name in service.engine.states.keys() & {served_name, *ALIASES}:
             logger.warning("%r names the model too, so only the field `state` picks that state.", name)

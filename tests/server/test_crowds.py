@@ -3,22 +3,22 @@
 import asyncio
 import gc
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from queue import SimpleQueue
 from types import SimpleNamespace
 
 import httpx
 import pytest
 from scripted_engine import ScriptedEngine
-from server import open_request, serve_in_thread
+from server import open_request, serve_in_thread, serve_scripted
 
 from rwkv7.chat.template import TEMPLATES
 from rwkv7.engine.messages import EngineRequest
-from rwkv7.garbage_collection import short_collections
 from rwkv7.options.engine import EngineOptions
 from rwkv7.options.sessions import SessionOptions
 from rwkv7.sampling_params import Sampling
 from rwkv7.server.app import create_app
+from rwkv7.server.process_limits import many_streams
 from rwkv7.service import generation_waiters
 from rwkv7.service.service import Service
 
@@ -77,25 +77,15 @@ def test_streams_leave_the_loop_to_new_requests_until_they_are_late(monkeypatch)
     assert len(others) == 20
 
 
-def test_no_collection_looks_at_most_of_the_streams_while_new_ones_replace_them():
-    looked_at, thresholds = [], gc.get_threshold()
-
-    def note(phase, info):
-        if phase == "start":
-            looked_at.append(sum(len(gc.get_objects(each)) for each in range(info["generation"] + 1)))
-
-    def arrive(count):
-        return [[[] for _ in range(100)] for _ in range(count)]
-
-    with short_collections():
-        gc.callbacks.append(note)
-        try:
-            streams = arrive(1000)
-            for _ in range(150):
-                streams = streams[20:] + arrive(20)
-        finally:
-            gc.callbacks.remove(note)
-    assert max(looked_at) < 10_000
+def test_a_thousand_open_streams_start_no_collection():
+    engine, body, thresholds = ScriptedEngine(), {"prompt": "a", "stream": True}, gc.get_threshold()
+    with many_streams(), serve_scripted(engine) as http, ExitStack() as connections:
+        gc.collect()
+        before = gc.get_stats()
+        for _ in range(1024):
+            connections.enter_context(open_request(http.base_url, "/v1/completions", body))
+            engine.held.get(timeout=20)
+        assert gc.get_stats() == before
     assert gc.get_threshold() == thresholds
 
 
