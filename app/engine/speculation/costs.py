@@ -1,4 +1,4 @@
-"""Estimates of what steps and rounds cost, fitted to `rwkv7 bench --mode rounds`."""
+"""Estimates of what steps and rounds cost. `rwkv7 bench --mode rounds` gives the real figures to check them by."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from rwkv7.kernels.matmul.sparse_matvec import MOST_SPARSE_ROWS
 from rwkv7.model.backends.base import Backend
 from rwkv7.weights.shape import ModelShape
 
-# Those of an H200. On a slower GPU a wait weighs less than this makes it, which errs towards plain steps.
+# For the fastest GPUs. On a slower one a wait weighs less than this makes it, which errs towards plain steps.
 _BYTES_PER_SECOND, _LAYER_SECONDS, _WAIT_SECONDS = 4.8e12, 12e-6, 200e-6
 _DRAFTER_LAYERS = 4  # that take as many launches as one of its passes
 # In plain steps of one sequence.
