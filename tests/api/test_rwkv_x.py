@@ -85,7 +85,8 @@ def test_a_session_resumes_from_its_file_and_its_export_only_under_its_window(mo
 
 
 @pytest.mark.parametrize("window", [None, 64])
-def test_speculation_changes_no_token(model, window):
+def test_speculation_changes_no_token(model, window, monkeypatch):
+    monkeypatch.setattr("rwkv7.engine.speculation.costs._CPU_ROUND_SECONDS", 0)  # or a model this small gets no round
     # With two tokens to choose from, the text repeats often enough to be guessed, rightly and wrongly.
     params = SamplingParams(temperature=1, seed=0, max_tokens=300, logit_bias={97: 100, 98: 97})
     replies = []

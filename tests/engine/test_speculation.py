@@ -15,7 +15,7 @@ from random_model import write_random_model
 from rwkv7 import LLM, SamplingParams
 from rwkv7.engine.client import Engine
 from rwkv7.engine.executor import Executor
-from rwkv7.engine.speculation import speculator
+from rwkv7.engine.speculation import costs, speculator
 from rwkv7.model.backends.cpu.backend import CpuBackend
 from rwkv7.options.engine import EngineOptions
 from rwkv7.weights import drafter_source
@@ -69,6 +69,7 @@ def speculating(setup, options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CpuBackend, "is_asynchronous", setup.queued)
         patch.setattr(drafter_source, "synthetic_drafter", drafter_of_letters)
+        patch.setattr(costs, "_CPU_ROUND_SECONDS", 0)  # or no round would pay for a model this small
         engine = Engine(replace(options, speculate=setup.speculate, fixed_guesses=setup.fixed_guesses))
     with engine:
         yield engine

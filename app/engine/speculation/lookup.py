@@ -30,7 +30,7 @@ class Lookup:
         self.acceptance = Acceptance(0.4)
         self._tokens, self._prompt_length = array("I", prompt), len(prompt)
         size = 2 << (len(prompt) + min(max_tokens, _ROOM_FOR_REPLY)).bit_length()
-        self._index, self._mask = np.zeros(size, np.int32), size - 1
+        self._index, self._mask = np.zeros(size, np.int32).data, size - 1  # NumPy is slow for single entries
         self._indexed = _KEY  # the first position that has no entry yet
         self._source = _NO_MATCH  # the position of the token that is guessed to come next
         self._matched = 0  # how many tokens before that equal the last ones
@@ -53,7 +53,8 @@ class Lookup:
             tokens.extend(new[:-_SCORED])
             new = new[-_SCORED:]
             self._source = self._matched = _NO_MATCH
-        self._index_backlog()
+        if self._indexed <= len(tokens):
+            self._index_backlog()
         for token in new:
             if self._matched:
                 self._score(token)
@@ -77,8 +78,8 @@ class Lookup:
         """Enter the last tokens. Without a match, first take the one that they replace."""
         tokens, end = self._tokens, len(self._tokens)
         entry = _hash(*tokens[-_KEY:]) & self._mask
-        if not self._matched:
-            self._match(self._index.item(entry))
+        if not self._matched and (source := self._index[entry]):
+            self._match(source)
         self._index[entry] = end
         if self._indexed == end:
             self._indexed += 1
@@ -92,10 +93,9 @@ class Lookup:
 
     def _index_backlog(self) -> None:
         start, stop = self._indexed, min(self._indexed + _INDEXED_AT_ONCE, len(self._tokens) + 1)
-        if start < stop:
-            tokens = np.array(self._tokens[start - _KEY : stop - 1], np.int64)
-            self._index[_hash(tokens[:-2], tokens[1:-1], tokens[2:]) & self._mask] = np.arange(start, stop)
-            self._indexed = stop
+        tokens = np.array(self._tokens[start - _KEY : stop - 1], np.int64)
+        np.asarray(self._index)[_hash(tokens[:-2], tokens[1:-1], tokens[2:]) & self._mask] = np.arange(start, stop)
+        self._indexed = stop
 
 
 def _hash(first: Any, second: Any, third: Any) -> Any:
