@@ -12,12 +12,9 @@ from typing import NamedTuple
 import torch
 
 from rwkv7.kernels.batch import NONE, Batch, Capacity
-from rwkv7.kernels.functions import exp
 from rwkv7.kernels.language import kernel, tl
 from rwkv7.kernels.wkv.common import HEAD, HEAD_SIZE
-from rwkv7.kernels.wkv.decode import locate_head
-from rwkv7.kernels.wkv.log import add_entries, load_entries, locate_entry, merge_log_reference
-from rwkv7.kernels.wkv.rounding import store_state
+from rwkv7.kernels.wkv.log import locate_entry, merge_head, merge_log_reference
 
 
 class RowLog(NamedTuple):
@@ -67,10 +64,9 @@ def _keep_rows(shifts, wkv, log, rows, slots, log_rows, wkv_layers, WIDTH: tl.co
     shift = 2 * layer + tl.arange(0, 2)[:, None]
     shifted = tl.load(log.shifts + (shift * log_rows + first + count - 1) * WIDTH + channel[None, :])
     if layer < wkv_layers:
-        pointer = locate_head(wkv, layer * slots + slot, channel, WIDTH)
-        keys, values, g = load_entries(locate_entry(log.wkv, layer * log_rows + first, head, WIDTH), count, WIDTH)
-        matrix = add_entries(tl.load(pointer), keys, values) * exp(g)[None, :]
-        store_state(pointer, matrix, tl.load(rows.ends + first + count - 1), channel, tl.arange(0, HEAD))
+        entries = locate_entry(log.wkv, layer * log_rows + first, head, WIDTH)
+        last_entry, end = locate_entry(entries, count - 1, 0, WIDTH), tl.load(rows.ends + first + count - 1)
+        merge_head(wkv, layer * slots + slot, head, entries, last_entry, count, end, WIDTH)
     tl.store(shifts + (shift * slots + slot) * WIDTH + channel[None, :], shifted)
 
 

@@ -7,25 +7,26 @@ import torch
 from numpy.typing import NDArray
 
 from rwkv7.kernels.batch import Capacity
-from rwkv7.kernels.wkv.deferred import PERIOD, SLOT_ENTRIES
+from rwkv7.kernels.wkv.deferred import PERIOD, SLOT_ENTRIES, LayerLog
 from rwkv7.kernels.wkv.log import VECTORS, allocate_log, merge_log
 from rwkv7.model.transfer import to_device
 from rwkv7.weights.shape import ModelShape
 
-FEWEST_DECODES = 48  # with fewer, the WKV step waits for latency and not for bytes
+FEWEST_DECODES = 65  # with fewer, the WKV step is bound by latency and not by bytes
 
 
 def log_bytes(shape: ModelShape) -> int:
     """Return the size of one slot's entries."""
-    return shape.layers * SLOT_ENTRIES * VECTORS * shape.width * torch.float16.itemsize
+    return (shape.layers * SLOT_ENTRIES + 1) * VECTORS * shape.width * torch.float16.itemsize
 
 
 class DeferredUpdates:
     """The log of the first `slots` of a pool, which may be none. Only a pass that defers reads a matrix unmerged."""
 
     def __init__(self, state: torch.Tensor, slots: int) -> None:
-        self.log = allocate_log(state, slots * SLOT_ENTRIES)
-        self._state = state
+        self._state, self._log = state, allocate_log(state, slots * SLOT_ENTRIES)
+        merging = allocate_log(state[:1], slots)[0]
+        self.layer_logs = [LayerLog(waiting, merging) for waiting in self._log]
         self._counts = np.zeros(state.shape[1], np.int32)  # of each slot's entries
         self._ends = np.zeros(slots, np.int32)  # the tokens read after the last of them
 
@@ -53,10 +54,11 @@ class DeferredUpdates:
 
     def merge(self, slots: Sequence[int] | NDArray[np.int32]) -> None:
         """Make these slots' matrices complete."""
-        pending = np.compress(self._counts.take(slots), slots)
+        slots = np.asarray(slots, np.int32)
+        pending = slots[self._counts[slots] > 0]
         if len(pending):
             merges = np.stack([pending, pending * SLOT_ENTRIES, self._counts[pending], self._ends[pending]], 1)
-            merge_log(self._state, self.log, to_device(merges, torch.int32, self._state.device))
+            merge_log(self._state, self._log, to_device(merges, torch.int32, self._state.device))
             self.drop(pending)
 
     def drop(self, slots: Sequence[int] | NDArray[np.int32]) -> None:

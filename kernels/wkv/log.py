@@ -58,19 +58,35 @@ def write_entry(entry, g, removed, replacement, k, v, inside=None):
 
 
 @triton.jit
-def load_entries(first, count, WIDTH: tl.constexpr):
-    """Return the keys and the values of `count` entries as two tiles, and the last one's g. There may be none."""
-    row, column = tl.arange(0, 2 * _MOST_ENTRIES)[:, None], tl.arange(0, HEAD)
-    at, inside = first + row // 2 * (_VECTORS * WIDTH) + row % 2 * HEAD + column[None, :], row < 2 * count
-    keys, values = tl.load(at + _KEYS * HEAD, inside, 0.0), tl.load(at + _VALUES * HEAD, inside, 0.0)
-    lifted = tl.load(first + (count - 1) * (_VECTORS * WIDTH) + _DECAY * HEAD + column, count > 0, 0.0)
-    return keys, values, lifted.to(tl.float32) * (1 / _LIFT)
+def locate_tiles(first, last, count, WIDTH: tl.constexpr):
+    """Return where the rows of two tiles start, the keys and the values of `count` entries, and which rows exist.
+
+    The entries follow `first`, but the last of them may lie elsewhere.
+    """
+    row = tl.arange(0, 2 * _MOST_ENTRIES)[:, None]
+    entries = tl.where(row // 2 == count - 1, last, first + row // 2 * (_VECTORS * WIDTH))
+    at = tl.multiple_of(entries, (16, 16)) + row % 2 * HEAD  # which Triton 3.9 does not see through the choice
+    return at + _KEYS * HEAD, at + _VALUES * HEAD, row < 2 * count
 
 
 @triton.jit
-def add_entries(matrix, keys, values):
-    """Return matrix + Σ values · keysᵀ, in fp32."""
-    return tl.dot(values.T, keys, matrix.to(tl.float32), input_precision="ieee")
+def load_log_decay(entry, exists=True):
+    """Return an entry's g."""
+    return tl.load(entry + _DECAY * HEAD + tl.arange(0, HEAD), exists, 0.0).to(tl.float32) * (1 / _LIFT)
+
+
+@triton.jit
+def merge_head(state, slot, head, first, last, count, position, WIDTH: tl.constexpr):
+    """Merge entries into one matrix. Half of its rows at a time, which is what one warp has the registers for."""
+    keys_at, values_at, inside = locate_tiles(first, last, count, WIDTH)
+    column = tl.arange(0, HEAD)
+    keys, decay = tl.load(keys_at + column, inside, 0.0), exp(load_log_decay(last))
+    for start in tl.range(0, HEAD, HEAD // 2, num_stages=1):
+        row = start + tl.arange(0, HEAD // 2)
+        pointer = locate_head(state, slot, head * HEAD + row, WIDTH)
+        matrix, values = tl.load(pointer), tl.load(values_at + row, inside, 0.0)
+        merged = tl.dot(values.T, keys, matrix.to(tl.float32), input_precision="ieee") * decay[None, :]
+        store_state(pointer, merged, position, head * HEAD + row, column)
 
 
 @kernel(do_not_specialize=["state_stride", "log_stride"])
@@ -79,11 +95,9 @@ def _merge(state, state_stride, log, log_stride, merges, WIDTH: tl.constexpr):
     slot, first, count, position = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2), tl.load(merge + 3)
     if count <= 0:
         return
-    channel = head * HEAD + tl.arange(0, HEAD)
-    pointer = locate_head(state, layer * state_stride + slot, channel, WIDTH)
-    keys, values, g = load_entries(locate_entry(log, layer * log_stride + first, head, WIDTH), count, WIDTH)
-    matrix = add_entries(tl.load(pointer), keys, values) * exp(g)[None, :]
-    store_state(pointer, matrix, position, channel, tl.arange(0, HEAD))
+    entries = locate_entry(log, layer * log_stride + first, head, WIDTH)
+    last = locate_entry(entries, count - 1, 0, WIDTH)
+    merge_head(state, layer * state_stride + slot, head, entries, last, count, position, WIDTH)
 
 
 def merge_log(state: torch.Tensor, log: torch.Tensor, merges: torch.Tensor) -> None:

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from rig import DEVICE, ON_GPU, error, identical, make_batch, needs_triton, normal, poisoned
+from rig import DEVICE, GPU, ON_GPU, error, identical, make_batch, needs_triton, normal, poisoned
 from wkv_cases import DECODE_STATE_LIMIT, LONG, OUTPUT_LIMIT, REPEATED_DECODE_LIMIT, draw, exact
 
 from rwkv7.kernels.wkv.common import WkvInputs
-from rwkv7.kernels.wkv.deferred import PERIOD, SLOT_ENTRIES, wkv_deferred
+from rwkv7.kernels.wkv.deferred import PERIOD, SLOT_ENTRIES, LayerLog, wkv_deferred
 from rwkv7.kernels.wkv.log import allocate_log, merge_log, merge_log_reference
 
 pytestmark = needs_triton
@@ -15,11 +15,13 @@ pytestmark = needs_triton
 def decode_all(inputs, weights, state, slot=0, start=0):
     """Feed the rows one at a time to a slot of a one-layer state. Returns the outputs, the log and its entries."""
     log, logged = allocate_log(state, state.shape[1] * SLOT_ENTRIES).fill_(torch.nan), 0
+    layer_log = LayerLog(log[0], poisoned(1, *log.shape[2:]))
     out = poisoned(len(inputs.gates), inputs.gates.shape[-1])
     batch, _ = make_batch([1], [slot], [start], padding=1)
     for t in range(len(out)):
         batch.decode_logged[0] = logged
-        wkv_deferred(WkvInputs(*(x[t : t + 1] for x in inputs)), weights, state[0], log[0], batch, out[t : t + 1])
+        token = WkvInputs(*(x[t : t + 1] for x in inputs))
+        wkv_deferred(GPU, token, weights, state[0], layer_log, batch, out[t : t + 1])
         logged = logged + 1 if (start + t + 1) % PERIOD else 0
         batch.decode_ends[0] += 1
     return out, log, logged

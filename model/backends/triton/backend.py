@@ -118,5 +118,5 @@ class TritonWorkspace:
         rows, arguments = len(batch.tokens), (self._context, self._buffers, batch, self._sampled)
         if rows <= MOST_FUSED_ROWS and not len(batch.prefill_slots):
             return FusedOperations(*arguments, self._next_matrices)
-        log = self._deferred.log if self._deferred.defers(len(batch.decode_ends)) else None
-        return _OPERATIONS[self._network.backend.format.input_dtype_for(rows)](*arguments, log)
+        logs = self._deferred.layer_logs if self._deferred.defers(len(batch.decode_ends)) else ()
+        return _OPERATIONS[self._network.backend.format.input_dtype_for(rows)](*arguments, logs)

@@ -20,7 +20,7 @@ from rwkv7.kernels.quant.operand import is_input_major
 from rwkv7.kernels.quant.rotate import rotate_inputs, rotate_weight
 from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights
 from rwkv7.kernels.wkv.decode import wkv_decode
-from rwkv7.kernels.wkv.deferred import wkv_deferred
+from rwkv7.kernels.wkv.deferred import LayerLog, wkv_deferred
 from rwkv7.kernels.wkv.fused_decode import expand_decode
 from rwkv7.kernels.wkv.prefill import wkv_prefill
 from rwkv7.model.backends.triton.buffers import Buffers
@@ -35,10 +35,10 @@ class TritonOperations(Operations):
     attends_in_int8 = False
 
     def __init__(
-        self, context: LaunchContext, buffers: Buffers, batch: Batch, sampled: Tensor, log: Tensor | None = None
+        self, context: LaunchContext, buffers: Buffers, batch: Batch, sampled: Tensor, logs: Sequence[LayerLog] = ()
     ) -> None:
-        """With a `log`, decodes defer their updates to it."""
-        self._layer_logs = None if log is None else iter(log)
+        """With `logs`, one for each WKV layer, decodes defer their updates."""
+        self._layer_logs = iter(logs) if logs else None
         self._context, self._gpu, self._batch, self._sampled = context, context.gpu, batch, sampled
         self._out = buffers.activations(len(batch.tokens))
         self._prefill_scratch = buffers.prefill_scratch
@@ -84,7 +84,7 @@ class TritonOperations(Operations):
     ) -> Tensor:
         inputs = WkvInputs(projected, first_projected, gates)
         if self._layer_logs:
-            wkv_deferred(inputs, weights, state, next(self._layer_logs), self._batch, self._out.y)
+            wkv_deferred(self._gpu, inputs, weights, state, next(self._layer_logs), self._batch, self._out.y)
         elif len(self._batch.decode_ends):
             wkv_decode(self._gpu, inputs, weights, state, self._batch, self._out.y)
         if len(self._batch.prefill_slots):
@@ -116,9 +116,9 @@ class EightBitOperations(TritonOperations):
     """The large matrices get eight-bit inputs, which tensor cores multiply at twice the rate."""
 
     def __init__(
-        self, context: LaunchContext, buffers: Buffers, batch: Batch, sampled: Tensor, log: Tensor | None = None
+        self, context: LaunchContext, buffers: Buffers, batch: Batch, sampled: Tensor, logs: Sequence[LayerLog] = ()
     ) -> None:
-        super().__init__(context, buffers, batch, sampled, log)
+        super().__init__(context, buffers, batch, sampled, logs)
         self._quantized = buffers.quantized_activations(len(batch.tokens))
 
     def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor) -> Intermediate:
