@@ -72,9 +72,10 @@ def decode_head(pointer, state, position, channel, weights, projected, gates, ST
     state = state.to(tl.float32)
     removed = tl.sum(state * removal[None, :], 1)
     state = state * decay[None, :] - removed[:, None] * replacement[None, :] + v[:, None] * k[None, :]
+    y = tl.sum(state * r[None, :], 1)  # before the store, or Triton 3.9 spills registers
     if STORE:
         store_state(pointer, state, position, channel, tl.arange(0, HEAD))
-    y = group_norm(tl.sum(state * r[None, :], 1), norm_weight, norm_bias, epsilon)
+    y = group_norm(y, norm_weight, norm_bias, epsilon)
     return state, (y + v * tl.sum(r * k * bonus.to(tl.float32))) * gates[3].to(tl.float32)
 
 
