@@ -1,6 +1,7 @@
 """What is to be timed, and what came of it."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
@@ -27,6 +28,15 @@ def parse_cases(text: str) -> list[Case]:
             raise RequestError(f"{word!r} is not a case: write sequences x tokens, as in 1x1,256x1,1x8192.", "cases")
         cases.append(Case(int(match[1]), int(match[2])))
     return cases
+
+
+def check_context(cases: Iterable[Case], limit: int | None, prompt_tokens: int = 0) -> None:
+    """Refuse a case that is longer than the model's context, if that has a limit."""
+    for case in cases:
+        if limit and prompt_tokens + case.tokens > limit:
+            prompt = f" after {prompt_tokens:,} prompt tokens" if prompt_tokens else ""
+            advice = "shorten it, or give a sliding --attention-window"
+            raise RequestError(f"{case} does not fit the model's context of {limit:,}{prompt}: {advice}.", "cases")
 
 
 class LongPrompt(NamedTuple):

@@ -8,7 +8,7 @@ from itertools import cycle
 import numpy as np
 import torch
 
-from rwkv7.bench.cases import Case, Result
+from rwkv7.bench.cases import Case, Result, check_context
 from rwkv7.bench.clock import median_seconds
 from rwkv7.bench.peers import forward_rates
 from rwkv7.bench.roofline import add_shares
@@ -24,6 +24,7 @@ _DRAWS = 8  # of random tokens: equal ones would share their zero activations, a
 def time_forward(options: EngineOptions, cases: Sequence[Case], peers: bool) -> list[Result]:
     executor = Executor(replace(options, max_batch=max(case.sequences for case in cases)))
     shape, backend = executor.info.shape, executor.backend
+    check_context(cases, shape.context_length)
     with executor.active():
         results = [Result(case, _time(executor.runner, case)) for case in cases]
     del executor

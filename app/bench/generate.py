@@ -7,9 +7,8 @@ from statistics import median
 from typing import Any
 
 from rwkv7.api.llm import LLM
-from rwkv7.bench.cases import Case, Result
+from rwkv7.bench.cases import Case, Result, check_context
 from rwkv7.chat.template import CHAT_SAMPLING
-from rwkv7.errors import RequestError
 from rwkv7.options.engine import EngineOptions
 from rwkv7.sampling_params import SamplingParams
 
@@ -32,17 +31,16 @@ def time_generation(options: EngineOptions, cases: Sequence[Case], prompt_tokens
 
     names = ("tokenizer", "device", "dtype", "state_dtype", "quantize", "attention_window", "speculate")
     chosen = {name: getattr(options, name) for name in names}
+    shape, backend = roofline.shape_and_backend(options)
+    check_context(cases, shape.context_length, prompt_tokens)
     with LLM(options.model, max_batch=max(case.sequences for case in cases), **chosen) as llm:
         results = [Result(case, median(_time(llm, case, prompt_tokens) for _ in range(ROUNDS))) for case in cases]
-    roofline.add_generation_shares(results, prompt_tokens, *roofline.shape_and_backend(options))
+    roofline.add_generation_shares(results, prompt_tokens, shape, backend)
     return results
 
 
 def _time(llm: LLM, case: Case, prompt_tokens: int) -> float:
     prompts = [random_prompt(prompt_tokens) for _ in range(case.sequences)]
     start = time.perf_counter()
-    replies = llm.generate(prompts, SamplingParams(**sampled(case.tokens)))
-    seconds = time.perf_counter() - start
-    if any(len(reply.token_ids) < case.tokens for reply in replies):
-        raise RequestError(f"{case} does not fit the model's context after {prompt_tokens} prompt tokens.", "cases")
-    return seconds
+    llm.generate(prompts, SamplingParams(**sampled(case.tokens)))
+    return time.perf_counter() - start

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from statistics import median
 from typing import NamedTuple
 
-from rwkv7.bench.cases import Case, Result
+from rwkv7.bench.cases import Case, Result, check_context
 from rwkv7.bench.generate import ROUNDS, random_prompt, sampled
 from rwkv7.engine.client import Engine
 from rwkv7.engine.messages import EngineRequest, Update
@@ -51,6 +51,7 @@ def _result(case: Case, rounds: _Decoding, plain: _Decoding) -> Result:
 
 def _time_cases(options: EngineOptions, cases: Sequence[Case], prompt_tokens: int) -> list[_Decoding]:
     with Engine(options) as engine:
+        check_context(cases, engine.shape.context_length, prompt_tokens)
         runs = [[_decode(engine, case, prompt_tokens) for _ in range(ROUNDS)] for case in cases]
     return [_Decoding(*map(median, zip(*each, strict=True))) for each in runs]
 

@@ -24,7 +24,9 @@ def _guess(
     tl.store(batch.decode_ends + row, tl.where(slot >= 0, tl.load(batch.decode_ends + row) + 1, -1))
 
 
-def guess(gpu: Gpu, logits: torch.Tensor, vocabulary: torch.Tensor, batch: Batch, drafts: torch.Tensor, depth: int) -> None:
+def guess(
+    gpu: Gpu, logits: torch.Tensor, vocabulary: torch.Tensor, batch: Batch, drafts: torch.Tensor, depth: int
+) -> None:
     """Write drafts[slot, depth], and advance a batch of decodes. `vocabulary` has the token of each column."""
     rows, size = logits.shape
     block = triton.next_power_of_2(size)

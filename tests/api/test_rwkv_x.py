@@ -133,7 +133,7 @@ def test_refusals(model, llm, tmp_path):
         LLM(model, states={"tuned": state})
     with pytest.raises(LoadError, match="no attention layers"):
         LLM("demo", attention_window=64)
-    with pytest.raises(LoadError, match="Not enough memory.*--attention-window below"):
+    with pytest.raises(LoadError, match=r"Not enough memory.*--attention-window below"):
         LLM(model, attention_window=10**12)
     for window in (0, -1, True, "64"):
         with pytest.raises(LoadError, match="whole number"):

@@ -9,7 +9,7 @@ import torch
 from random_model import write_random_model
 
 from rwkv7 import LLM, RequestError
-from rwkv7.bench import attention, clock, forward, generate, http, wkv
+from rwkv7.bench import attention, clock, forward, generate, http, rounds, wkv
 from rwkv7.bench.cases import Case
 from rwkv7.bench.client import TimedResponse
 from rwkv7.bench.roofline import Ceilings
@@ -60,10 +60,14 @@ def test_generation_samples_every_token_that_it_counts(options, monkeypatch):
     assert result.seconds == 2
 
 
-def test_replies_that_the_context_cuts_short_are_not_timed(options, tmp_path):
+def test_cases_that_exceed_the_context_are_not_timed(options, tmp_path):
     options = replace(options, model=str(write_random_model(tmp_path / "x.pth", attention_layers=1)))
     with pytest.raises(RequestError, match="1x8 does not fit"):
         generate.time_generation(options, [Case(1, 8)], prompt_tokens=6140)
+    with pytest.raises(RequestError, match="1x8 does not fit"):
+        rounds.time_rounds(options, [Case(1, 8)], prompt_tokens=6140, guesses=3)
+    with pytest.raises(RequestError, match="1x6145 does not fit"):
+        forward.time_forward(options, [Case(1, 6144), Case(1, 6145)], peers=False)
     assert generate.time_generation(replace(options, attention_window=16), [Case(1, 8)], prompt_tokens=6140)
 
 
