@@ -27,6 +27,7 @@ class Verifier:
         sizes: The numbers of rows that a pass is padded to, up to `most_rows`.
         logits: fp32, a row for each token of the last pass, in the order of the feeds.
         rows: The last pass's tables. The caller writes their `kept`.
+        next_tokens: int32, the token that follows each row. The caller writes these too, and a drafter reads them.
         drafts: int32 (sequences, MOST_GUESSES). A slot's guess that is fed as DRAFTED is read from here.
     """
 
@@ -47,6 +48,7 @@ class Verifier:
         self._kept_earlier = torch.zeros_like(slots)
         self._last_pass: dict[int, range] = {}  # each slot's rows
         self.rows = Rows(torch.full_like(slots, NONE), slots, last_rows, ends, self._kept[:rows])
+        self.next_tokens = torch.zeros_like(slots)
         self._staging = double_buffer(len(self._uploaded), backend.device)
         self._upload([], {})
 

@@ -105,7 +105,7 @@ def norm_shift_reference(
     x: torch.Tensor, shift: TokenShift, state: torch.Tensor, batch: Batch, log: torch.Tensor | None = None
 ) -> torch.Tensor:
     u = layer_norm_reference(x, shift.norm)
-    if len(batch.prefill_slots) or log is not None:
+    if log is not None or batch.last_rows.min() < 0:
         firsts = (batch.last_rows >= 0).nonzero()[:, 0]
         slots, last_u = batch.slots[firsts].long(), u[batch.last_rows[firsts]]
         previous = u.roll(1, 0).index_copy_(0, firsts, state.index_select(0, slots).float())

@@ -5,20 +5,23 @@ that. Each deeper step stands one position further on, and reads the last output
 lasts: the keys of deeper steps lie ahead of the sequence, where nothing reads them, and their token shift is a copy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from rwkv7.kernels.attention.common import AttentionInputs, Ring
-from rwkv7.kernels.batch import Batch
+from rwkv7.kernels.batch import Batch, Capacity
 from rwkv7.kernels.drafter.copy_rows import RowCopy
+from rwkv7.kernels.drafter.follow_round import Origins
 from rwkv7.kernels.matmul.stacked_weights import RELU_SQUARED
 from rwkv7.model.drafter.operations import DrafterOperations
 from rwkv7.model.drafter.weights import DrafterWeights
 from rwkv7.model.formats.base import Matrix
 from rwkv7.weights.drafter import DrafterSource
+
+Attend = Callable[[AttentionInputs, Ring, Batch, Tensor, int], None]
 
 
 class Activations(NamedTuple):
@@ -75,11 +78,15 @@ class DrafterBlock:
         self._hidden = state.shift.new_zeros(sequences, source.shape.hidden)
         self.logits = torch.zeros(sequences, len(source.vocabulary), device=device)
         self._in_order = torch.arange(sequences, dtype=torch.int32, device=device)
+        self._guessed = torch.zeros_like(self._in_order)
 
-    def read(self, x: Tensor, residuals: Sequence[Tensor], rows: Tensor, batch: Batch, ends: Tensor) -> None:
-        """Take these rows of the model's last and tapped residuals through depth 1, as far as the state depends on."""
-        ops, weights, act = self._ops, self._weights, self._read.first(len(rows))
-        features = self._features[: len(rows)]
+    def read(self, x: Tensor, residuals: Sequence[Tensor], rows: Tensor | None, batch: Batch, ends: Tensor) -> None:
+        """Take these rows of the model's last and tapped residuals through depth 1, as far as the state depends on.
+
+        Without `rows` it reads a round: its rows in their order, each as a decode.
+        """
+        ops, weights, act = self._ops, self._weights, self._read.first(len(ends))
+        features = self._features[: len(ends)]
         hidden, *tapped = features.unbind(1)
         # fused = fproj [lh(ln_out(x)), lf₀(residual₀), lf₁(residual₁)]
         ops.copy_rows(
@@ -88,14 +95,16 @@ class DrafterBlock:
             RowCopy(act.fused, self._zeros.expand_as(act.fused)),
         )
         ops.add_product(act.fused, features.flatten(1), weights.fusion)
-        self._attend(act, batch, ends, depth=0)
+        self._attend(act, batch, ends, 0, ops.attend_in_order if rows is None else ops.attend)
         ops.token_shift(act.x, weights.shift, self._state.shift, batch, act.mixed)
 
-    def draft(self, rows: Tensor, ends: Tensor, batch: Batch, drafts: Tensor, guesses: int) -> None:
-        """Go on from these rows of the last `read`, which had those ends. `batch` has a decode for each of them."""
+    def draft(self, origins: Origins, drafts: Tensor, guesses: int) -> None:
+        """Go on from rows of the last `read`, and advance their `ends`."""
+        rows, slots, ends, numbers = origins
         ops, weights, act = self._ops, self._weights, self._drafted.first(len(rows))
+        empty = Capacity(0, 0, 0, 0).view(rows)
+        batch = empty._replace(tokens=self._guessed[: len(rows)], slots=slots, last_rows=numbers, decode_ends=ends)
         shift, in_order = self._drafted_shift[: len(rows)], batch._replace(slots=self._in_order[: len(rows)])
-        torch.index_select(ends, 0, rows, out=batch.decode_ends)
         ops.copy_rows(
             RowCopy(act.x, self._read.x, rows=rows),
             RowCopy(act.mixed, self._read.mixed, rows=rows),
@@ -103,11 +112,11 @@ class DrafterBlock:
         )
         self._guess(act, batch, drafts, depth=0)
         for depth in range(1, guesses):
-            self._attend(act, batch, batch.decode_ends, depth)
+            self._attend(act, batch, ends, depth, ops.attend)
             ops.token_shift(act.x, weights.shift, shift, in_order, act.mixed)
             self._guess(act, batch, drafts, depth)
 
-    def _attend(self, act: Activations, batch: Batch, ends: Tensor, depth: int) -> None:
+    def _attend(self, act: Activations, batch: Batch, ends: Tensor, depth: int, attend: Attend) -> None:
         ops, weights, ring = self._ops, self._weights, self._state.ring
         # x = ln0(proj [fused or lhd(the last output), le(embedding)] + dep[depth])
         past, token = act.inputs.chunk(2, 1)
@@ -125,7 +134,7 @@ class DrafterBlock:
         # x += o(attention(q, k, v) · σ(g))
         ops.project(act.normed, weights.qkvg, act.qkvg)
         ops.rotate(act.qkvg, weights.rotary, ends)
-        ops.attend(AttentionInputs.split(act.qkvg, self._heads, ring), ring, batch, act.y, self._window)
+        attend(AttentionInputs.split(act.qkvg, self._heads, ring), ring, batch, act.y, self._window)
         ops.gate(act.y, act.qkvg[:, -act.y.shape[1] :])
         ops.add_product(act.x, act.y, weights.attention_output)
 

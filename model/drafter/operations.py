@@ -13,6 +13,7 @@ from rwkv7.kernels.attention.reference import attend_reference
 from rwkv7.kernels.attention.rotary import Rotary, rotate_heads, rotate_heads_reference
 from rwkv7.kernels.batch import Batch, Capacity
 from rwkv7.kernels.drafter.copy_rows import RowCopy, copy_rows, copy_rows_reference
+from rwkv7.kernels.drafter.follow_round import Origins, follow_round, follow_round_reference
 from rwkv7.kernels.drafter.gate import gate, gate_reference
 from rwkv7.kernels.drafter.guess import guess, guess_reference
 from rwkv7.kernels.embed import resolve_tokens
@@ -20,6 +21,7 @@ from rwkv7.kernels.matmul.sparse_matvec import MOST_SPARSE_ROWS, sparse_matvec
 from rwkv7.kernels.matmul.split_k import SplitKScratch
 from rwkv7.kernels.matmul.stacked_weights import LINEAR, ProjectionPart, activate_reference
 from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift, norm_shift_reference
+from rwkv7.kernels.row_log import Rows
 from rwkv7.model.backends.base import Backend, Size
 from rwkv7.model.backends.triton.backend import TritonBackend
 from rwkv7.model.formats.base import LaunchContext, Linear, Matrix
@@ -35,6 +37,9 @@ class DrafterOperations(ABC):
     def capture(self, run: Callable[[Size], None], sizes: Sequence[Size]) -> Callable[[Size], None]:
         """See `Backend.capture`."""
         return run
+
+    @abstractmethod
+    def follow_round(self, verified: Rows, last_kept: Tensor, origins: Origins) -> None: ...
 
     @abstractmethod
     def embed(self, table: Matrix, sampled: Tensor, batch: Batch, out: Tensor) -> None: ...
@@ -61,6 +66,10 @@ class DrafterOperations(ABC):
     def attend(self, inputs: AttentionInputs, ring: Ring, batch: Batch, out: Tensor, window: int) -> None: ...
 
     @abstractmethod
+    def attend_in_order(self, inputs: AttentionInputs, ring: Ring, batch: Batch, out: Tensor, window: int) -> None:
+        """`attend` for a round: every row is a decode, and sees its sequence's rows before it."""
+
+    @abstractmethod
     def gate(self, y: Tensor, gates: Tensor) -> None: ...
 
     @abstractmethod
@@ -70,6 +79,7 @@ class DrafterOperations(ABC):
 class TorchOperations(DrafterOperations):
     """PyTorch, but for the products, which are the backend's own."""
 
+    follow_round = staticmethod(follow_round_reference)
     copy_rows = staticmethod(copy_rows_reference)
     rotate = staticmethod(rotate_heads_reference)
     attend = staticmethod(attend_reference)
@@ -94,8 +104,13 @@ class TorchOperations(DrafterOperations):
     def add_product(self, x: Tensor, inputs: Tensor, matrix: Linear) -> None:
         x.add_(matrix.multiply(inputs))
 
+    def attend_in_order(self, inputs: AttentionInputs, ring: Ring, batch: Batch, out: Tensor, window: int) -> None:
+        attend_reference(inputs, ring, batch._replace(last_rows=torch.arange(len(out)).to(batch.slots)), out, window)
+
 
 class TritonOperations(DrafterOperations):
+    follow_round = staticmethod(follow_round)
+
     def __init__(self, backend: TritonBackend, source: DrafterSource) -> None:
         (heads, key_heads, size, hidden), device = source.shape, backend.device
         if size not in HEAD_SIZES or hidden % 128 or len(source.vocabulary) % 16:
@@ -138,6 +153,10 @@ class TritonOperations(DrafterOperations):
 
     def attend(self, inputs: AttentionInputs, ring: Ring, batch: Batch, out: Tensor, window: int) -> None:
         attend(self._gpu, self._scratch, inputs, ring, batch, out, window)
+
+    def attend_in_order(self, inputs: AttentionInputs, ring: Ring, batch: Batch, out: Tensor, window: int) -> None:
+        self.attend(inputs, ring, batch, out, window=1)  # which only stores the rows in the ring
+        self.attend(inputs, ring, batch, out, window)
 
     def gate(self, y: Tensor, gates: Tensor) -> None:
         gate(self._gpu, y, gates)

@@ -86,7 +86,9 @@ def draft(gpu, size):
     checkpoint, backend = without_values(shape), TritonBackend(torch.device("meta"), FLOAT16, torch.float16, gpu)
     pool = StatePool(shape, backend, 1, extra=drafter_state(source, backend))
     runner = Runner(load_network(checkpoint, backend), pool, sequences=1, rows=64, taps=source.taps)
-    Drafter(source, checkpoint, runner, Verifier(runner).drafts).read([Span(0, 0, 0, [0, SAMPLED])], guesses=2)
+    drafter = Drafter(source, checkpoint, runner, Verifier(runner))
+    drafter.read([Span(0, 0, 0, [0, SAMPLED])], guesses=2)
+    drafter.read_round(4, sequences=1, guesses=0)
 
 
 def launch_everything(gpu, size, modes):

@@ -7,9 +7,11 @@ from rig import DEVICE, GPU, error, make_batch, needs_triton, normal, poisoned
 
 from rwkv7.kernels.attention.rotary import Rotary, rotate_heads, rotate_heads_reference
 from rwkv7.kernels.drafter.copy_rows import RowCopy, copy_rows
+from rwkv7.kernels.drafter.follow_round import Origins, follow_round, follow_round_reference
 from rwkv7.kernels.drafter.gate import gate
 from rwkv7.kernels.drafter.guess import guess
 from rwkv7.kernels.norm.layer_norm import Norm
+from rwkv7.kernels.row_log import Rows
 
 
 @pytest.mark.parametrize("on_kernel", [False, pytest.param(True, marks=needs_triton)])
@@ -29,6 +31,17 @@ def test_rotation_is_exact_at_any_position(on_kernel):
         rotate_heads_reference(*arguments)
     assert error(x[:, :256], expected) < 5e-4
     assert torch.equal(x[:, 256:], untouched)
+
+
+@pytest.mark.parametrize("follow", [follow_round_reference, pytest.param(follow_round, marks=needs_triton)])
+def test_guesses_start_from_the_last_row_that_each_sequence_kept(follow):
+    slots, last_rows = [5, 5, 5, 0, 2, 2, -1], [2, -1, -1, 3, 5, -1, -1]
+    ends, kept = [10, 11, 12, 1, 30, 31, -1], [2, 9, 9, 1, 2, 9, 9]
+    verified = Rows(*torch.tensor([[0] * 7, slots, last_rows, ends, kept], dtype=torch.int32, device=DEVICE))
+    last_kept, origins = torch.zeros_like(verified.kept), verified.kept.new_full((4, 4), 9)
+    follow(verified, last_kept, Origins(*origins))
+    assert last_kept.tolist() == [1, -1, -1, 3, 5, -1, -1]
+    assert origins.tolist() == [[1, 3, 5, 0], [5, 0, 2, -1], [11, 1, 31, -1], [0, 1, 2, -1]]
 
 
 @needs_triton

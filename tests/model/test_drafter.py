@@ -44,7 +44,7 @@ class Rig:
         network = load_network(files.checkpoint, backend)
         self.runner = Runner(network, self.pool, SLOTS, 1024, capture=False, taps=files.source.taps)
         self.verifier = Verifier(self.runner, capture=False)
-        self.drafter = Drafter(files.source, files.checkpoint, self.runner, self.verifier.drafts, capture=ON_GPU)
+        self.drafter = Drafter(files.source, files.checkpoint, self.runner, self.verifier, capture=ON_GPU)
 
     def read(self, ranges, guesses=1, skipped=0):
         """Have each slot read its range of positions, of which the drafter skips the first few."""
@@ -109,7 +109,7 @@ def test_only_the_end_of_a_prompt_matters(rig):
 
 
 def test_a_round_lasts_only_as_far_as_it_is_kept(rig):
-    ends, device = {2: 9, 0: 4, 1: 2}, rig.pool.device
+    ends = {2: 9, 0: 4, 1: 2}
     rig.read({slot: range(end) for slot, end in ends.items()}, guesses=3)
     for rounds in [{2: (4, 2), 0: (1, 1), 1: (3, 3)}, {2: (2, 2), 0: (4, 1), 1: (1, 1)}]:
         feeds, next_tokens, kept = [], [], []
@@ -122,8 +122,8 @@ def test_a_round_lasts_only_as_far_as_it_is_kept(rig):
         size = rig.verifier.forward(feeds)
         rig.verifier.rows.kept[: len(kept)] = torch.tensor(kept)
         rig.verifier.keep(size)
-        next_tokens = torch.tensor(next_tokens, dtype=torch.int32, device=device)
-        rig.drafter.read_round(feeds, next_tokens, rig.verifier.rows, guesses=1)
+        rig.verifier.next_tokens[: len(next_tokens)] = torch.tensor(next_tokens)
+        rig.drafter.read_round(size, len(feeds), guesses=1)
         for row, end in enumerate(ends.values()):
             rig.check_logits(end - 1, row)
 
@@ -155,6 +155,11 @@ def test_the_kernels_on_a_batch_small_enough_for_the_interpreter(files):
     rig.read({1: range(1)}, guesses=2)
     assert rig.check_drafts(1, 0, 2)
     assert (rig.logits() - files.chain_logits[0, 1]).abs().max() < rig.limit
+    size = rig.verifier.forward([Feed(1, 1, [*rig.tokens[1:3], 7])])
+    rig.verifier.rows.kept[0] = 2
+    rig.verifier.next_tokens[:2] = files.tokens[2:4]
+    rig.drafter.read_round(size, sequences=1, guesses=1)
+    rig.check_logits(2)
 
 
 @pytest.mark.parametrize("backend", [CPU_HALF, pytest.param(TRITON, marks=pytest.mark.gpu)])

@@ -62,9 +62,8 @@ class Speculator:
     def __init__(self, speculation: Speculation, runner: Runner, sampler: Sampler) -> None:
         backend, source = runner.network.backend, speculation.drafter
         self._runner, self._verifier = runner, Verifier(runner)
-        self._drafter = Drafter(source, speculation.model, runner, self._verifier.drafts) if source else None
-        self.logits = self._verifier.logits
-        self.tokens = torch.zeros(len(self.logits), dtype=torch.int32, device=backend.device)
+        self._drafter = Drafter(source, speculation.model, runner, self._verifier) if source else None
+        self.logits, self.tokens = self._verifier.logits, self._verifier.next_tokens
         self.sample = sampler.for_rounds(self._verifier, self.tokens)
         drafter_size = speculation.nbytes(backend).drafter
         costs = estimate_costs(runner.network.shape, backend, self._verifier.sizes, drafter_size)
@@ -79,7 +78,7 @@ class Speculator:
         if step.is_round:
             self._verifier.keep(rows)
         if self._drafter and step.is_round:
-            self._drafter.read_round(step.feeds, self.tokens, self._verifier.rows, step.drafts)
+            self._drafter.read_round(rows, len(step.feeds), step.drafts)
         elif self._drafter and step.drafter_chunks:
             self._drafter.read([self._span(step, chunk) for chunk in step.drafter_chunks], step.drafts)
 
