@@ -10,7 +10,8 @@ noise, which samples from p. The noise is a hash of the seed, the number of toke
 never depends on its neighbours.
 
 The kernel does not sort. It takes the best token of all, and for as long as that is not a kept one, the best of those
-that score higher. Each round halves the candidates' probability on average.
+that score higher. Each round halves the candidates' probability on average. The noise is most of the work, so it is
+drawn once: each lane remembers its winner, and the later candidates are nearly always among those.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ FAINTEST = 1e-30  # a decayed count stays above zero, because presence never dec
 _FAILED, _MIX_1, _MIX_2 = tl.constexpr(FAILED), tl.constexpr(MIX_1), tl.constexpr(MIX_2)
 _STRIDE, _FAINTEST = tl.constexpr(STRIDE), tl.constexpr(FAINTEST)
 _LOWEST = tl.constexpr(float("-inf"))
+_UNROLL = tl.constexpr(4)  # blocks that load at once, in a pass with little arithmetic
 IN_PROMPT = -FAINTEST  # the count of a token that only the prompt has; adding 1 to it gives exactly 1
 
 
@@ -81,6 +83,51 @@ def _pick(values, tokens, VOCAB: tl.constexpr):
 
 
 @triton.jit
+def _new_draw(BLOCK: tl.constexpr):
+    """Return each lane's best noisy score, the token that has it, and its second best score."""
+    lowest = tl.full((BLOCK,), _LOWEST, tl.float32)
+    return lowest, tl.zeros((BLOCK,), tl.int32), lowest
+
+
+@triton.jit
+def _enter(draw, noisy, token):
+    best, winners, runners_up = draw
+    runners_up = tl.maximum(runners_up, tl.minimum(best, noisy))
+    return tl.maximum(best, noisy), tl.where(noisy > best, token, winners), runners_up
+
+
+@triton.jit
+def _load_scores(logits, stride, token, VOCAB: tl.constexpr):
+    return tl.where(token < VOCAB, tl.load(logits + token, token < stride), _LOWEST)
+
+
+@triton.jit
+def _draw_above(logits, stride, bar, temperature, keys, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Return a draw among the tokens that score higher than `bar`."""
+    draw = _new_draw(BLOCK)
+    for start in range(0, VOCAB, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        score = _load_scores(logits, stride, token, VOCAB)
+        draw = _enter(draw, tl.where(score > bar, _noisy(score, token, temperature, keys), _LOWEST), token)
+    return draw
+
+
+@triton.jit
+def _measure_above(logits, stride, bar, top, temperature, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Return the probability and the number of the tokens that score higher than `bar`."""
+    sharpness = 1 / temperature
+    mass, mass_above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    count_above = tl.zeros((BLOCK,), tl.int32)
+    for start in tl.range(0, VOCAB, BLOCK, loop_unroll_factor=_UNROLL):
+        score = _load_scores(logits, stride, start + tl.arange(0, BLOCK), VOCAB)
+        weight = exp((score - top) * sharpness)
+        mass += weight
+        mass_above += tl.where(score > bar, weight, 0.0)
+        count_above += (score > bar).to(tl.int32)
+    return tl.sum(mass_above) / tl.sum(mass), tl.sum(count_above)
+
+
+@triton.jit
 def choose(logits, stride, slot, state, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     """Return the token for one row of logits, or FAILED, and advance the slot's state."""
     counts, biases = state.counts + slot.to(tl.int64) * stride, state.biases + slot.to(tl.int64) * stride
@@ -98,11 +145,9 @@ def choose(logits, stride, slot, state, VOCAB: tl.constexpr, BLOCK: tl.constexpr
     filtered = (temperature > 0) & ((top_p < 1) | (top_k < VOCAB) | (min_p > 0))
 
     # Each lane keeps its own running results, so that the loops hold no reduction.
-    lane = tl.arange(0, BLOCK)
-    highest, best = tl.full((BLOCK,), _LOWEST, tl.float32), tl.full((BLOCK,), _LOWEST, tl.float32)
-    best_token, poison = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
+    highest, poison, draw = tl.full((BLOCK,), _LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32), _new_draw(BLOCK)
     for start in range(0, VOCAB, BLOCK):
-        token = start + lane
+        token = start + tl.arange(0, BLOCK)
         score = tl.load(logits + token, token < stride, 0.0)
         count = tl.load(counts + token, token < counted, 0.0)
         bias = tl.load(biases + token, token < shifted, 0.0)
@@ -110,37 +155,28 @@ def choose(logits, stride, slot, state, VOCAB: tl.constexpr, BLOCK: tl.constexpr
         if repetition != 1:
             score = tl.where(count == 0, score, tl.where(score > 0, score / repetition, score * repetition))
         score = tl.where(token < VOCAB, score + bias - tl.where(count > 0, presence + frequency * count, 0.0), _LOWEST)
-        tl.store(logits + token, score, token < tl.maximum(counted, shifted))
-        tl.store(counts + token, tl.where(count > 0, tl.maximum(count * decay, _FAINTEST), count), token < counted)
+        tl.store(logits + token, score, (count != 0) | (bias != 0))
+        tl.store(counts + token, tl.maximum(count * decay, _FAINTEST), count > 0)
         highest = tl.maximum(highest, score)
         if temperature > 0:
             score = _noisy(score, token, temperature, keys)
-        best_token = tl.where(score > best, token, best_token)
-        best = tl.maximum(best, score)
-    choice, top, finite = _pick(best, best_token, VOCAB), tl.max(highest), tl.sum(poison) == 0
+        draw = _enter(draw, score, token)
+    best, winners, runners_up = draw
+    choice, top, finite = _pick(best, winners, VOCAB), tl.max(highest), tl.sum(poison) == 0
     tl.debug_barrier()
 
-    undecided = filtered & finite
-    while undecided:
+    rejected = filtered & finite
+    while rejected:
         bar = tl.load(logits + choice)
-        undecided = bar < top
-        if undecided:
-            mass, mass_above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-            sharpness = 1 / temperature
-            count_above, best = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), _LOWEST, tl.float32)
-            for start in range(0, VOCAB, BLOCK):
-                token = start + lane
-                score = tl.where(token < VOCAB, tl.load(logits + token, token < stride), _LOWEST)
-                above, weight = score > bar, exp((score - top) * sharpness)
-                mass += weight
-                mass_above += tl.where(above, weight, 0.0)
-                count_above += above.to(tl.float32)
-                score = tl.where(above, _noisy(score, token, temperature, keys), _LOWEST)
-                best_token = tl.where(score > best, token, best_token)
-                best = tl.maximum(best, score)
-            undecided = ((top_p < 1) & (tl.sum(mass_above) >= top_p * tl.sum(mass))) | (tl.sum(count_above) >= top_k)
-            undecided |= exp((bar - top) * sharpness) < min_p
-            choice = tl.where(undecided, _pick(best, best_token, VOCAB), choice)
+        rejected = bar < top
+        if rejected:
+            share, rank = _measure_above(logits, stride, bar, top, temperature, VOCAB, BLOCK)
+            rejected = ((top_p < 1) & (share >= top_p)) | (rank >= top_k) | (exp((bar - top) / temperature) < min_p)
+        if rejected:
+            best = tl.where(tl.load(logits + winners) > bar, best, _LOWEST)
+            if tl.max(best) <= tl.max(runners_up):  # the next candidate may have lost in its lane
+                best, winners, runners_up = _draw_above(logits, stride, bar, temperature, keys, VOCAB, BLOCK)
+            choice = _pick(best, winners, VOCAB)
 
     if counted > 0:
         tl.atomic_add(counts + choice, 1.0, sem="relaxed")
