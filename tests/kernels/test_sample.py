@@ -52,6 +52,13 @@ def test_kernel_chooses_what_sorting_chooses():
     torch.testing.assert_close(ours.counts, references.counts)
 
 
+def test_a_candidate_that_lost_in_its_lane_is_found(monkeypatch):
+    monkeypatch.setattr("rwkv7.kernels.sample.block_and_warps", lambda vocab: (16, 1))
+    rows = [settings(top_k=16, temperature=3), settings(top_p=0.3, temperature=3)] * 20
+    logits = normal(len(rows), 128, dtype=torch.float32)
+    assert choose(sample, logits, make_state(rows, 128)) == choose(sample_reference, logits, make_state(rows, 128))
+
+
 @pytest.mark.parametrize(
     ("options", "weights"),
     [
