@@ -36,7 +36,6 @@ class Batch(NamedTuple):
     # One entry a prefill.
     prefill_slots: torch.Tensor  # NONE for padding
     first_chunks: torch.Tensor
-    chunk_counts: torch.Tensor  # without its tail
     # One entry a chunk.
     chunk_rows: torch.Tensor
     chunk_sizes: torch.Tensor  # NONE for padding
@@ -69,7 +68,7 @@ class Capacity(NamedTuple):
 
     def layout(self) -> list[slice]:
         """Return where each table of a `Batch` lies in one buffer, which a single copy takes to the device."""
-        lengths = [self.rows] * 3 + [self.decodes] * 2 + [self.prefills] * 3 + [self.chunks] * 3
+        lengths = [self.rows] * 3 + [self.decodes] * 2 + [self.prefills] * 2 + [self.chunks] * 3
         # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
         starts = accumulate((-(-length // 4) * 4 for length in lengths), initial=0)
         return [slice(start, start + length) for start, length in zip(starts, lengths, strict=False)]
@@ -86,7 +85,7 @@ def pack(feeds: Sequence[Feed], capacity: Capacity, buffer: NDArray[np.int32]) -
     """Write the tables for `feeds` into `buffer`, and return the row of each feed's last token."""
     buffer[: capacity.size] = NONE
     tokens, slots, last_rows, decode_ends, _, *others = (buffer[part] for part in capacity.layout())
-    prefill_slots, first_chunks, chunk_counts, chunk_rows, chunk_sizes, chunk_ends = others
+    prefill_slots, first_chunks, chunk_rows, chunk_sizes, chunk_ends = others
     decodes = [feed for feed in feeds if len(feed.tokens) == 1]
     row = len(decodes)
     tokens[:row] = [feed.tokens[0] for feed in decodes]
@@ -107,7 +106,6 @@ def pack(feeds: Sequence[Feed], capacity: Capacity, buffer: NDArray[np.int32]) -
         last_rows[row] = row + length - 1
         prefill_slots[prefill] = feed.slot
         first_chunks[prefill] = chunk
-        chunk_counts[prefill] = -(-(length - LONGEST_TAIL) // CHUNK)
 
         starts = np.arange(0, length, CHUNK)
         sizes = np.minimum(length - starts, CHUNK)

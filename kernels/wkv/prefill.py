@@ -1,18 +1,19 @@
-"""Prefill: the update of `common.py` over whole prompts, in the chunked WY form.
+"""Prefill: the update of `common.py` over whole prompts, in the chunked WY form and in one kernel.
 
 Within a chunk, with g the running sum of the log-decay, scale the rows:
 
     Ã = −κ·e^(g − log w)     R̃ = r·e^g     B̃ = κ·rate·e^(−g)     K̃ = k·e^(−g)     B̂, K̂ = B̃, K̃ times e^(last g)
 
-    X = (I − strict(Ã B̃ᵀ))⁻¹          W = X Ã             U = X strict(Ã K̃ᵀ) V
-    Q = R̃ + tril(R̃ B̃ᵀ) W              Y₀ = tril(R̃ B̃ᵀ) U + tril(R̃ K̃ᵀ) V
-    M = Wᵀ B̂                           N = Uᵀ B̂ + Vᵀ K̂
+    X = (I − strict(Ã B̃ᵀ))⁻¹          W = X Ã             U = X strict(Ã K̃ᵀ)
+    Q = R̃ + tril(R̃ B̃ᵀ) W              P = tril(R̃ K̃ᵀ) + tril(R̃ B̃ᵀ) U
+    M = Wᵀ B̂                           N = (U V)ᵀ B̂ + Vᵀ K̂
 
-None of that depends on the state, so all chunks are *prepared* at once. A *scan* then carries the state through a
-prompt's chunks with one product each, S ← S·e^(last g) + S M + N, and all chunks are *read out* at once from the state
-that each began with: Y = Q Sᵀ + Y₀.
+None of that depends on the state, so a program for each chunk and head works it out, from the low-rank inner values
+on. It then waits for the state from the chunk before it, passes S·e^(last g) + S M + N on to the next, and reads out
+Y = Q Sᵀ + P V. Only the state goes through memory. A GPU starts programs in the order of their indices, so the one that
+is waited for is always running or done.
 
-A chunk costs the same however few tokens it has, so a tail skips all that and goes a token at a time, after the scan.
+A chunk costs the same however few tokens it has, so a tail skips all that and goes a token at a time.
 """
 
 from __future__ import annotations
@@ -24,7 +25,9 @@ import torch.nn.functional as F
 
 from rwkv7.kernels.batch import CHUNK, LONGEST_TAIL, Batch
 from rwkv7.kernels.functions import LOG2_E
+from rwkv7.kernels.gpu import Gpu, wait_for_inputs
 from rwkv7.kernels.language import kernel, tl, triton
+from rwkv7.kernels.matmul.expand import RANK_MULTIPLE, Expansion
 from rwkv7.kernels.wkv.common import (
     HEAD,
     HEAD_SIZE,
@@ -32,184 +35,212 @@ from rwkv7.kernels.wkv.common import (
     WkvInputs,
     WkvWeights,
     group_norm,
-    load_float,
     read_out_reference,
     to_heads_reference,
     to_keys,
     to_log_decay,
     to_value,
 )
-from rwkv7.kernels.wkv.decode import decode_rows, load_weights, locate_head
-from rwkv7.kernels.wkv.rounding import round_state_reference, saturate, store_state
+from rwkv7.kernels.wkv.decode import decode_rows, locate_head
+from rwkv7.kernels.wkv.rounding import round_state_reference, store_state
+from rwkv7.kernels.wkv.tiles import (
+    LIFT,
+    TOKENS,
+    finish_stage,
+    flatten,
+    held_like,
+    invert,
+    narrow,
+    to_tf32,
+    unflatten,
+)
 
-_CHUNK, _LONGEST_TAIL = tl.constexpr(CHUNK), tl.constexpr(LONGEST_TAIL)
-_LEVELS = tl.constexpr(CHUNK.bit_length() - 1)
-LIFT = tl.constexpr(2.0**14)  # keeps the slowest log-decays out of fp16's subnormal range
-_READ_OUT_REGISTERS = 128  # or what tails need would leave room for fewer chunks at a time
+_LONGEST_TAIL, _RANK_MULTIPLE = tl.constexpr(LONGEST_TAIL), tl.constexpr(RANK_MULTIPLE)
 _REFERENCE_CHUNK = 32  # a CPU pays for every operation, and those within a chunk grow with its length
 
 
 class PrefillScratch(NamedTuple):
-    queries: torch.Tensor  # Q, fp16 (rows, width)
-    local: torch.Tensor  # Y₀, likewise
-    bonus: torch.Tensor  # likewise
-    transitions: torch.Tensor  # M, fp16 (chunks, heads, keys, keys)
-    states: torch.Tensor  # N, which the scan replaces with the state before the chunk
-    decays: torch.Tensor  # e^(last g), fp32 (chunks, width)
-    selectors: torch.Tensor  # from `make_selectors`
-
-
-def make_selectors(device: torch.device) -> torch.Tensor:
-    """Return matrices that pick, for each token of a chunk: itself, the tokens up to it, and the tokens before it."""
-    ones = torch.ones(CHUNK, CHUNK, dtype=torch.float16, device=device)
-    return torch.stack([ones.tril().triu(), ones.tril(), ones.tril(-1)])
+    carried: torch.Tensor  # fp32 (rows, width): in a chunk's rows, the state that it passes on
+    arrived: torch.Tensor  # int32 (chunks, heads): whether a chunk's state is there. All zero between launches.
 
 
 @triton.jit
-def half(x):
-    return x.to(tl.float16)
+def _expand_gates(
+    inputs, expansion, row, channel,
+    FIRST: tl.constexpr, END: tl.constexpr, DEPTH: tl.constexpr,
+    BOUNDS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
+):  # fmt: skip
+    """Return gates FIRST up to END. They share a loop, so that their loads are under way together."""
+    k = tl.arange(0, DEPTH)
+    inner = inputs.projected + row[:, None] * STRIDE + 3 * WIDTH + k[None, :]
+    expansion += channel[None, :] * BOUNDS[4] + k[:, None]
+    gates, largest_rank = (), 0
+    for i in tl.static_range(FIRST, END):
+        gates += (tl.zeros((row.shape[0], HEAD), tl.float32),)
+        largest_rank = max(largest_rank, BOUNDS[i + 1] - BOUNDS[i])
+    for offset in tl.range(0, largest_rank, DEPTH, num_stages=3):
+        sums = ()
+        for i in tl.static_range(FIRST, END):
+            start = BOUNDS[i] + offset
+            inside = k < BOUNDS[i + 1] - start
+            left, right = tl.load(inner + start, inside[None, :], 0.0), tl.load(expansion + start, inside[:, None], 0.0)
+            sums += (tl.dot(left, right, gates[i - FIRST]),)
+        gates = sums
+    return gates
 
 
 @triton.jit
-def _tf32(x):
-    """Round to tf32, which has the range that e^(±g) needs. Tensor cores would cut the bits off, with a bias."""
-    return ((x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13).to(tl.float32, bitcast=True)
+def _wait_for_state(arrived):
+    while tl.atomic_cas(arrived, 1, 0, sem="acquire") == 0:
+        pass
 
 
 @triton.jit
-def invert(lower):
-    """Return (I − lower)⁻¹ by substitution on doubling blocks. A power series would cancel on repeated tokens."""
-    t = tl.arange(0, _CHUNK)
-    apart = t[:, None] ^ t[None, :]  # its highest bit is the level at which two tokens' blocks join
-    inverse = half(tl.where(apart == 0, 1.0, tl.where(apart == 1, lower, 0.0)))
-    lower = half(lower)
-    for level in tl.static_range(1, _LEVELS):
-        joined = tl.dot(half(tl.dot(inverse, lower)), inverse)
-        inverse = inverse + half(joined) * half(apart >> level == 1)
-    return inverse
+def _decode_tail(
+    inputs, expansion, weights, pointer, first, size, end, channel, arrived, follows, out,
+    BOUNDS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
+):  # fmt: skip
+    t = tl.arange(0, 16)  # the fewest rows of a product
+    row = first + tl.minimum(t, size - 1)
+    gates = _expand_gates(inputs, expansion, row, channel, 0, 4, _RANK_MULTIPLE, BOUNDS, WIDTH, STRIDE)
+    for i in tl.static_range(4):
+        tl.store(inputs.gates + (row[:, None] * 4 + i) * WIDTH + channel[None, :], gates[i], (t < size)[:, None])
+    if follows:
+        _wait_for_state(arrived)
+    tl.debug_barrier()
+    decode_rows(inputs, weights, pointer, first, size, end, channel, out, WIDTH, STRIDE)
 
 
-@kernel()
-def _prepare(inputs, weights, chunk_rows, chunk_sizes, scratch, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
-    chunk = tl.program_id(1)
-    first, size = tl.load(chunk_rows + chunk), tl.load(chunk_sizes + chunk)
-    if size <= _LONGEST_TAIL:
-        return
-    t = tl.arange(0, _CHUNK)
-    channel = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
-    live = (t < size)[:, None]
-    at = (first + t)[:, None] * STRIDE + channel[None, :]
-    gates = inputs.gates + (first + t)[:, None] * (4 * WIDTH) + channel[None, :]
-    to = (first + t)[:, None] * WIDTH + channel[None, :]
-    causal, strict = (t[:, None] >= t[None, :]).to(tl.float32), (t[:, None] > t[None, :]).to(tl.float32)
-    selectors = scratch.selectors + t[:, None] * _CHUNK + t[None, :]
-    itself, up_to = tl.load(selectors), tl.load(selectors + _CHUNK * _CHUNK)
-    before = tl.load(selectors + 2 * _CHUNK * _CHUNK)
+@triton.jit
+def _load_chunk(
+    inputs, expansion, weights, row, size, channel, BOUNDS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr
+):
+    """Return the update's inputs, with the log₂-decay times LIFT, and each token's bonus."""
+    # Rows past the end repeat the last one. They get no decay or key, and so leave the state as it is.
+    live = (tl.arange(0, TOKENS) < size)[:, None]
+    at = row[:, None] * STRIDE + channel[None, :]
+    decay_bias, residual_bias = tl.load(weights.decay_bias + channel), tl.load(weights.residual_bias + channel)
+    r, k = tl.load(inputs.projected + at), tl.load(inputs.projected + at + WIDTH, live, 0.0)
+    v, first_v = tl.load(inputs.projected + at + 2 * WIDTH), tl.load(inputs.first_projected + at + 2 * WIDTH)
+    gates = _expand_gates(inputs, expansion, row, channel, 0, 3, _RANK_MULTIPLE, BOUNDS, WIDTH, STRIDE)
+    v, first_v = held_like(v, gates[0]), held_like(first_v, gates[0])
+    r, k = held_like(r, gates[0]), held_like(k, gates[0])
+    v = narrow(to_value(v, first_v, gates[2], residual_bias))
+    lifted = narrow(to_log_decay(gates[0], decay_bias) * tl.where(live, LIFT * LOG2_E, 0.0))
+    rate_bias, removal_scale = tl.load(weights.rate_bias + channel), tl.load(weights.removal_scale + channel)
+    key_rate, bonus = tl.load(weights.key_rate + channel), tl.load(weights.bonus + channel)
+    finish_stage(size)
 
-    # Rows past the end get no decay, key or value, and so leave the state as it is.
-    decay_gate, rate_gate = tl.load(gates, live, 0.0), tl.load(gates + WIDTH, live, 0.0)
-    r, k = tl.load(inputs.projected + at, live, 0.0), tl.load(inputs.projected + at + WIDTH, live, 0.0)
-    v = tl.load(inputs.projected + at + 2 * WIDTH, live, 0.0)
-    first_v = tl.load(inputs.first_projected + at + 2 * WIDTH, live, 0.0)
-    residual_gate = tl.load(gates + 2 * WIDTH, live, 0.0)
-    decay_bias, rate_bias, residual_bias, removal_scale, key_rate, bonus, _, _, _ = load_weights(weights, channel)
-    v = half(to_value(v, first_v, residual_gate, residual_bias))
-    lifted = half(to_log_decay(decay_gate, decay_bias) * tl.where(live, LIFT, 0.0))
-    total_decay = tl.exp2(tl.sum(lifted.to(tl.float32), 0) * (LOG2_E / LIFT))
-    tl.store(scratch.decays + chunk * WIDTH + channel, total_decay)
+    removal, replacement, k = to_keys(k, gates[1], rate_bias, removal_scale, key_rate)
+    bonus = tl.sum(r.to(tl.float32) * k * bonus.to(tl.float32), 1, keep_dims=True)
+    return r, lifted, k, v, narrow(removal), replacement, bonus
 
-    # A product with the identity widens a tile into the tensor cores' layout. Left to convert it, the compiler works
-    # out everything below once for each layout that it is needed in.
-    removal, replacement, k = to_keys(tl.dot(itself, k), tl.dot(itself, rate_gate), rate_bias, removal_scale, key_rate)
-    r, v = tl.dot(itself, r), tl.dot(itself, v)
-    bonus = tl.sum(r * k * bonus.to(tl.float32), 1, keep_dims=True)
-    tl.store(scratch.bonus + to, v * bonus, live)
-    v = half(v)
-    g = tl.dot(up_to, lifted) * (LOG2_E / LIFT)
+
+@triton.jit
+def _factorise(r, lifted, k, v, removal, replacement, size):
+    """Return e^(last g), M, N, Q and P. The scores are in tf32, which has the range that e^(±g) needs."""
+    t = tl.arange(0, TOKENS)
+    causal, strict = t[:, None] >= t[None, :], t[:, None] > t[None, :]
+    finish_stage(size)
+    g = tl.dot(tl.where(causal, 1 / LIFT, lifted * 0), lifted)
+    decay = tl.exp2(tl.gather(g, tl.full((1, HEAD), TOKENS - 1, tl.int32), 0))
     growth = tl.exp2(-g)
-    r, b, k = r * tl.exp2(g), replacement * growth, k * growth
-    b_end, k_end = half(b * total_decay), half(k * total_decay)
-    b, k = _tf32(b).T, _tf32(k).T
-    rb = half(tl.dot(_tf32(r), b) * causal)
-    rk = half(tl.dot(_tf32(r), k) * causal)
-    r = half(r)
-    a = -removal * tl.exp2(tl.dot(before, lifted) * (LOG2_E / LIFT))
-    ak = half(tl.dot(_tf32(a), k) * strict)
-    ab = tl.dot(_tf32(a), b) * strict
-    a = half(a)
+    b, k = replacement * growth, k * growth
+    b_end, k_end = narrow(b * decay), narrow(k * decay)
+    b, k = to_tf32(b).T, to_tf32(k).T
+    finish_stage(size)
+
+    r = r.to(tl.float32) * tl.exp2(g)
+    wide_r, r = to_tf32(r), narrow(r)
+    rb = narrow(tl.where(causal, tl.dot(wide_r, b), 0.0))
+    rk = narrow(tl.where(causal, tl.dot(wide_r, k), 0.0))
+    finish_stage(size)
+
+    a = -removal.to(tl.float32) * tl.exp2(g - lifted.to(tl.float32) * (1 / LIFT))
+    ak = narrow(tl.where(strict, tl.dot(to_tf32(a), k), 0.0))
+    ab = narrow(tl.where(strict, tl.dot(to_tf32(a), b), 0.0))
+    a = narrow(a)
+    finish_stage(size)
+
     inverse = invert(ab)
-    w = half(tl.dot(inverse, a))
-    u = half(tl.dot(half(tl.dot(inverse, ak)), v))
-
-    tl.store(scratch.queries + to, tl.dot(rb, w, r.to(tl.float32)), live)
-    tl.store(scratch.local + to, tl.dot(rb, u, tl.dot(rk, v)), live)
-    tl.store(locate_head(scratch.transitions, chunk, channel, WIDTH), tl.dot(w.T, b_end))
-    tl.store(locate_head(scratch.states, chunk, channel, WIDTH), tl.dot(u.T, b_end, tl.dot(v.T, k_end)))
+    w, u = narrow(tl.dot(inverse, a)), narrow(tl.dot(inverse, ak))
+    m = narrow(tl.dot(w.T, b_end))
+    n = tl.dot(narrow(tl.dot(v.T, u.T)), b_end, tl.dot(v.T, k_end))
+    return decay, m, n, narrow(tl.dot(rb, w, r.to(tl.float32))), narrow(tl.dot(rb, u, rk.to(tl.float32)))
 
 
 @kernel()
-def _scan(state, batch, scratch, WIDTH: tl.constexpr):
-    prefill = tl.program_id(1)
-    first, count = tl.load(batch.first_chunks + prefill), tl.load(batch.chunk_counts + prefill)
-    slot = tl.load(batch.prefill_slots + prefill)
-    if count <= 0:
-        return
-    channel = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
-    position = tl.load(batch.chunk_ends + first + count - 1)
-    pointer = locate_head(state, slot, channel, WIDTH)
-    matrix = load_float(pointer)
-
-    for chunk in tl.range(first, first + count, num_stages=4):
-        chunk = tl.cast(chunk, tl.int32)
-        transition = tl.load(locate_head(scratch.transitions, chunk, channel, WIDTH))
-        added = load_float(locate_head(scratch.states, chunk, channel, WIDTH))
-        decay = tl.load(scratch.decays + chunk * WIDTH + channel)
-        before = half(saturate(matrix))
-        matrix = tl.dot(before, transition, matrix * decay[None, :] + added)
-        tl.store(locate_head(scratch.states, chunk, channel, WIDTH), before)
-    store_state(pointer, matrix, position, channel, tl.arange(0, HEAD))
-
-
-@kernel()
-def _read_out(inputs, weights, state, batch, scratch, out, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
-    chunk = tl.num_programs(1) - 1 - tl.program_id(1)  # backwards, so that no tail is left to run alone at the end
+def _wkv_prefill(
+    inputs, expansion, weights, state, batch, scratch, out,
+    BOUNDS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    head, chunk = tl.program_id(0), tl.program_id(1)
     first, size = tl.load(batch.chunk_rows + chunk), tl.load(batch.chunk_sizes + chunk)
+    next_size = tl.load(batch.chunk_sizes + chunk + 1, chunk + 1 < tl.num_programs(1), 0)
+    wait_for_inputs(OVERLAP)
     if size < 0:
         return
-    channel = tl.program_id(0) * HEAD + tl.arange(0, HEAD)
+    channel = head * HEAD + tl.arange(0, HEAD)
+    pointer, end = locate_head(state, tl.load(batch.slots + first), channel, WIDTH), tl.load(batch.chunk_ends + chunk)
+    follows = tl.load(batch.last_rows + first) < 0
+    is_followed = tl.load(batch.last_rows + first + size, next_size > 0, 0) < 0
+    arrived = scratch.arrived + chunk * tl.num_programs(0) + head
     if size <= _LONGEST_TAIL:
-        pointer = locate_head(state, tl.load(batch.slots + first), channel, WIDTH)
-        decode_rows(
-            inputs, weights, pointer, first, size, tl.load(batch.chunk_ends + chunk), channel, out, WIDTH, STRIDE
+        _decode_tail(
+            inputs, expansion, weights, pointer, first, size, end, channel, arrived, follows, out, BOUNDS, WIDTH, STRIDE
         )
         return
-    t = tl.arange(0, _CHUNK)
-    live = (t < size)[:, None]
-    at = (first + t)[:, None] * WIDTH + channel[None, :]
-    matrix = tl.load(locate_head(scratch.states, chunk, channel, WIDTH))
-    queries, local = tl.load(scratch.queries + at, live, 0.0), tl.load(scratch.local + at, live, 0.0)
-    bonus = tl.load(scratch.bonus + at, live)
-    gate = tl.load(inputs.gates + ((first + t)[:, None] * 4 + 3) * WIDTH + channel[None, :], live)
-    y = tl.dot(queries, matrix.T, local.to(tl.float32))
-    y = group_norm(y, tl.load(weights.norm_weight + channel), tl.load(weights.norm_bias + channel), weights.epsilon)
-    tl.store(out + at, (y + bonus.to(tl.float32)) * gate.to(tl.float32), live)
+
+    t = tl.arange(0, TOKENS)
+    row = first + tl.minimum(t, size - 1)
+    r, lifted, k, v, removal, replacement, bonus = _load_chunk(
+        inputs, expansion, weights, row, size, channel, BOUNDS, WIDTH, STRIDE
+    )
+    decay, m, n, q, p = _factorise(r, lifted, k, v, removal, replacement, size)
+    gate = narrow(_expand_gates(inputs, expansion, row, channel, 3, 4, 2 * _RANK_MULTIPLE, BOUNDS, WIDTH, STRIDE)[0])
+    norm_weight, norm_bias = tl.load(weights.norm_weight + channel), tl.load(weights.norm_bias + channel)
+
+    # Every later chunk waits for these lines.
+    carried = scratch.carried + first * WIDTH + head * HEAD * HEAD + tl.arange(0, HEAD * HEAD)
+    if follows:
+        _wait_for_state(arrived)
+        matrix = unflatten(tl.load(carried - TOKENS * WIDTH))
+    else:
+        matrix = held_like(tl.load(pointer), n).to(tl.float32)
+    before = narrow(matrix)
+    matrix = tl.dot(before, m, tl.fma(matrix, decay, n))
+    if is_followed & (next_size > _LONGEST_TAIL):
+        tl.store(carried, flatten(matrix))
+    else:
+        store_state(pointer, matrix, end, channel, tl.arange(0, HEAD))
+    if is_followed:
+        tl.debug_barrier()
+        tl.atomic_xchg(arrived + tl.num_programs(0), 1, sem="release")
+
+    y = group_norm(tl.dot(q, before.T, tl.dot(p, v)), norm_weight, norm_bias, weights.epsilon)
+    y = (y + v.to(tl.float32) * bonus) * gate.to(tl.float32)
+    tl.store(out + (first + t)[:, None] * WIDTH + channel[None, :], y, (t < size)[:, None])
 
 
 def wkv_prefill(
+    gpu: Gpu,
     scratch: PrefillScratch,
     inputs: WkvInputs,
+    expansion: Expansion,
     weights: WkvWeights,
     state: torch.Tensor,
     batch: Batch,
     out: torch.Tensor,
 ) -> None:
-    """Advance the batch's prefills. state: (slots, heads, values, keys); out: (rows, width)."""
-    width = out.shape[1]
-    heads = width // HEAD_SIZE
-    every_chunk, stride = (heads, len(batch.chunk_rows)), inputs.projected.stride(0)
-    _prepare[every_chunk](inputs, weights, batch.chunk_rows, batch.chunk_sizes, scratch, width, stride)
-    _scan[(heads, len(batch.prefill_slots))](state, batch, scratch, width)
-    _read_out[every_chunk](inputs, weights, state, batch, scratch, out, width, stride, maxnreg=_READ_OUT_REGISTERS)
+    """Advance the batch's prefills. state: (slots, heads, values, keys); out: (rows, width).
+
+    The low-rank inner values follow r, k and v in `inputs.projected`. `inputs.gates` is only scratch, for tails.
+    """
+    rows, width = out.shape
+    _wkv_prefill[(width // HEAD_SIZE, len(batch.chunk_rows))](
+        inputs, expansion.weight, weights, state, batch, scratch, out,
+        expansion.bounds(), width, inputs.projected.stride(0), **gpu.overlap(rows),
+    )  # fmt: skip
 
 
 def wkv_prefill_reference(

@@ -90,8 +90,11 @@ def test_a_servers_streams_are_sampled_and_timed_from_their_sending(monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("case", "kernel"), [(Case(8, 1), "wkv_decode"), (Case(2, 100), "wkv_prefill")])
-def test_the_wkv_kernels_are_timed_on_every_row(options, monkeypatch, case, kernel):
+@pytest.mark.parametrize(
+    ("case", "kernel", "matrices"),
+    [(Case(8, 1), "wkv_decode", 8 + 8), (Case(80, 1), "wkv_deferred", 80 + 20), (Case(2, 100), "wkv_prefill", None)],
+)
+def test_the_wkv_kernels_are_timed_on_every_row(options, monkeypatch, case, kernel, matrices):
     outputs, run = [], getattr(wkv, kernel)
 
     def spy(*arguments):
@@ -101,8 +104,8 @@ def test_the_wkv_kernels_are_timed_on_every_row(options, monkeypatch, case, kern
     monkeypatch.setattr(wkv, kernel, spy)
     (result,) = wkv.time_wkv(EngineOptions(model=options.model), [case], peers=False)
     assert outputs[-1].shape == (case.total, 128) and outputs[-1].isfinite().all()
-    moved = 2 * 8 * 2 * 64 * 64 * 2  # read and written, by eight sequences of two heads, in float16
-    assert result.state_terabytes_per_second == (moved / result.seconds / 1e12 if case.tokens == 1 else None)
+    matrix_bytes = 2 * 64 * 64 * 2  # two heads in float16, read or written
+    assert result.state_terabytes_per_second == (matrices and matrices * matrix_bytes / result.seconds / 1e12)
 
 
 @pytest.mark.gpu

@@ -7,25 +7,32 @@ import torch
 from rig import DEVICE, GPU, GPUS, ON_GPU, error, identical, make_batch, needs_triton, normal, poisoned
 from wkv_cases import DECODE_STATE_LIMIT, LONG, OUTPUT_LIMIT, PREFILL_STATE_LIMIT, REPEATED_DECODE_LIMIT, draw, exact
 
+from rwkv7.kernels.matmul.expand import Expansion, expand_reference
 from rwkv7.kernels.wkv.common import WkvInputs
 from rwkv7.kernels.wkv.decode import wkv_decode, wkv_decode_reference
-from rwkv7.kernels.wkv.prefill import PrefillScratch, make_selectors, wkv_prefill, wkv_prefill_reference
+from rwkv7.kernels.wkv.prefill import PrefillScratch, wkv_prefill, wkv_prefill_reference
 
 pytestmark = needs_triton
 
 
+def prefill(inputs, expansion, weights, state, batch, out, gpu=GPU):
+    arrived = torch.zeros(len(batch.chunk_rows), state.shape[1], dtype=torch.int32, device=DEVICE)
+    scratch = PrefillScratch(poisoned(*out.shape, dtype=torch.float32), arrived)
+    wkv_prefill(
+        gpu, scratch, inputs._replace(gates=poisoned(*inputs.gates.shape)), expansion, weights, state, batch, out
+    )
+    assert not arrived.any()
+
+
 def fused(inputs, weights, state, batch, out, gpu=GPU):
-    rows, width = out.shape
+    width = out.shape[1]
     if len(batch.decode_ends):
         wkv_decode(gpu, inputs, weights, state, batch, out)
-    if chunks := len(batch.chunk_rows):
-        scratch = PrefillScratch(
-            *poisoned(3, rows, width),
-            *poisoned(2, chunks, width // 64, 64, 64),
-            poisoned(chunks, width, dtype=torch.float32),
-            make_selectors(DEVICE),
-        )
-        wkv_prefill(scratch, inputs, weights, state, batch, out)
+    if len(batch.chunk_rows):
+        # The gates are their own inner values, and the identity expands them.
+        rows = [torch.cat([x[:, : 3 * width], inputs.gates.flatten(1)], 1) for x in inputs[:2]]
+        identities = Expansion(torch.eye(width, dtype=torch.float16, device=DEVICE).repeat(1, 4), (width,) * 4)
+        prefill(WkvInputs(*rows, inputs.gates), identities, weights, state, batch, out, gpu)
 
 
 def reference(inputs, weights, state, batch, out):
@@ -86,10 +93,41 @@ def test_decode_error_does_not_build_up_in_an_fp16_state(run, repeated, record_p
     assert error(state[0], expected_state) < DECODE_STATE_LIMIT
 
 
-@pytest.mark.parametrize(("length", "ends", "scanned"), [(8, [85], 0), (72, [141, 149], 1), (73, [141, 150], 2)])
-def test_each_chunk_knows_its_position_and_a_tail_is_not_scanned(length, ends, scanned):
+@pytest.mark.parametrize(("length", "ends"), [(8, [85]), (72, [141, 149]), (73, [141, 150])])
+def test_each_chunk_knows_its_position(length, ends):
     batch, _ = make_batch([length], [0], [77])
-    assert (batch.chunk_ends.tolist(), batch.chunk_counts.tolist()) == (ends, [scanned])
+    assert batch.chunk_ends.tolist() == ends
+
+
+def test_prefill_expands_gates_of_unequal_ranks():
+    ranks, width = (32, 128, 64, 96), 128
+    batch, spans = make_batch([70, 20], [0, 1])
+    _, weights = draw(1, heads=2)
+    expansion = Expansion(normal(width, sum(ranks), std=0.2), ranks)
+    projected, first_projected = normal(2, 90, 3 * width + sum(ranks), std=0.5)
+    inputs = WkvInputs(projected, first_projected, expand_reference(projected[:, 3 * width :].float(), expansion))
+    before = normal(2, 2, 64, 64, std=0.5)
+    state, out = before.clone(), poisoned(90, width)
+    prefill(inputs, expansion, weights, state, batch, out)
+    for slot, rows in enumerate(spans):
+        expected, expected_state = exact(inputs, weights, before[slot], rows)
+        assert error(out[rows], expected) < OUTPUT_LIMIT
+        assert error(state[slot], expected_state) < OUTPUT_LIMIT
+
+
+@pytest.mark.gpu
+def test_prefill_repeats_exactly_with_more_chunks_than_run_at_once():
+    lengths, heads = [3000, 5, 1030, 64, 700], 16
+    batch, _ = make_batch(lengths, range(len(lengths)))
+    inputs, weights = draw(sum(lengths), heads)
+    before = normal(len(lengths), heads, 64, 64, std=0.5)
+    states, outs = before.repeat(21, 1, 1, 1, 1), poisoned(21, sum(lengths), 64 * heads)
+    for run, state, out in zip([reference, *[fused] * 20], states, outs, strict=True):
+        run(inputs, weights, state, batch, out)
+    assert error(outs[1], outs[0]) < OUTPUT_LIMIT
+    assert error(states[1], states[0]) < OUTPUT_LIMIT
+    assert identical(outs[2:], outs[1:-1])
+    assert identical(states[2:], states[1:-1])
 
 
 @pytest.mark.parametrize("length", [1, 2, 8])

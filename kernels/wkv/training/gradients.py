@@ -19,9 +19,9 @@ import torch
 
 from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.wkv.common import HEAD_SIZE
+from rwkv7.kernels.wkv.tiles import TOKENS
 from rwkv7.kernels.wkv.training.recurrence import Trace
 from rwkv7.kernels.wkv.training.tiles import (
-    TOKENS,
     Chunks,
     RecurrenceInputs,
     from_tiles_reference,

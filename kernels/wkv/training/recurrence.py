@@ -23,7 +23,7 @@ import torch
 
 from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.wkv.common import HEAD, HEAD_SIZE
-from rwkv7.kernels.wkv.prefill import half, invert
+from rwkv7.kernels.wkv.tiles import half, invert
 from rwkv7.kernels.wkv.training.tiles import (
     Chunks,
     RecurrenceInputs,
@@ -106,7 +106,7 @@ def _factorise(tokens, chunks, factors, trace, WIDTH: tl.constexpr, BACKWARD: tl
 
     a = load_rows(a, at, live)
     ak, ab = half(_score(split(a), k, ak_mask)), _score(split(a), b, ab_mask)
-    inverse = invert(ab)
+    inverse = invert(half(ab))
     tl.store(factors.removals + tile, _solve(inverse, half(ab), a))
     tl.store(trace.removed + tile, half(_solve(inverse, half(ab), tl.dot(ak, v))).T)
 

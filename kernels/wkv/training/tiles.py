@@ -12,9 +12,7 @@ from rwkv7.kernels.batch import CHUNK
 from rwkv7.kernels.functions import LOG2_E
 from rwkv7.kernels.language import INTERPRETED, tl, triton
 from rwkv7.kernels.wkv.common import HEAD
-from rwkv7.kernels.wkv.prefill import LIFT, half
-
-TOKENS = tl.constexpr(CHUNK)
+from rwkv7.kernels.wkv.tiles import LIFT, TOKENS, half
 
 
 class RecurrenceInputs(NamedTuple):

@@ -11,7 +11,7 @@ from rwkv7.kernels.matmul.split_k import SplitKScratch
 from rwkv7.kernels.norm.token_shift import QUANTIZED_MIXES
 from rwkv7.kernels.quant import dequantize
 from rwkv7.kernels.quant.eight_bit import Quantized
-from rwkv7.kernels.wkv.prefill import PrefillScratch, make_selectors
+from rwkv7.kernels.wkv.prefill import PrefillScratch
 from rwkv7.model.formats.base import Format
 from rwkv7.model.layers.rwkv7 import padded_hidden, padded_ranks
 from rwkv7.weights.shape import ATTENTION_HEAD_SIZE, ModelShape
@@ -51,12 +51,9 @@ class Buffers:
         self._gates_or_hidden = empty(rows * max(4 * width, hidden))
         self.split_k = SplitKScratch.allocate(width, hidden, device)
 
-        self._per_chunk = empty(2, capacity.chunks, shape.heads, shape.head_size, shape.head_size)
-        self._decays = empty(capacity.chunks, width, dtype=torch.float32)
-        queries, local, bonus = self._mixed[1:4]  # the mixed inputs are spent by the time the WKV kernels run
-        transitions, states = self._per_chunk
-        selectors = make_selectors(device)
-        self.prefill_scratch = PrefillScratch(queries, local, bonus, transitions, states, self._decays, selectors)
+        carried = self._mixed[:2].flatten().view(torch.float32)  # the mixes are spent by the time the WKV kernels run
+        self._arrived = empty(capacity.chunks, shape.heads, dtype=torch.int32).zero_()
+        self.prefill_scratch = PrefillScratch(carried.view(rows, width), self._arrived)
 
         quantized_rows = rows if format.input_dtype else 0
         codes_per_row = max(QUANTIZED_MIXES * width, 0 if format.quantizes_hidden else hidden)

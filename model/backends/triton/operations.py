@@ -33,6 +33,7 @@ class TritonOperations(Operations):
     """A launch or so for each operation, on fp16 activations."""
 
     attends_in_int8 = False
+    _expansion: Expansion
 
     def __init__(
         self, context: LaunchContext, buffers: Buffers, batch: Batch, sampled: Tensor, logs: Sequence[LayerLog] = ()
@@ -76,7 +77,11 @@ class TritonOperations(Operations):
             first.weight.project(self._context, mixed, first.parts, target)
 
     def expand(self, inner: Tensor, expansion: Expansion) -> Intermediate:
-        expand(self._gpu, inner, expansion, self._out.gates)
+        """Only the decodes' gates are written. The prefill kernel works out its own."""
+        self._expansion = expansion
+        decodes = len(self._batch.decode_ends)
+        if decodes:
+            expand(self._gpu, inner[:decodes], expansion, self._out.gates[:decodes])
         return self._out.gates
 
     def wkv(
@@ -88,7 +93,8 @@ class TritonOperations(Operations):
         elif len(self._batch.decode_ends):
             wkv_decode(self._gpu, inputs, weights, state, self._batch, self._out.y)
         if len(self._batch.prefill_slots):
-            wkv_prefill(self._prefill_scratch, inputs, weights, state, self._batch, self._out.y)
+            scratch = self._prefill_scratch
+            wkv_prefill(self._gpu, scratch, inputs, self._expansion, weights, state, self._batch, self._out.y)
         return self._out.y
 
     def attend(self, projected: Tensor, ring: Ring, window: int) -> Tensor:
