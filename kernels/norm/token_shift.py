@@ -20,6 +20,7 @@ from rwkv7.kernels.quant.fp8_scale import store_hidden_scale
 
 QUANTIZED_MIXES = 3  # those of r, k and v
 _QUANTIZED_MIXES = tl.constexpr(QUANTIZED_MIXES)
+_PROGRAMS_PER_SM = 3  # about as many as run at once
 
 
 class TokenShift(NamedTuple):
@@ -28,43 +29,10 @@ class TokenShift(NamedTuple):
     key_columns: torch.Tensor | None = None  # before an FP8 channel mix: c of `fp8_scale.py`
 
 
-@kernel()
-def _norm_shift(
-    x, norm, mix_table, key_columns, state, slots, last_rows, out, out_stride, quantized, hidden_scales, log,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, MIXES: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    start_next_kernel(OVERLAP)
-    row = tl.program_id(0)
-    columns = tl.arange(0, BLOCK)
+@triton.jit
+def _store_mixes(u, previous, mixes, key_columns, row, columns, out, out_stride, quantized, hidden_scales, WIDTH):
     inside = columns < WIDTH
-    slot, last = tl.load(slots + row), tl.load(last_rows + row)
-    weight, bias = tl.load(norm.weight + columns, inside), tl.load(norm.bias + columns, inside)
-    mixes = ()
-    for i in tl.static_range(MIXES):
-        mixes += (tl.load(mix_table + i * WIDTH + columns, inside),)
-    state += slot.to(tl.int64) * WIDTH + columns
-    previous = tl.load(state, columns < tl.where(last >= 0, WIDTH, 0), other=0.0).to(tl.float32)
-    wait_for_inputs(OVERLAP)
-
-    # A sequence's first row also writes its state, so no other program touches what this one has to read.
-    other = tl.where(last >= 0, last, row - 1)
-    needs_other = (slot >= 0) & (other != row)
-    if log is not None:
-        needs_other &= last < 0
-    mine = tl.load(x + row * WIDTH + columns, inside, other=0.0)
-    theirs = tl.load(x + other * WIDTH + columns, columns < tl.where(needs_other, WIDTH, 0), other=0.0)
-    u = layer_norm(mine, weight, bias, inside, WIDTH)
-    other_u = u
-    if needs_other:
-        other_u = layer_norm(theirs, weight, bias, inside, WIDTH)
-    if log is not None:
-        tl.store(log + row * WIDTH + columns, u, inside)
-        other_u = other_u.to(log.dtype.element_ty).to(tl.float32)  # as a decode would find it in the state
-    elif last >= 0:
-        tl.store(state, other_u, inside)
-    if last < 0:
-        previous = other_u
-    for i in tl.static_range(MIXES):
+    for i in tl.static_range(len(mixes)):
         mixed = u + (previous - u) * mixes[i].to(tl.float32)
         at = i * out_stride + row * WIDTH + columns
         if quantized is None or i >= _QUANTIZED_MIXES - 1:
@@ -74,6 +42,59 @@ def _norm_shift(
             store_row(quantized.codes + at, quantized.scales + i * (out_stride // WIDTH) + row, mixed, inside)
             if hidden_scales is not None and i == 0:
                 store_hidden_scale(hidden_scales + row, mixed, key_columns + columns, inside)
+
+
+@triton.jit
+def _load_row(table, row, columns, wanted, WIDTH: tl.constexpr):
+    return tl.load(table + row.to(tl.int64) * WIDTH + columns, columns < tl.where(wanted, WIDTH, 0), other=0.0)
+
+
+@kernel()
+def _norm_shift(
+    x, norm, mix_table, key_columns, state, slots, last_rows, out, out_stride, quantized, hidden_scales, log, span,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, MIXES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    start_next_kernel(OVERLAP)
+    first = tl.program_id(0) * span
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    slot, last = tl.load(slots + first), tl.load(last_rows + first)
+    weight, bias = tl.load(norm.weight + columns, inside), tl.load(norm.bias + columns, inside)
+    mixes = ()
+    for i in tl.static_range(MIXES):
+        mixes += (tl.load(mix_table + i * WIDTH + columns, inside),)
+    previous = _load_row(state, slot, columns, last >= 0, WIDTH).to(tl.float32)
+    wait_for_inputs(OVERLAP)
+
+    upcoming = tl.load(x + first * WIDTH + columns, inside, other=0.0)
+    if (slot >= 0) & (last < 0):
+        previous = layer_norm(_load_row(x, first - 1, columns, True, WIDTH), weight, bias, inside, WIDTH)
+        if log is not None:
+            previous = previous.to(log.dtype.element_ty).to(tl.float32)  # as a decode would find it in the state
+    for step in range(span):
+        row, has_next = first + step, step + 1 < span
+        current, upcoming = upcoming, _load_row(x, row + 1, columns, has_next, WIDTH)
+        next_slot, next_last = tl.load(slots + row + 1, has_next, -1), tl.load(last_rows + row + 1, has_next, -1)
+        u = layer_norm(current, weight, bias, inside, WIDTH)
+        if log is not None:
+            tl.store(log + row * WIDTH + columns, u, inside)
+        elif last >= 0:
+            # A sequence's first row also writes its state, so no other program touches what this one has to read.
+            last_u = u
+            if last != row:
+                last_u = layer_norm(_load_row(x, last, columns, True, WIDTH), weight, bias, inside, WIDTH)
+            tl.store(state + slot.to(tl.int64) * WIDTH + columns, last_u, inside)
+        _store_mixes(u, previous, mixes, key_columns, row, columns, out, out_stride, quantized, hidden_scales, WIDTH)
+
+        slot, last, previous = next_slot, next_last, u
+        if last >= 0:
+            previous = _load_row(state, slot, columns, True, WIDTH).to(tl.float32)
+
+
+def _span(gpu: Gpu, rows: int) -> int:
+    """Return how many rows a program takes. It loads the weights once, and passes each u on to the next row."""
+    fitting = (span for span in (8, 4, 2) if rows % span == 0 and rows // span >= _PROGRAMS_PER_SM * gpu.sm_count)
+    return next(fitting, 1)
 
 
 def norm_shift(
@@ -95,8 +116,9 @@ def norm_shift(
     """
     rows, width = x.shape
     block = triton.next_power_of_2(width)
-    _norm_shift[(rows,)](
-        x, *shift, state, batch.slots, batch.last_rows, out, out.stride(0), quantized, hidden_scales, log,
+    span = _span(gpu, rows) if log is None and len(batch.prefill_slots) else 1
+    _norm_shift[(rows // span,)](
+        x, *shift, state, batch.slots, batch.last_rows, out, out.stride(0), quantized, hidden_scales, log, span,
         width, block, len(shift.mixes), num_warps=min(max(block // 256, 1), 16), **gpu.overlap(rows),
     )  # fmt: skip
 

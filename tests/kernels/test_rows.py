@@ -1,8 +1,10 @@
 """The kernels that work a row at a time, against their references."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from rig import DEVICE, GPUS, as_matrix, error, identical, make_batch, needs_triton, normal, poisoned
+from rig import DEVICE, GPU, GPUS, as_matrix, error, identical, make_batch, needs_triton, normal, poisoned
 
 from rwkv7.kernels.copy_slots import copy_slots, copy_slots_reference
 from rwkv7.kernels.embed import embed, resolve_tokens
@@ -33,6 +35,21 @@ def test_norm_shift(gpu, mixes):
     assert error(state, expected_state) < LIMIT
     assert identical(state[[1, 4, 6]], before[[1, 4, 6]])
     assert out[:, 11].isnan().all()
+
+
+def test_norm_shift_is_the_same_however_many_rows_a_program_takes():
+    lengths = [1, 1, 1, 5, 2, 19, 3, 9]  # they start anywhere among a program's eight rows
+    batch, _ = make_batch(lengths, range(len(lengths)), padding=7)
+    x = normal(48, WIDTH) * 3 + 20
+    shift = TokenShift(Norm(normal(WIDTH), normal(WIDTH)), normal(6, WIDTH))
+    before = normal(len(lengths), WIDTH)
+    expected_state = before.float()
+    expected = norm_shift_reference(x, shift, expected_state, batch)
+    for sm_count in (1, 4, 8):
+        state, out = before.clone(), poisoned(6, 48, WIDTH)
+        norm_shift(replace(GPU, sm_count=sm_count), x, shift, state, batch, out)
+        assert error(out[:, :41], expected[:, :41]) < LIMIT
+        assert error(state, expected_state) < LIMIT
 
 
 def test_norm_rows():
