@@ -115,7 +115,7 @@ def _decode_tail(
 def _load_chunk(
     inputs, expansion, weights, row, size, channel, BOUNDS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr
 ):
-    """Return the update's inputs, with the log₂-decay times LIFT, and each token's bonus."""
+    """Return r, the log₂-decay times LIFT, k, v, −κ / w, κ·rate, and each token's bonus."""
     # Rows past the end repeat the last one. They get no decay or key, and so leave the state as it is.
     live = (tl.arange(0, TOKENS) < size)[:, None]
     at = row[:, None] * STRIDE + channel[None, :]
@@ -132,8 +132,9 @@ def _load_chunk(
     finish_stage(size)
 
     removal, replacement, k = to_keys(k, gates[1], rate_bias, removal_scale, key_rate)
+    removal = narrow(-removal * tl.exp2(lifted.to(tl.float32) * (-1 / LIFT)))
     bonus = tl.sum(r.to(tl.float32) * k * bonus.to(tl.float32), 1, keep_dims=True)
-    return r, lifted, k, v, narrow(removal), replacement, bonus
+    return r, lifted, k, v, removal, replacement, bonus
 
 
 @triton.jit
@@ -142,30 +143,24 @@ def _factorise(r, lifted, k, v, removal, replacement, size):
     t = tl.arange(0, TOKENS)
     causal, strict = t[:, None] >= t[None, :], t[:, None] > t[None, :]
     finish_stage(size)
+    remaining = tl.exp2(tl.dot(tl.where(causal, lifted * 0, 1 / LIFT), lifted))
+    b_end, k_end = narrow(replacement * remaining), narrow(k * remaining)
     g = tl.dot(tl.where(causal, 1 / LIFT, lifted * 0), lifted)
-    decay = tl.exp2(tl.gather(g, tl.full((1, HEAD), TOKENS - 1, tl.int32), 0))
-    growth = tl.exp2(-g)
-    b, k = replacement * growth, k * growth
-    b_end, k_end = narrow(b * decay), narrow(k * decay)
-    b, k = to_tf32(b).T, to_tf32(k).T
-    finish_stage(size)
-
-    r = r.to(tl.float32) * tl.exp2(g)
-    wide_r, r = to_tf32(r), narrow(r)
-    rb = narrow(tl.where(causal, tl.dot(wide_r, b), 0.0))
+    growth, shrinkage = tl.exp2(-g), tl.exp2(g)
+    b, k = to_tf32(replacement * growth).T, to_tf32(k * growth).T
+    r, a = r.to(tl.float32) * shrinkage, removal.to(tl.float32) * shrinkage
+    wide_r, wide_a, r, a = to_tf32(r), to_tf32(a), narrow(r), narrow(a)
+    ak = narrow(tl.where(strict, tl.dot(wide_a, k), 0.0))
     rk = narrow(tl.where(causal, tl.dot(wide_r, k), 0.0))
-    finish_stage(size)
-
-    a = -removal.to(tl.float32) * tl.exp2(g - lifted.to(tl.float32) * (1 / LIFT))
-    ak = narrow(tl.where(strict, tl.dot(to_tf32(a), k), 0.0))
-    ab = narrow(tl.where(strict, tl.dot(to_tf32(a), b), 0.0))
-    a = narrow(a)
+    ab = narrow(tl.where(strict, tl.dot(wide_a, b), 0.0))
+    rb = narrow(tl.where(causal, tl.dot(wide_r, b), 0.0))
     finish_stage(size)
 
     inverse = invert(ab)
     w, u = narrow(tl.dot(inverse, a)), narrow(tl.dot(inverse, ak))
     m = narrow(tl.dot(w.T, b_end))
     n = tl.dot(narrow(tl.dot(v.T, u.T)), b_end, tl.dot(v.T, k_end))
+    decay = tl.exp2(tl.dot(tl.full((TOKENS, TOKENS), 1 / LIFT, tl.float16), lifted))
     return decay, m, n, narrow(tl.dot(rb, w, r.to(tl.float32))), narrow(tl.dot(rb, u, rk.to(tl.float32)))
 
 
