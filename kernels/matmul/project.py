@@ -10,6 +10,7 @@ from rwkv7.kernels.matmul.project_tma import TILING, project_tma
 from rwkv7.kernels.matmul.stacked_weights import Projection, ProjectionPart, activate, find_tile
 from rwkv7.kernels.matmul.tiling import Tiling
 
+_FEW_ROWS = 64  # up to here reading the weights is all that counts
 _MANY_ROWS = 320  # from here on arithmetic is all that counts, and cuBLAS does it best
 
 
@@ -49,6 +50,9 @@ def project(gpu: Gpu, inputs: torch.Tensor, projection: Projection[torch.Tensor]
         if parts[3:]:
             _launch(gpu, inputs, Projection(weight[3 * width :], parts[3:]), out[:, 3 * width :])
         return
+    if rows > _FEW_ROWS and out.dtype == torch.float32 and out.is_cuda:  # the head; a CPU has no mixed product
+        torch.mm(inputs[0], weight.T, out_dtype=out.dtype, out=out)
+        return
     suits_tma = _suits_tma(gpu, rows, projection) and out.dtype == torch.float16
     if suits_tma and project_tma(gpu, inputs[parts[0].source], weight, parts[0].activation, out):
         return
@@ -63,7 +67,7 @@ def _suits_tma(gpu: Gpu, rows: int, projection: Projection[torch.Tensor]) -> boo
 
 def _tiling(gpu: Gpu, rows: int, projection: Projection[torch.Tensor]) -> Tiling:
     """Return the largest tile that leaves few SMs idle. A program that is alone on one needs a deep pipeline."""
-    if rows <= 64:
+    if rows <= _FEW_ROWS:
         if 4 * projection.tiles(64) < gpu.sm_count:
             return Tiling(max(16, triton.next_power_of_2(rows)), 16, 256, warps=4, stages=4)
         return Tiling(max(16, triton.next_power_of_2(rows)), 64, 128, warps=4, stages=4 if rows <= 16 else 6)
