@@ -39,18 +39,17 @@ class _Tiling(NamedTuple):
 
 
 @triton.jit
-def _add_new_keys(softmax, q, scale, new, key, visible, inside, STRIDE: tl.constexpr):
-    """Take in a tile of the batch's keys. `visible` and `inside` are None where every query sees every key."""
+def _add_new_keys(softmax, q, scale, new, first, key, visible, STRIDE: tl.constexpr):
+    """Take in the batch's keys `first` + `key`. `visible` is None where every query sees all of them."""
     HEAD: tl.constexpr = q.shape[1]
-    channel = tl.arange(0, HEAD)[None, :]
-    if inside is not None:
-        key = tl.where(inside, key, 0)
-    values = tl.load(new[0] + key[:, None] * STRIDE + channel)
+    channel = tl.arange(0, HEAD)
+    values = tl.load(new[0] + first * STRIDE + (key[:, None] * STRIDE + channel[None, :]))
     if q.dtype == tl.int8:
-        products = tl.dot(q, tl.load(new[1] + key[:, None] * HEAD + channel).T, out_dtype=tl.int32)
-        products = products.to(tl.float32) * tl.load(new[2] + key)[None, :]
+        # Loaded in the values' orientation, the codes would give them their layout, which reads half sectors.
+        codes = tl.load(new[1] + first * HEAD + (key[None, :] * HEAD + channel[:, None]))
+        products = tl.dot(q, codes, out_dtype=tl.int32).to(tl.float32) * tl.load(new[2] + first + key)[None, :]
     else:
-        products = tl.dot(q, tl.load(new[1] + key[:, None] * STRIDE + channel).T)
+        products = tl.dot(q, tl.load(new[1] + first * STRIDE + (key[None, :] * STRIDE + channel[:, None])))
     if visible is not None:
         products = tl.where(visible, products, MASKED)
     return add_tile(softmax, products, scale, values)
@@ -65,13 +64,15 @@ def _add_batch(
     start, stop = tl.maximum(first - WINDOW + 1, 0) // TILE, tl.cdiv(tl.minimum(first + QUERIES, length), TILE)
     inner_stop = first // TILE
     inner_start = tl.minimum(tl.cdiv(tl.maximum(first + QUERIES - WINDOW, 0), TILE), inner_stop)
+    key = tl.arange(0, TILE)
     for tile in tl.range(inner_start, inner_stop):
-        softmax = _add_new_keys(softmax, q, scale, new, tile * TILE + tl.arange(0, TILE), None, None, STRIDE)
+        softmax = _add_new_keys(softmax, q, scale, new, tile * TILE, key, None, STRIDE)
     inner = inner_stop - inner_start
     for edge in tl.range(start, stop - inner):
-        key = tl.where(edge < inner_start, edge, edge + inner) * TILE + tl.arange(0, TILE)
-        age = first + tl.arange(0, QUERIES)[:, None] - key[None, :]
-        softmax = _add_new_keys(softmax, q, scale, new, key, age.to(tl.uint32) < WINDOW, key < length, STRIDE)
+        first_key = tl.where(edge < inner_start, edge, edge + inner) * TILE
+        age = first - first_key + tl.arange(0, QUERIES)[:, None] - key[None, :]
+        inside = tl.where(first_key + key < length, key, 0)
+        softmax = _add_new_keys(softmax, q, scale, new, first_key, inside, age.to(tl.uint32) < WINDOW, STRIDE)
     return softmax
 
 
