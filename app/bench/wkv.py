@@ -75,7 +75,7 @@ def _time(shape: ModelShape, backend: TritonBackend, case: Case) -> float:
         if case.tokens > 1:
             wkv_prefill(backend.gpu, scratch, inputs, expansion, weights, state, batch, act.y)
         elif deferred.defers(case.sequences):
-            wkv_deferred(inputs, weights, state, deferred.log[0], batch, act.y)
+            wkv_deferred(backend.gpu, inputs, weights, state, deferred.layer_logs[0], batch, act.y)
         else:
             wkv_decode(backend.gpu, inputs, weights, state, batch, act.y)
 
