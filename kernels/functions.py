@@ -22,5 +22,9 @@ def log(x):
 
 @triton.jit
 def sigmoid(x):
-    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
-    return root * root
+    divisor = 1 + tl.exp2(x * -LOG2_E)
+    if INTERPRETED:
+        result = 1 / divisor
+    else:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [divisor], tl.float32, True, pack=1)
+    return result

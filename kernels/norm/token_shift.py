@@ -20,7 +20,7 @@ from rwkv7.kernels.quant.fp8_scale import store_hidden_scale
 
 QUANTIZED_MIXES = 3  # those of r, k and v
 _QUANTIZED_MIXES = tl.constexpr(QUANTIZED_MIXES)
-_PROGRAMS_PER_SM = 3  # about as many as run at once
+_FEWEST_PROGRAMS_PER_SM = 1.5
 
 
 class TokenShift(NamedTuple):
@@ -93,8 +93,13 @@ def _norm_shift(
 
 def _span(gpu: Gpu, rows: int) -> int:
     """Return how many rows a program takes. It loads the weights once, and passes each u on to the next row."""
-    fitting = (span for span in (8, 4, 2) if rows % span == 0 and rows // span >= _PROGRAMS_PER_SM * gpu.sm_count)
-    return next(fitting, 1)
+    most = rows / (_FEWEST_PROGRAMS_PER_SM * gpu.sm_count)
+    return next((span for span in (8, 4, 2) if rows % span == 0 and span <= most), 1)
+
+
+def _warps(gpu: Gpu, rows: int, block: int) -> int:
+    """A row that has an SM to itself is done soonest by many threads. Otherwise fewer make its sums cheaper."""
+    return min(max(block // (256 if rows <= gpu.sm_count else 512), 1), 16)
 
 
 def norm_shift(
@@ -116,10 +121,10 @@ def norm_shift(
     """
     rows, width = x.shape
     block = triton.next_power_of_2(width)
-    span = _span(gpu, rows) if log is None and len(batch.prefill_slots) else 1
+    span = _span(gpu, rows) if log is None else 1
     _norm_shift[(rows // span,)](
         x, *shift, state, batch.slots, batch.last_rows, out, out.stride(0), quantized, hidden_scales, log, span,
-        width, block, len(shift.mixes), num_warps=min(max(block // 256, 1), 16), **gpu.overlap(rows),
+        width, block, len(shift.mixes), num_warps=_warps(gpu, rows, block), **gpu.overlap(rows),
     )  # fmt: skip
 
 

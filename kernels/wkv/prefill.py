@@ -25,7 +25,7 @@ import torch.nn.functional as F
 
 from rwkv7.kernels.batch import CHUNK, LONGEST_TAIL, Batch
 from rwkv7.kernels.functions import LOG2_E
-from rwkv7.kernels.gpu import Gpu, wait_for_inputs
+from rwkv7.kernels.gpu import Gpu, prefetch, wait_for_inputs
 from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.matmul.expand import RANK_MULTIPLE, Expansion
 from rwkv7.kernels.wkv.common import (
@@ -46,16 +46,21 @@ from rwkv7.kernels.wkv.rounding import round_state_reference, store_state
 from rwkv7.kernels.wkv.tiles import (
     LIFT,
     TOKENS,
+    afresh,
     finish_stage,
     flatten,
     held_like,
     invert,
     narrow,
+    pinned,
     to_tf32,
+    triangle,
     unflatten,
 )
 
 _LONGEST_TAIL, _RANK_MULTIPLE = tl.constexpr(LONGEST_TAIL), tl.constexpr(RANK_MULTIPLE)
+_UNLIFT = tl.constexpr(1 / LIFT.value)
+_REGISTERS = 255  # the most that a thread can have. Three programs on an SM would spill, and be slower than two.
 _REFERENCE_CHUNK = 32  # a CPU pays for every operation, and those within a chunk grow with its length
 
 
@@ -90,6 +95,12 @@ def _expand_gates(
 
 
 @triton.jit
+def _place_in_sequence(batch, chunk, first):
+    """Return a chunk's slot, the tokens read once it is done, and whether it follows another chunk."""
+    return tl.load(batch.slots + first), tl.load(batch.chunk_ends + chunk), tl.load(batch.last_rows + first) < 0
+
+
+@triton.jit
 def _wait_for_state(arrived):
     while tl.atomic_cas(arrived, 1, 0, sem="acquire") == 0:
         pass
@@ -97,9 +108,10 @@ def _wait_for_state(arrived):
 
 @triton.jit
 def _decode_tail(
-    inputs, expansion, weights, pointer, first, size, end, channel, arrived, follows, out,
+    inputs, expansion, weights, state, batch, chunk, first, size, channel, arrived, out,
     BOUNDS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
 ):  # fmt: skip
+    slot, end, follows = _place_in_sequence(batch, chunk, first)
     t = tl.arange(0, 16)  # the fewest rows of a product
     row = first + tl.minimum(t, size - 1)
     gates = _expand_gates(inputs, expansion, row, channel, 0, 4, _RANK_MULTIPLE, BOUNDS, WIDTH, STRIDE)
@@ -108,6 +120,7 @@ def _decode_tail(
     if follows:
         _wait_for_state(arrived)
     tl.debug_barrier()
+    pointer = locate_head(state, slot, channel, WIDTH)
     decode_rows(inputs, weights, pointer, first, size, end, channel, out, WIDTH, STRIDE)
 
 
@@ -115,53 +128,79 @@ def _decode_tail(
 def _load_chunk(
     inputs, expansion, weights, row, size, channel, BOUNDS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr
 ):
-    """Return r, the log₂-decay times LIFT, k, v, −κ / w, κ·rate, and each token's bonus."""
+    """Return r, the log₂-decay times LIFT, k, v, −κ, κ·rate, and each token's bonus."""
     # Rows past the end repeat the last one. They get no decay or key, and so leave the state as it is.
     live = (tl.arange(0, TOKENS) < size)[:, None]
     at = row[:, None] * STRIDE + channel[None, :]
     decay_bias, residual_bias = tl.load(weights.decay_bias + channel), tl.load(weights.residual_bias + channel)
-    r, k = tl.load(inputs.projected + at), tl.load(inputs.projected + at + WIDTH, live, 0.0)
     v, first_v = tl.load(inputs.projected + at + 2 * WIDTH), tl.load(inputs.first_projected + at + 2 * WIDTH)
     gates = _expand_gates(inputs, expansion, row, channel, 0, 3, _RANK_MULTIPLE, BOUNDS, WIDTH, STRIDE)
     v, first_v = held_like(v, gates[0]), held_like(first_v, gates[0])
-    r, k = held_like(r, gates[0]), held_like(k, gates[0])
+    r, k = tl.load(inputs.projected + at), tl.load(inputs.projected + at + WIDTH, live, 0.0)
     v = narrow(to_value(v, first_v, gates[2], residual_bias))
     lifted = narrow(to_log_decay(gates[0], decay_bias) * tl.where(live, LIFT * LOG2_E, 0.0))
     rate_bias, removal_scale = tl.load(weights.rate_bias + channel), tl.load(weights.removal_scale + channel)
     key_rate, bonus = tl.load(weights.key_rate + channel), tl.load(weights.bonus + channel)
     finish_stage(size)
 
+    r, k = held_like(r, gates[1]), held_like(k, gates[1])
     removal, replacement, k = to_keys(k, gates[1], rate_bias, removal_scale, key_rate)
-    removal = narrow(-removal * tl.exp2(lifted.to(tl.float32) * (-1 / LIFT)))
+    removal = narrow(removal * -1.0)
     bonus = tl.sum(r.to(tl.float32) * k * bonus.to(tl.float32), 1, keep_dims=True)
     return r, lifted, k, v, removal, replacement, bonus
 
 
 @triton.jit
+def _total_decay(lifted):
+    """Return e^(last g) in every row. A thread holds two rows, eight apart, and works out only one."""
+    total = tl.dot(tl.full((TOKENS, TOKENS), _UNLIFT, tl.float16), lifted)
+    upper, _ = total.reshape(4, 2, 8, HEAD).permute(0, 2, 3, 1).split()
+    decay = tl.exp2(upper)
+    return tl.join(decay, decay).permute(0, 3, 1, 2).reshape(TOKENS, HEAD)
+
+
+@triton.jit
+def _running_sum(lifted, DIAGONAL: tl.constexpr):
+    return tl.dot(triangle(lifted, DIAGONAL) * _UNLIFT, lifted)
+
+
+@triton.jit
+def _score(query, k, b, DIAGONAL: tl.constexpr):
+    """Return the query and its masked scores, in fp16. The products are in tf32, which has the range of e^(±g)."""
+    wide, query = to_tf32(query), narrow(query)
+    on_k, on_b = narrow(tl.dot(wide, k)), narrow(tl.dot(wide, b))
+    mask = triangle(on_b, DIAGONAL)
+    return query, pinned(on_k * mask), pinned(on_b * mask)
+
+
+@triton.jit
 def _factorise(r, lifted, k, v, removal, replacement, size):
-    """Return e^(last g), M, N, Q and P. The scores are in tf32, which has the range that e^(±g) needs."""
-    t = tl.arange(0, TOKENS)
-    causal, strict = t[:, None] >= t[None, :], t[:, None] > t[None, :]
+    """Return e^(last g), M, N, Q and P."""
     finish_stage(size)
-    remaining = tl.exp2(tl.dot(tl.where(causal, lifted * 0, 1 / LIFT), lifted))
-    b_end, k_end = narrow(replacement * remaining), narrow(k * remaining)
-    g = tl.dot(tl.where(causal, 1 / LIFT, lifted * 0), lifted)
-    growth, shrinkage = tl.exp2(-g), tl.exp2(g)
-    b, k = to_tf32(replacement * growth).T, to_tf32(k * growth).T
-    r, a = r.to(tl.float32) * shrinkage, removal.to(tl.float32) * shrinkage
-    wide_r, wide_a, r, a = to_tf32(r), to_tf32(a), narrow(r), narrow(a)
-    ak = narrow(tl.where(strict, tl.dot(wide_a, k), 0.0))
-    rk = narrow(tl.where(causal, tl.dot(wide_r, k), 0.0))
-    ab = narrow(tl.where(strict, tl.dot(wide_a, b), 0.0))
-    rb = narrow(tl.where(causal, tl.dot(wide_r, b), 0.0))
+    g = _running_sum(lifted, 1)
+    decay = _total_decay(lifted)
+    growth = tl.exp2(g * -1.0)
+    b, k, r = replacement * growth, k * growth, r.to(tl.float32) * tl.exp2(g)
+    b_end, k_end = narrow(b * decay), narrow(k * decay)
+    b, k = to_tf32(b).T, to_tf32(k).T
+    r, rk, rb = _score(r, k, b, 1)
+    finish_stage(size)
+    a, ak, ab = _score(removal.to(tl.float32) * tl.exp2(_running_sum(lifted, 0)), k, b, 0)
     finish_stage(size)
 
     inverse = invert(ab)
     w, u = narrow(tl.dot(inverse, a)), narrow(tl.dot(inverse, ak))
     m = narrow(tl.dot(w.T, b_end))
     n = tl.dot(narrow(tl.dot(v.T, u.T)), b_end, tl.dot(v.T, k_end))
-    decay = tl.exp2(tl.dot(tl.full((TOKENS, TOKENS), 1 / LIFT, tl.float16), lifted))
     return decay, m, n, narrow(tl.dot(rb, w, r.to(tl.float32))), narrow(tl.dot(rb, u, rk.to(tl.float32)))
+
+
+@triton.jit
+def _prefetch_head(expansion, weights, head, RANKS: tl.constexpr):
+    """Bring a head's weights into the L2 cache at once. Else each stage of a short prompt waits for its own."""
+    prefetch(expansion + head * (HEAD * RANKS), 2 * HEAD * RANKS)
+    for i in tl.static_range(len(weights) - 1):
+        prefetch(weights[i] + head * HEAD, 2 * HEAD)
 
 
 @kernel()
@@ -172,26 +211,28 @@ def _wkv_prefill(
     head, chunk = tl.program_id(0), tl.program_id(1)
     first, size = tl.load(batch.chunk_rows + chunk), tl.load(batch.chunk_sizes + chunk)
     next_size = tl.load(batch.chunk_sizes + chunk + 1, chunk + 1 < tl.num_programs(1), 0)
+    if OVERLAP and chunk == 0:
+        _prefetch_head(expansion, weights, head, BOUNDS[4])
     wait_for_inputs(OVERLAP)
     if size < 0:
         return
     channel = head * HEAD + tl.arange(0, HEAD)
-    pointer, end = locate_head(state, tl.load(batch.slots + first), channel, WIDTH), tl.load(batch.chunk_ends + chunk)
-    follows = tl.load(batch.last_rows + first) < 0
-    is_followed = tl.load(batch.last_rows + first + size, next_size > 0, 0) < 0
     arrived = scratch.arrived + chunk * tl.num_programs(0) + head
     if size <= _LONGEST_TAIL:
         _decode_tail(
-            inputs, expansion, weights, pointer, first, size, end, channel, arrived, follows, out, BOUNDS, WIDTH, STRIDE
+            inputs, expansion, weights, state, batch, chunk, first, size, channel, arrived, out, BOUNDS, WIDTH, STRIDE
         )
         return
 
+    slot, end, follows = _place_in_sequence(batch, chunk, first)
+    is_followed = tl.load(batch.last_rows + first + size, next_size > 0, 0) < 0
     t = tl.arange(0, TOKENS)
-    row = first + tl.minimum(t, size - 1)
     r, lifted, k, v, removal, replacement, bonus = _load_chunk(
-        inputs, expansion, weights, row, size, channel, BOUNDS, WIDTH, STRIDE
+        inputs, expansion, weights, first + tl.minimum(t, size - 1), size, channel, BOUNDS, WIDTH, STRIDE
     )
     decay, m, n, q, p = _factorise(r, lifted, k, v, removal, replacement, size)
+    head, first, size = afresh(head), afresh(first), afresh(size)
+    channel, row = head * HEAD + tl.arange(0, HEAD), first + tl.minimum(t, size - 1)
     gate = narrow(_expand_gates(inputs, expansion, row, channel, 3, 4, 2 * _RANK_MULTIPLE, BOUNDS, WIDTH, STRIDE)[0])
     norm_weight, norm_bias = tl.load(weights.norm_weight + channel), tl.load(weights.norm_bias + channel)
 
@@ -201,19 +242,20 @@ def _wkv_prefill(
         _wait_for_state(arrived)
         matrix = unflatten(tl.load(carried - TOKENS * WIDTH))
     else:
-        matrix = held_like(tl.load(pointer), n).to(tl.float32)
+        matrix = held_like(tl.load(locate_head(state, slot, channel, WIDTH)), n).to(tl.float32)
     before = narrow(matrix)
     matrix = tl.dot(before, m, tl.fma(matrix, decay, n))
     if is_followed & (next_size > _LONGEST_TAIL):
         tl.store(carried, flatten(matrix))
     else:
-        store_state(pointer, matrix, end, channel, tl.arange(0, HEAD))
+        store_state(locate_head(state, slot, channel, WIDTH), matrix, end, channel, tl.arange(0, HEAD))
     if is_followed:
         tl.debug_barrier()
         tl.atomic_xchg(arrived + tl.num_programs(0), 1, sem="release")
 
     y = group_norm(tl.dot(q, before.T, tl.dot(p, v)), norm_weight, norm_bias, weights.epsilon)
-    y = (y + v.to(tl.float32) * bonus) * gate.to(tl.float32)
+    v = tl.dot(triangle(q, 1) - triangle(q, 0), v)  # from shared memory, so that no registers have had to hold it
+    y = (y + v * bonus) * gate.to(tl.float32)
     tl.store(out + (first + t)[:, None] * WIDTH + channel[None, :], y, (t < size)[:, None])
 
 
@@ -234,7 +276,7 @@ def wkv_prefill(
     rows, width = out.shape
     _wkv_prefill[(width // HEAD_SIZE, len(batch.chunk_rows))](
         inputs, expansion.weight, weights, state, batch, scratch, out,
-        expansion.bounds(), width, inputs.projected.stride(0), **gpu.overlap(rows),
+        expansion.bounds(), width, inputs.projected.stride(0), maxnreg=_REGISTERS, **gpu.overlap(rows),
     )  # fmt: skip
 
 

@@ -15,6 +15,7 @@ TOKENS = tl.constexpr(CHUNK)
 LIFT = tl.constexpr(2.0**14)  # keeps the slowest log-decays out of fp16's subnormal range
 _WARP_ROWS = tl.constexpr(16)
 _WARPS = tl.constexpr(CHUNK // 16)
+_FP16_1024 = tl.constexpr(0x6400)  # its bits: from there on, the last counts whole numbers
 _NEVER_LOOP = tl.constexpr("""{
     .reg .pred never;
     setp.lt.s32 never, $1, 0;
@@ -41,6 +42,39 @@ def narrow(x):
 
 
 @triton.jit
+def triangle(like, DIAGONAL: tl.constexpr):
+    """Return fp16 ones below the diagonal, and on it if asked, in the threads that hold `like`.
+
+    A product with them masks two elements in one instruction, where a comparison takes several for each.
+    """
+    t = tl.arange(0, TOKENS)
+    if INTERPRETED:
+        ones = half(t[:, None] + DIAGONAL > t[None, :])
+    else:
+        row = (t + DIAGONAL + _FP16_1024).to(tl.int16).to(tl.float16, bitcast=True)[:, None]
+        column = (t + _FP16_1024).to(tl.int16).to(tl.float16, bitcast=True)[None, :]
+        subtract: tl.constexpr = "sub.sat.f16x2 $0, $1, $2;"
+        ones = tl.inline_asm_elementwise(subtract, "=r,r,r,r", [row, column, like], tl.float16, False, pack=2)
+    return ones
+
+
+@triton.jit
+def pinned(x):
+    """Return fp16 x, worked out here. Its operands need not be kept until it is used."""
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float16, False, pack=2)
+    return x
+
+
+@triton.jit
+def afresh(index):
+    """Return an index in disguise, so that what follows from it is worked out again rather than kept in registers."""
+    if not INTERPRETED:
+        index = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [index], tl.int32, False, pack=1)
+    return index
+
+
+@triton.jit
 def finish_stage(positive):
     """Make the assembler finish the work above before it starts on the work below.
 
@@ -57,8 +91,7 @@ def held_like(x, product):
     Left to convert it, Triton works out everything that follows from the tile once for each layout.
     """
     if not INTERPRETED and x.dtype == tl.float16:
-        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float16, False, pack=2)
-        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [x, half(product)], tl.float16, True, pack=2)
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [pinned(x), half(product)], tl.float16, True, pack=2)
     return x
 
 
@@ -90,7 +123,7 @@ def _join_blocks(inverse, lower, apart, LEVELS: tl.constexpr, FIRST: tl.constexp
     """Double the size of the inverted blocks on the diagonal, once for each level."""
     for level in tl.static_range(FIRST, LEVELS):
         joined = tl.dot(narrow(tl.dot(inverse, lower)), inverse)
-        inverse = tl.where(apart >> level == 1, narrow(joined), inverse)
+        inverse += narrow(joined) * half(apart >> level == 1)
     return inverse
 
 
@@ -101,12 +134,12 @@ def invert(lower):
     Each warp first inverts the block in its own rows, for which it need not wait for the others.
     """
     warp, t = tl.arange(0, _WARPS), tl.arange(0, _WARP_ROWS)
-    own = warp[:, None, None, None] == warp[None, None, :, None]
-    blocks = tl.sum(tl.where(own, lower.reshape(_WARPS, _WARP_ROWS, _WARPS, _WARP_ROWS), 0.0), 2)
+    own = half(warp[:, None, None, None] == warp[None, None, :, None])
+    blocks = tl.sum(own * lower.reshape(_WARPS, _WARP_ROWS, _WARPS, _WARP_ROWS), 2)
     apart = (t[:, None] ^ t[None, :])[None]  # its highest bit is the level at which two tokens' blocks join
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, blocks, 0.0)).to(tl.float16)
+    inverse = half(apart == 0) + blocks * half(apart == 1)
     inverse = _join_blocks(inverse, blocks, apart, LEVELS=4, FIRST=1)
 
-    inverse = tl.where(own, inverse[:, :, None, :], 0.0).reshape(TOKENS, TOKENS)
+    inverse = (own * inverse[:, :, None, :]).reshape(TOKENS, TOKENS)
     warp = tl.arange(0, TOKENS) // _WARP_ROWS
     return _join_blocks(inverse, lower, warp[:, None] ^ warp[None, :], LEVELS=2, FIRST=0)
