@@ -45,7 +45,7 @@ def _embed(
             values = values.to(tl.float32) * tl.load(table.scales + at // GROUP, inside, 0.0)
     if norm is not None:
         weight, bias = tl.load(norm.weight + columns, inside), tl.load(norm.bias + columns, inside)
-        values = layer_norm(values, weight, bias, inside, WIDTH)
+        values = layer_norm(values, weight, bias, WIDTH)
     tl.store(x + row * WIDTH + columns, values, inside)
 
 

@@ -1,4 +1,4 @@
-"""Element-wise functions in few instructions: Triton's own spend most of theirs on subnormal numbers."""
+"""Small functions in few instructions. Triton's own element-wise ones spend most of theirs on subnormal numbers."""
 
 from __future__ import annotations
 
@@ -28,3 +28,14 @@ def sigmoid(x):
     else:
         result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [divisor], tl.float32, True, pack=1)
     return result
+
+
+@triton.jit
+def moments(x, COUNT: tl.constexpr):
+    """Return the mean and the variance of COUNT values along the last axis, which is zero after them.
+
+    One sum gives both, so a program's warps meet only once. It cancels less than rounding x to fp16 would lose.
+    """
+    total, squares = tl.sum(tl.join(x, x * x), len(x.shape) - 1, keep_dims=True).split()
+    mean = total / COUNT
+    return mean, tl.maximum(squares / COUNT - mean * mean, 0.0)

@@ -24,6 +24,7 @@ _PREFETCH = tl.constexpr("""{
     setp.eq.u32 first, thread, 0;
     @first cp.async.bulk.prefetch.L2.global [$1], $2;
 }""")
+_PREFETCH_EACH = tl.constexpr("cp.async.bulk.prefetch.L2.global [$1], $2;")
 
 
 @dataclass(frozen=True)
@@ -64,3 +65,9 @@ def wait_for_inputs(OVERLAP: tl.constexpr):
 def prefetch(start, BYTES: tl.constexpr):
     """Have the TMA bring memory into the L2 cache. The address and size are multiples of 16."""
     tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [start, tl.full((), BYTES, tl.int32)], tl.int32, False, pack=1)
+
+
+@triton.jit
+def prefetch_each(starts, BYTES: tl.constexpr):
+    """`prefetch` from each address of a tile."""
+    tl.inline_asm_elementwise(_PREFETCH_EACH, "=r,l,r", [starts, tl.full((), BYTES, tl.int32)], tl.int32, False, pack=1)

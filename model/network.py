@@ -39,8 +39,8 @@ class Network:
         for index, (layer, state) in enumerate(zip(self.layers, states, strict=True)):
             stream = layer.forward(ops, stream, state)
             if residuals and index in residuals:
-                residuals[index][: len(stream.x)].copy_(stream.x)
-        return stream.x
+                residuals[index][: len(stream.x)].copy_(ops.settle(stream.x))
+        return ops.settle(stream.x)
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         """Return the fp32 logits that follow any rows of x."""

@@ -60,3 +60,7 @@ class Operations(ABC):
     @abstractmethod
     def add_sparse_product(self, x: Tensor, hidden: Intermediate, matrix: Matrix) -> Tensor:
         """Return x + hidden @ matrixᵀ, for the result of `relu_squared`, most of which is zero."""
+
+    def settle(self, x: Tensor) -> Tensor:
+        """Return x for reading. Until then a backend may leave the last addition to the next `token_shift`."""
+        return x

@@ -37,7 +37,7 @@ def _copy_row(copy, out_stride, source_stride, WIDTH: tl.constexpr, BLOCK: tl.co
     row = tl.load(rows[0] + index) if len(rows) else index
     values = tl.load(source + row * source_stride + column, inside, 0.0)
     for i in tl.static_range(len(norms)):
-        values = tl.where(inside, layer_norm(values, weights[i], biases[i], inside, WIDTH), 0.0)
+        values = tl.where(inside, layer_norm(values, weights[i], biases[i], WIDTH), 0.0)
     tl.store(out + index * out_stride + column, values, inside)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from rwkv7.kernels.gpu import Gpu, start_next_kernel, wait_for_inputs
+from rwkv7.kernels.gpu import Gpu, prefetch, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import kernel, tl, triton
 from rwkv7.kernels.matmul.reference import multiply
 from rwkv7.kernels.matmul.tiling import Tiling
@@ -32,6 +32,7 @@ def _expand(
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
+    RANKS: tl.constexpr = BOUNDS[len(BOUNDS) - 1]
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     part = tl.program_id(1)
     row = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
@@ -39,9 +40,11 @@ def _expand(
     for i in tl.static_range(len(BOUNDS) - 1):
         begin = tl.where(part == i, BOUNDS[i], begin)
         end = tl.where(part == i, BOUNDS[i + 1], end)
+    if OVERLAP and part == 0:
+        prefetch(weight + tl.program_id(0) * (COLUMNS * RANKS), 2 * COLUMNS * RANKS)
     k = tl.arange(0, DEPTH)
     inner += (row % rows)[:, None] * inner_stride + k[None, :]
-    weight += k[:, None] + column[None, :] * BOUNDS[len(BOUNDS) - 1]
+    weight += k[:, None] + column[None, :] * RANKS
     wait_for_inputs(OVERLAP)
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)

@@ -60,7 +60,7 @@ def _mix(x, norm, mix, pending, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLA
     previous = tl.load(pending.state + slot.to(tl.int64) * WIDTH + k, k < tl.where(slot >= 0, WIDTH, 0), 0.0)
     wait_for_inputs(OVERLAP)
 
-    u = layer_norm(tl.load(x + row * WIDTH + k, inside, 0.0), scale, bias, inside, WIDTH)
+    u = layer_norm(tl.load(x + row * WIDTH + k, inside, 0.0), scale, bias, WIDTH)
     if tl.program_id(1) == 0:
         tl.store(pending.normed + row * WIDTH + k, u, inside)
     return u + (previous.to(tl.float32) - u) * mix.to(tl.float32)

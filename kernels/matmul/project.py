@@ -6,12 +6,19 @@ import torch
 
 from rwkv7.kernels.gpu import Gpu, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import kernel, tl, triton
+from rwkv7.kernels.matmul.few_rows import FEW_ROWS
+from rwkv7.kernels.matmul.project_few import project_few
 from rwkv7.kernels.matmul.project_tma import TILING, project_tma
 from rwkv7.kernels.matmul.stacked_weights import Projection, ProjectionPart, activate, find_tile
 from rwkv7.kernels.matmul.tiling import Tiling
 
-_FEW_ROWS = 64  # up to here reading the weights is all that counts
 _MANY_ROWS = 320  # from here on arithmetic is all that counts, and cuBLAS does it best
+_TILINGS = (
+    Tiling(128, 128, 64, warps=8, stages=6),
+    Tiling(128, 64, 64, warps=4, stages=6),
+    Tiling(64, 64, 64, warps=4, stages=6),
+    Tiling(64, 32, 128, warps=4, stages=4),
+)
 
 
 @kernel(do_not_specialize=["rows"])
@@ -42,6 +49,9 @@ def project(gpu: Gpu, inputs: torch.Tensor, projection: Projection[torch.Tensor]
     """Choose the kernel that suits the sizes, and launch it. inputs: (sources, rows, width); out: (rows, outputs)."""
     weight, parts = projection
     _, rows, width = inputs.shape
+    if rows <= FEW_ROWS:
+        project_few(gpu, inputs, projection, out)
+        return
     starts_with_rkv = parts[:3] == tuple(ProjectionPart(width, source) for source in range(3))
     if rows >= _MANY_ROWS and starts_with_rkv:
         # r, k and v are one batched product, which leaves only the low-rank parts.
@@ -50,7 +60,7 @@ def project(gpu: Gpu, inputs: torch.Tensor, projection: Projection[torch.Tensor]
         if parts[3:]:
             _launch(gpu, inputs, Projection(weight[3 * width :], parts[3:]), out[:, 3 * width :])
         return
-    if rows > _FEW_ROWS and out.dtype == torch.float32 and out.is_cuda:  # the head; a CPU has no mixed product
+    if out.dtype == torch.float32 and out.is_cuda:  # the head; a CPU has no mixed product
         torch.mm(inputs[0], weight.T, out_dtype=out.dtype, out=out)
         return
     suits_tma = _suits_tma(gpu, rows, projection) and out.dtype == torch.float16
@@ -67,11 +77,7 @@ def _suits_tma(gpu: Gpu, rows: int, projection: Projection[torch.Tensor]) -> boo
 
 def _tiling(gpu: Gpu, rows: int, projection: Projection[torch.Tensor]) -> Tiling:
     """Return the largest tile that leaves few SMs idle. A program that is alone on one needs a deep pipeline."""
-    if rows <= _FEW_ROWS:
-        if 4 * projection.tiles(64) < gpu.sm_count:
-            return Tiling(max(16, triton.next_power_of_2(rows)), 16, 256, warps=4, stages=4)
-        return Tiling(max(16, triton.next_power_of_2(rows)), 64, 128, warps=4, stages=4 if rows <= 16 else 6)
-    for tiling in (Tiling(128, 128, 64, warps=8, stages=6), Tiling(128, 64, 64, 4, 6), Tiling(64, 64, 64, 4, 6)):
+    for tiling in _TILINGS:
         programs = triton.cdiv(rows, tiling.rows) * projection.tiles(tiling.columns)
         if 3 * programs >= 2 * gpu.sm_count:
             break

@@ -27,6 +27,15 @@ class SplitKScratch(NamedTuple):
 
 
 @triton.jit
+def sum_shares(first, stride, inside, SPLITS: tl.constexpr):
+    """Return the sum of shares that an earlier launch stored."""
+    total = tl.load(first, inside, 0.0)
+    for i in tl.static_range(1, SPLITS):
+        total += tl.load(first + i * stride, inside, 0.0)
+    return total
+
+
+@triton.jit
 def add_shares(x, inside, share, places, scratch, tile, split, SPLITS: tl.constexpr):
     """x += the sum of a tile's shares. `places` numbers the tile's elements from zero."""
     if SPLITS == 1:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from rwkv7.kernels.functions import moments
+from rwkv7.kernels.gpu import Gpu, start_next_kernel
 from rwkv7.kernels.language import kernel, tl, triton
 
 EPSILON = 1e-5
@@ -19,12 +21,11 @@ class Norm(NamedTuple):
 
 
 @triton.jit
-def layer_norm(x, weight, bias, inside, WIDTH: tl.constexpr):
-    """Normalise a row that is zero outside `inside`, in fp32."""
+def layer_norm(x, weight, bias, WIDTH: tl.constexpr):
+    """Normalise a row that is zero past its WIDTH, in fp32."""
     x = x.to(tl.float32)
-    centred = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    scale = tl.rsqrt(tl.sum(centred * centred) / WIDTH + _EPSILON)
-    return centred * scale * weight.to(tl.float32) + bias.to(tl.float32)
+    mean, variance = moments(x, WIDTH)
+    return (x - mean) * tl.rsqrt(variance + _EPSILON) * weight.to(tl.float32) + bias.to(tl.float32)
 
 
 def layer_norm_reference(x: torch.Tensor, norm: Norm) -> torch.Tensor:
@@ -32,15 +33,16 @@ def layer_norm_reference(x: torch.Tensor, norm: Norm) -> torch.Tensor:
 
 
 @kernel()
-def _norm_rows(x, rows, norm, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _norm_rows(x, rows, norm, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    start_next_kernel(OVERLAP)
     index = tl.program_id(0)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     row = tl.load(x + tl.load(rows + index) * WIDTH + columns, inside, other=0.0)
     weight, bias = tl.load(norm.weight + columns, inside), tl.load(norm.bias + columns, inside)
-    tl.store(out + index * WIDTH + columns, layer_norm(row, weight, bias, inside, WIDTH), inside)
+    tl.store(out + index * WIDTH + columns, layer_norm(row, weight, bias, WIDTH), inside)
 
 
-def norm_rows(x: torch.Tensor, rows: torch.Tensor, norm: Norm, out: torch.Tensor) -> None:
+def norm_rows(gpu: Gpu, x: torch.Tensor, rows: torch.Tensor, norm: Norm, out: torch.Tensor) -> None:
     count, width = out.shape
-    _norm_rows[(count,)](x, rows, norm, out, width, triton.next_power_of_2(width))
+    _norm_rows[(count,)](x, rows, norm, out, width, triton.next_power_of_2(width), gpu.has_hopper_features)

@@ -14,6 +14,7 @@ import torch
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.gpu import Gpu, start_next_kernel, wait_for_inputs
 from rwkv7.kernels.language import kernel, tl, triton
+from rwkv7.kernels.matmul.split_k import sum_shares
 from rwkv7.kernels.norm.layer_norm import Norm, layer_norm, layer_norm_reference
 from rwkv7.kernels.quant.eight_bit import Quantized, store_row
 from rwkv7.kernels.quant.fp8_scale import store_hidden_scale
@@ -49,10 +50,21 @@ def _load_row(table, row, columns, wanted, WIDTH: tl.constexpr):
     return tl.load(table + row.to(tl.int64) * WIDTH + columns, columns < tl.where(wanted, WIDTH, 0), other=0.0)
 
 
+@triton.jit
+def _load_x(x, shares, row, columns, WIDTH: tl.constexpr, SPLITS: tl.constexpr):
+    """Return a row of x. If it is still in shares, each program has one row."""
+    at, inside = row * WIDTH + columns, columns < WIDTH
+    if shares is None:
+        values = tl.load(x + at, inside, other=0.0)
+    else:
+        values = sum_shares(shares + at, tl.num_programs(0) * WIDTH, inside, SPLITS).to(x.dtype.element_ty)
+    return values
+
+
 @kernel()
 def _norm_shift(
-    x, norm, mix_table, key_columns, state, slots, last_rows, out, out_stride, quantized, hidden_scales, log, span,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, MIXES: tl.constexpr, OVERLAP: tl.constexpr,
+    x, shares, norm, mix_table, key_columns, state, slots, last_rows, out, out_stride, quantized, hidden_scales, log,
+    span, WIDTH: tl.constexpr, BLOCK: tl.constexpr, MIXES: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
     first = tl.program_id(0) * span
@@ -66,23 +78,25 @@ def _norm_shift(
     previous = _load_row(state, slot, columns, last >= 0, WIDTH).to(tl.float32)
     wait_for_inputs(OVERLAP)
 
-    upcoming = tl.load(x + first * WIDTH + columns, inside, other=0.0)
+    upcoming = _load_x(x, shares, first, columns, WIDTH, SPLITS)
     if (slot >= 0) & (last < 0):
-        previous = layer_norm(_load_row(x, first - 1, columns, True, WIDTH), weight, bias, inside, WIDTH)
+        previous = layer_norm(_load_x(x, shares, first - 1, columns, WIDTH, SPLITS), weight, bias, WIDTH)
         if log is not None:
             previous = previous.to(log.dtype.element_ty).to(tl.float32)  # as a decode would find it in the state
+    if shares is not None:
+        tl.store(x + first * WIDTH + columns, upcoming, inside)
     for step in range(span):
         row, has_next = first + step, step + 1 < span
         current, upcoming = upcoming, _load_row(x, row + 1, columns, has_next, WIDTH)
         next_slot, next_last = tl.load(slots + row + 1, has_next, -1), tl.load(last_rows + row + 1, has_next, -1)
-        u = layer_norm(current, weight, bias, inside, WIDTH)
+        u = layer_norm(current, weight, bias, WIDTH)
         if log is not None:
             tl.store(log + row * WIDTH + columns, u, inside)
         elif last >= 0:
             # A sequence's first row also writes its state, so no other program touches what this one has to read.
             last_u = u
             if last != row:
-                last_u = layer_norm(_load_row(x, last, columns, True, WIDTH), weight, bias, inside, WIDTH)
+                last_u = layer_norm(_load_x(x, shares, last, columns, WIDTH, SPLITS), weight, bias, WIDTH)
             tl.store(state + slot.to(tl.int64) * WIDTH + columns, last_u, inside)
         _store_mixes(u, previous, mixes, key_columns, row, columns, out, out_stride, quantized, hidden_scales, WIDTH)
 
@@ -112,19 +126,22 @@ def norm_shift(
     quantized: Quantized | None = None,
     hidden_scales: torch.Tensor | None = None,
     log: torch.Tensor | None = None,
+    shares: torch.Tensor | None = None,
 ) -> None:
     """x: (rows, width); state: (slots, width); out: (mixes, rows, width).
 
     `quantized`, with the strides of `out`, gets the first three mixes in eight bits. `out` then gets only those from
     the third on, which the low-rank products read. `hidden_scales` gets the scales of `fp8_scale.py`.
     A `log`, (rows, width), gets every row's u, and the state then stays as it is.
+    With the `shares` of `split_product`, x is first set to their sum.
     """
     rows, width = x.shape
     block = triton.next_power_of_2(width)
-    span = _span(gpu, rows) if log is None else 1
+    span = _span(gpu, rows) if log is None and shares is None else 1
     _norm_shift[(rows // span,)](
-        x, *shift, state, batch.slots, batch.last_rows, out, out.stride(0), quantized, hidden_scales, log, span,
-        width, block, len(shift.mixes), num_warps=_warps(gpu, rows, block), **gpu.overlap(rows),
+        x, shares, *shift, state, batch.slots, batch.last_rows, out, out.stride(0), quantized, hidden_scales, log,
+        span, width, block, len(shift.mixes), 0 if shares is None else len(shares),
+        num_warps=_warps(gpu, rows, block), **gpu.overlap(rows),
     )  # fmt: skip
 
 

@@ -17,7 +17,7 @@ from rwkv7.kernels.drafter.follow_round import Origins, follow_round, follow_rou
 from rwkv7.kernels.drafter.gate import gate, gate_reference
 from rwkv7.kernels.drafter.guess import guess, guess_reference
 from rwkv7.kernels.embed import resolve_tokens
-from rwkv7.kernels.matmul.sparse_matvec import MOST_SPARSE_ROWS, sparse_matvec
+from rwkv7.kernels.matmul.sparse_matvec import sparse_matvec
 from rwkv7.kernels.matmul.split_k import SplitKScratch
 from rwkv7.kernels.matmul.stacked_weights import LINEAR, ProjectionPart, activate_reference
 from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift, norm_shift_reference
@@ -143,7 +143,7 @@ class TritonOperations(DrafterOperations):
         cast(Matrix, matrix).accumulate(self._context, inputs, x)
 
     def add_sparse_product(self, x: Tensor, inputs: Tensor, matrix: Linear) -> None:
-        if len(x) <= MOST_SPARSE_ROWS:
+        if len(x) == 1:
             sparse_matvec(self._gpu, self._context.split_k, inputs, cast(Matrix, matrix).stored, x)
         else:
             self.add_product(x, inputs, matrix)

@@ -97,6 +97,7 @@ def launch_everything(gpu, size, modes):
     # Between them, these launch every kernel, and each kernel's largest tiles.
     for sequences in (1, 16, 64, 256):
         decode(runner, sequences)
+    runner.forward([Feed(0, 0, [0] * 16, predict=False)])
     runner.forward([Feed(0, 0, [0]), Feed(1, 0, [0] * 8191, predict=False)])
     sampler, verifier = Sampler(runner, shape.vocab - 6), Verifier(runner)
     sampler.sample(1)

@@ -13,6 +13,7 @@ from rig import needs_triton
 import rwkv7.kernels
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+PREFETCHING = {"_expand", "_project_few", "_sparse_matvec", "_split_product", "_wkv_prefill"}
 
 
 def compile_for(capability, script, *arguments):
@@ -44,7 +45,7 @@ def test_all_kernels_compile_and_fit(capability):
     assert [kernel["name"] for kernel in kernels if not kernel["fuses"]] == []
     assert [kernel for kernel in kernels if kernel["shared_memory"] > SHARED_MEMORY[capability]] == []
     prefetching = {kernel["name"] for kernel in kernels if kernel["prefetches"]}
-    assert prefetching == ({"_sparse_matvec"} if capability >= 90 else set())
+    assert prefetching == (PREFETCHING if capability >= 90 else set())
 
 
 @needs_triton

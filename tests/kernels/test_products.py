@@ -30,7 +30,7 @@ from rwkv7.kernels.matmul.stacked_weights import LINEAR, RELU_SQUARED, SIGMOID, 
 pytestmark = [needs_triton, pytest.mark.parametrize("gpu", GPUS)]
 
 LIMIT = 5e-4  # rounding the result to fp16 costs 2e-4
-ROWS = [1, 16, 17, 70, 300, 1100]
+ROWS = [1, 16, 17, 64, 70, 300, 1100]
 GROUPED = (
     ProjectionPart(192, 0),
     ProjectionPart(192, 1),
@@ -82,9 +82,8 @@ def test_accumulate(gpu, scratch, rows, transposed):
     weight = normal(768, 192, std=0.1).T if transposed else normal(192, 192, std=0.1)
     inputs, x = normal(rows, weight.shape[1]), normal(rows + 1, 192)
     expected = x.float()
-    for _ in range(2):  # the second launch depends on the first having reset its counters
-        accumulate(gpu, scratch, inputs, weight, x[:rows])
-        accumulate_reference(inputs, weight, expected[:rows])
+    accumulate(gpu, scratch, inputs, weight, x[:rows])
+    accumulate_reference(inputs, weight, expected[:rows])
     assert error(x, expected) < LIMIT
     assert torch.equal(x[rows].float(), expected[rows])
 
@@ -98,6 +97,16 @@ def test_accumulate_sparse(gpu, scratch, rows):
     reference += as_matrix(weight).multiply_sparse(hidden)
     assert error(x, expected) < LIMIT
     assert error(reference, expected) < LIMIT
+
+
+@pytest.mark.parametrize("rows", [2, 5, 8])
+def test_accumulate_reads_only_the_weights_that_some_row_needs(gpu, scratch, rows):
+    hidden, weight, x = (normal(rows, 1152) - 1.2).relu(), normal(1152, 192, std=0.1).T, normal(rows, 192)
+    expected = x.double() + hidden.double() @ weight.double().T
+    weight[:, ~hidden.any(0)] = torch.nan
+    accumulate(gpu, scratch, hidden, weight, x)
+    assert weight.isnan().any()
+    assert error(x, expected) < LIMIT
 
 
 def test_project_tma(gpu):

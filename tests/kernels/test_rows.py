@@ -37,6 +37,19 @@ def test_norm_shift(gpu, mixes):
     assert out[:, 11].isnan().all()
 
 
+@on_each_gpu
+def test_norm_shift_adds_up_shares(gpu):
+    batch, _ = make_batch([5, 1, 2], [2, 0, 1])
+    shares, x = normal(3, 8, WIDTH, dtype=torch.float32), poisoned(8, WIDTH)
+    shift = TokenShift(Norm(normal(WIDTH), normal(WIDTH)), normal(6, WIDTH))
+    state, out = normal(3, WIDTH), poisoned(6, 8, WIDTH)
+    expected_state = state.float()
+    norm_shift(gpu, x, shift, state, batch, out, shares=shares)
+    assert error(x, shares.sum(0)) < LIMIT
+    assert error(out, norm_shift_reference(x, shift, expected_state, batch)) < LIMIT
+    assert error(state, expected_state) < LIMIT
+
+
 def test_norm_shift_is_the_same_however_many_rows_a_program_takes():
     lengths = [1, 1, 1, 5, 2, 19, 3, 9]  # they start anywhere among a program's eight rows
     batch, _ = make_batch(lengths, range(len(lengths)), padding=7)
@@ -52,13 +65,24 @@ def test_norm_shift_is_the_same_however_many_rows_a_program_takes():
         assert error(state, expected_state) < LIMIT
 
 
-def test_norm_rows():
+@on_each_gpu
+def test_norm_rows(gpu):
     x, norm = normal(6, WIDTH) + 5, Norm(normal(WIDTH), normal(WIDTH))
     rows = torch.tensor([5, 0, 3], dtype=torch.int32, device=DEVICE)
     out = poisoned(3, WIDTH)
-    norm_rows(x, rows, norm, out)
+    norm_rows(gpu, x, rows, norm, out)
     expected = layer_norm_reference(x[rows], norm)
     assert error(out, expected) < LIMIT
+
+
+def test_norm_of_rows_that_lie_far_from_zero():
+    x, norm = normal(2, WIDTH) + 50, Norm(normal(WIDTH), normal(WIDTH))
+    x[1] = 1000  # whose variance must not cancel to less than zero
+    out = poisoned(2, WIDTH)
+    norm_rows(GPU, x, torch.arange(2, dtype=torch.int32, device=DEVICE), norm, out)
+    expected = torch.layer_norm(x.double(), (WIDTH,), norm.weight.double(), norm.bias.double())
+    assert error(out[0], expected[0]) < LIMIT
+    assert out[1].isfinite().all()
 
 
 @on_each_gpu

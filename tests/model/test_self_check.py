@@ -49,8 +49,8 @@ def test_sound_kernels_are_kept(few_batches, caplog):
 @pytest.mark.parametrize(
     ("kernel", "fault", "words"),
     [
-        ("formats.dense.accumulate", do_nothing, "differ"),
-        ("formats.dense.accumulate", write_nan, "nan"),
+        ("backends.triton.operations.add_up", do_nothing, "differ"),
+        ("backends.triton.operations.add_up", write_nan, "nan"),
         ("formats.dense.project", fail_to_compile, "ptxas"),
         ("backends.triton.verify.wkv_verify", write_nan, "nan"),
         ("backends.triton.backend.keep_rows", do_nothing, "differ"),
@@ -85,7 +85,7 @@ def test_faulty_training_kernels_are_found(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_model_answers_in_spite_of_a_faulty_kernel(monkeypatch, caplog):
-    monkeypatch.setattr("rwkv7.model.formats.dense.accumulate", do_nothing)
+    monkeypatch.setattr("rwkv7.model.backends.triton.operations.add_up", do_nothing)
     with LLM("demo") as llm:
         answer = llm.generate("User: What is a river?\n\nAssistant:", SamplingParams(temperature=0, max_tokens=30))
     assert "water" in answer.text

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from rwkv7.engine.speculation.policy import StepCosts
-from rwkv7.kernels.matmul.sparse_matvec import MOST_SPARSE_ROWS
 from rwkv7.model.backends.base import Backend
 from rwkv7.weights.shape import ModelShape
 
@@ -13,7 +12,7 @@ _BYTES_PER_SECOND, _LAYER_SECONDS, _WAIT_SECONDS = 4.8e12, 12e-6, 200e-6
 _CPU_BYTES_PER_SECOND, _CPU_ROUND_SECONDS = 50e9, 250e-6  # a round's further Python, which only a tiny model notices
 _DRAFTER_LAYERS = 4  # that take as many launches as one of its passes
 # In plain steps of one sequence.
-_SPARSE_ROW, _DENSE_MIX, _GPU_ROW, _GPU_ROUND = 0.05, 0.3, 0.008, 0.05
+_GPU_BATCH, _GPU_ROW, _GPU_ROUND = 0.22, 0.012, 0.05
 _CPU_ROW, _CPU_SWEEP, _CPU_ROUND = 0.1, 0.45, 0.1
 _ROWS_PER_SWEEP = 4  # of a CPU's products over their weights
 
@@ -43,6 +42,5 @@ def _gpu_seconds(weight_bytes: int, layers: int) -> float:
 
 
 def _gpu_pass(rows: int) -> float:
-    """Each of the first rows reads more of the channel mix's weights. Once all are read, further rows add little."""
-    sparse_rows = min(rows, MOST_SPARSE_ROWS)
-    return 1 + _SPARSE_ROW * (sparse_rows - 1) + _DENSE_MIX * (rows > sparse_rows) + _GPU_ROW * (rows - 1)
+    """Several rows take more launches than one, and more of the channel mix's weights. Further rows add little."""
+    return 1 + _GPU_BATCH * (rows > 1) + _GPU_ROW * (rows - 1)

@@ -7,7 +7,7 @@ from rwkv7.engine.speculation.policy import Acceptance
 from rwkv7.engine.step import DrafterChunk
 from rwkv7.kernels.sequence_feed import DRAFTED, SAMPLED, Feed
 
-MOST_DRAFTS = 3  # each takes a pass of the drafter, and the rows of a fourth would lose the sparse channel mix
+MOST_DRAFTS = 3  # as many as the published drafters were trained for
 
 
 class Drafted:

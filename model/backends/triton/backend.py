@@ -32,6 +32,7 @@ from rwkv7.model.state import StatePool
 from rwkv7.weights.shape import ModelShape
 
 _OPERATIONS = {None: TritonOperations, torch.int8: Int8Operations, FP8: Fp8Operations}  # by the products' inputs
+_MOST_SHARED_ROW_BYTES = 4096  # of a matrix. With longer rows, reading each twice costs more than the launches save.
 
 
 @dataclass(frozen=True)
@@ -111,12 +112,16 @@ class TritonWorkspace:
 
     def predict(self, rows: torch.Tensor, logits: torch.Tensor) -> None:
         normed = self._buffers.activations(len(rows)).mixed
-        norm_rows(self.x, rows, self._network.final_norm, normed[0])
+        norm_rows(self._context.gpu, self.x, rows, self._network.final_norm, normed[0])
         self._head.project(self._context, normed, (ProjectionPart(self._network.shape.vocab),), logits)
 
     def _operations(self, batch: Batch) -> Operations:
         rows, arguments = len(batch.tokens), (self._context, self._buffers, batch, self._sampled)
-        if rows <= MOST_FUSED_ROWS and not len(batch.prefill_slots):
+        if self._fuses(rows) and not len(batch.prefill_slots):
             return FusedOperations(*arguments, self._next_matrices)
         logs = self._deferred.layer_logs if self._deferred.defers(len(batch.decode_ends)) else ()
         return _OPERATIONS[self._network.backend.format.input_dtype_for(rows)](*arguments, logs)
+
+    def _fuses(self, decodes: int) -> bool:
+        row_bytes = self._network.shape.width * self._network.backend.format.bytes_per_weight
+        return decodes <= (MOST_FUSED_ROWS if row_bytes <= _MOST_SHARED_ROW_BYTES else 1)

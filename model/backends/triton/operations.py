@@ -9,7 +9,9 @@ from rwkv7.kernels.attention.attend import attend
 from rwkv7.kernels.attention.common import AttentionInputs, Ring
 from rwkv7.kernels.batch import Batch
 from rwkv7.kernels.matmul.expand import Expansion, expand
+from rwkv7.kernels.matmul.few_rows import FEW_ROWS
 from rwkv7.kernels.matmul.matvec import PendingShift, add_matvec, shift_matvec
+from rwkv7.kernels.matmul.residual_add import add_up, split_product
 from rwkv7.kernels.matmul.sparse_matvec import MOST_SPARSE_ROWS, sparse_matvec
 from rwkv7.kernels.matmul.stacked_weights import Projection
 from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift
@@ -34,6 +36,7 @@ class TritonOperations(Operations):
 
     attends_in_int8 = False
     _expansion: Expansion
+    _shares: Tensor | None = None  # of the latest x, if they have yet to be added up
 
     def __init__(
         self, context: LaunchContext, buffers: Buffers, batch: Batch, sampled: Tensor, logs: Sequence[LayerLog] = ()
@@ -52,8 +55,18 @@ class TritonOperations(Operations):
         return self._out.x
 
     def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor) -> Intermediate:
-        norm_shift(self._gpu, x, shift, state, self._batch, self._out.mixed)
+        norm_shift(self._gpu, x, shift, state, self._batch, self._out.mixed, shares=self._take_shares())
         return self._out.mixed
+
+    def settle(self, x: Tensor) -> Tensor:
+        shares = self._take_shares()
+        if shares is not None:
+            add_up(self._gpu, shares, x)
+        return x
+
+    def _take_shares(self) -> Tensor | None:
+        shares, self._shares = self._shares, None
+        return shares
 
     def project(self, mixed: Intermediate, projections: Sequence[Projection[Matrix]], *, keep: bool) -> Tensor:
         room = self._out.first_projected if keep else self._out.projected
@@ -107,14 +120,20 @@ class TritonOperations(Operations):
         return self._out.hidden
 
     def add_product(self, x: Tensor, y: Tensor, matrix: Matrix) -> Tensor:
-        matrix.accumulate(self._context, y, x)
-        return x
+        return self._accumulate(x, y, matrix)
 
     def add_sparse_product(self, x: Tensor, hidden: Intermediate, matrix: Matrix) -> Tensor:
-        if len(x) <= MOST_SPARSE_ROWS and is_input_major(matrix.stored):
-            sparse_matvec(self._gpu, self._context.split_k, hidden, matrix.stored, x)
+        weight = matrix.stored
+        if isinstance(weight, Tensor) or len(x) > MOST_SPARSE_ROWS or not is_input_major(weight):
+            return self._accumulate(x, hidden, matrix)
+        sparse_matvec(self._gpu, self._context.split_k, hidden, weight, x)
+        return x
+
+    def _accumulate(self, x: Tensor, inputs: Tensor, matrix: Matrix) -> Tensor:
+        if len(x) <= FEW_ROWS and isinstance(matrix.stored, Tensor):
+            self._shares = split_product(self._gpu, self._context.split_k, inputs, matrix.stored, x)
         else:
-            matrix.accumulate(self._context, hidden, x)
+            matrix.accumulate(self._context, inputs, x)
         return x
 
 
@@ -147,7 +166,7 @@ class Int8Operations(EightBitOperations):
 
     def _add_rotated(self, x: Tensor, inputs: Tensor, rotated: Quantized, matrix: Matrix) -> Tensor:
         if len(x) < FEWEST_ROWS:
-            return super().add_product(x, inputs, matrix)
+            return self._accumulate(x, inputs, matrix)
         rotate_inputs(inputs, rotated)
         weight = rotate_weight(cast(Quantized, matrix.stored), self._context.converted)
         accumulate_quantized(self._gpu, self._context.split_k, rotated, weight, x)

@@ -23,7 +23,9 @@ class VerifyingOperations(TritonOperations):
         self._rows = rows
 
     def token_shift(self, x: Tensor, shift: TokenShift, state: Any) -> Intermediate:
-        norm_shift(self._gpu, x, shift, state.state, self._batch, self._out.mixed, log=state.log)
+        norm_shift(
+            self._gpu, x, shift, state.state, self._batch, self._out.mixed, log=state.log, shares=self._take_shares()
+        )
         return self._out.mixed
 
     def wkv(
