@@ -141,12 +141,10 @@ def _store_prefills(
 
 
 def _tiling(gpu: Gpu, head_size: int) -> _Tiling:
-    """With small heads the softmax takes longer than the products, so several programs on an SM take turns at each."""
+    """With small heads the softmax takes longer than the products, so two programs on an SM take turns at each."""
     if not gpu.multiplies_from_shared_memory:
         return _Tiling(64, 64, {"num_warps": 4, "num_stages": 2})
-    if head_size == 64:
-        return _Tiling(64, 64, {"num_warps": 4, "num_stages": 3, "maxnreg": 128})
-    return _Tiling(128, 64, {"num_warps": 8, "num_stages": 3})
+    return _Tiling(128, 64, {"num_warps": 8, "num_stages": 3, "maxnreg": 128 if head_size == 64 else 255})
 
 
 def attend_prefills(
