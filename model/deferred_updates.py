@@ -29,6 +29,8 @@ class DeferredUpdates:
         self.layer_logs = [LayerLog(waiting, merging) for waiting in self._log]
         self._counts = np.zeros(state.shape[1], np.int32)  # of each slot's entries
         self._ends = np.zeros(slots, np.int32)  # the tokens read after the last of them
+        if slots:  # merge nothing, so that no stream has to wait while the kernel is compiled and loaded
+            merge_log(state, self._log, torch.zeros(1, 4, dtype=torch.int32, device=state.device))
 
     def defers(self, decodes: int) -> bool:
         """Return whether a pass with room for so many decodes uses the log."""
