@@ -39,9 +39,14 @@ class Gpu:
         return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
 
     @property
+    def is_data_centre(self) -> bool:
+        """Whether it is no RTX card. Such a GPU has about three times the memory bandwidth for each SM."""
+        return self.shared_memory > _RTX_SHARED_MEMORY
+
+    @property
     def multiplies_from_shared_memory(self) -> bool:
         """Whether the tensor cores read an operand from there: on Hopper and after, but not on RTX cards."""
-        return self.has_hopper_features and self.shared_memory > _RTX_SHARED_MEMORY
+        return self.has_hopper_features and self.is_data_centre
 
     def overlap(self, rows: int) -> dict[str, bool]:
         """Return the launch arguments for a kernel that takes `OVERLAP`."""

@@ -32,7 +32,7 @@ from rwkv7.model.state import StatePool
 from rwkv7.weights.shape import ModelShape
 
 _OPERATIONS = {None: TritonOperations, torch.int8: Int8Operations, FP8: Fp8Operations}  # by the products' inputs
-_MOST_SHARED_ROW_BYTES = 4096  # of a matrix. With longer rows, reading each twice costs more than the launches save.
+_MOST_SHARED_ROW_BYTES = 3072  # of a matrix. With longer rows, reading each twice costs more than the launches save.
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,9 @@ class TritonOperations(Operations):
 
     def add_sparse_product(self, x: Tensor, hidden: Intermediate, matrix: Matrix) -> Tensor:
         weight = matrix.stored
-        if isinstance(weight, Tensor) or len(x) > MOST_SPARSE_ROWS or not is_input_major(weight):
+        # In fp16 the split product skips weights too. A data-centre GPU reads quantised ones sooner than it picks them.
+        picks = len(x) <= MOST_SPARSE_ROWS and not isinstance(weight, Tensor) and not self._gpu.is_data_centre
+        if not (picks and is_input_major(weight)):
             return self._accumulate(x, hidden, matrix)
         sparse_matvec(self._gpu, self._context.split_k, hidden, weight, x)
         return x
