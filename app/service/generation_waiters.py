@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import heapq
+import itertools
 import math
 import threading
 import time
@@ -113,6 +114,7 @@ class _Wakeups:
         self.woken: deque[LoopWaiter] = deque()  # any thread may add to it
         self.scheduled = False
         self._due: list[tuple[float, int, LoopWaiter]] = []  # a heap
+        self._order = itertools.count()  # so that first tokens go in the order of their arrival
 
     def resume_due(self) -> None:
         # Lowered first: a waiter added from here on is either seen below or schedules another call.
@@ -120,7 +122,7 @@ class _Wakeups:
         due, now = self._due, time.monotonic()
         for _ in range(len(self.woken)):
             waiter = self.woken.popleft()
-            heapq.heappush(due, (waiter.last_resumed, id(waiter), waiter))
+            heapq.heappush(due, (waiter.last_resumed, next(self._order), waiter))
         for count in range(min(len(due), _LATE_WAKEUPS_PER_PASS)):
             last_resumed, _, waiter = due[0]
             if count >= _WAKEUPS_PER_PASS and now - last_resumed < _LATE_SECONDS:
