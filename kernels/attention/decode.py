@@ -19,7 +19,7 @@ _FEWEST_DOT_ROWS = 16
 _MOST_PROGRAMS_PER_SM = 6
 _MOST_SPLITS = 32
 _OTHER_SHARED_BYTES = 2**12
-_TILE, _STAGES = 64, 3
+_STAGES = 3
 
 
 @triton.jit
@@ -101,10 +101,11 @@ def partials_size(gpu: Gpu, group: int, head_size: int) -> int:
     return _MOST_PROGRAMS_PER_SM * gpu.sm_count * group * (head_size + 4)
 
 
-def _resident(gpu: Gpu, head_size: int) -> int:
-    """Return how many programs run at once. Splits beyond those would only wait their turn."""
-    queued_bytes = (_STAGES - 1) * 2 * _TILE * head_size * 2
-    return min(gpu.shared_memory // (queued_bytes + _OTHER_SHARED_BYTES), _MOST_PROGRAMS_PER_SM) * gpu.sm_count
+def _plan(gpu: Gpu, head_size: int) -> tuple[int, int]:
+    """Return the keys in a tile, and how many programs run at once. Splits beyond those would only wait their turn."""
+    tile = head_size if gpu.is_data_centre else 64
+    queued_bytes = (_STAGES - 1) * 2 * tile * head_size * 2
+    return tile, min(gpu.shared_memory // (queued_bytes + _OTHER_SHARED_BYTES), _MOST_PROGRAMS_PER_SM) * gpu.sm_count
 
 
 def attend_decodes(
@@ -120,11 +121,12 @@ def attend_decodes(
     decodes, heads = len(batch.decode_ends), inputs.q.shape[1]
     _, key_heads, capacity, size = ring.keys.shape
     group, overlap = heads // key_heads, gpu.overlap(len(out))
-    splits = min(_resident(gpu, size) // (decodes * key_heads), triton.cdiv(window, _TILE), _MOST_SPLITS)
+    tile, resident = _plan(gpu, size)
+    splits = min(resident // (decodes * key_heads), triton.cdiv(window, tile), _MOST_SPLITS)
     _attend_decodes[(max(splits, 1), key_heads, decodes)](
         inputs, ring, sinks, batch.slots, batch.decode_ends, partials if splits > 1 else None, out,
         inputs.q.stride(0), key_heads, group, size, capacity, window,
-        max(triton.next_power_of_2(group), _FEWEST_DOT_ROWS), _TILE,
+        max(triton.next_power_of_2(group), _FEWEST_DOT_ROWS), tile,
         num_warps=size // 32, num_stages=_STAGES, **overlap,
     )  # fmt: skip
     if splits > 1:
