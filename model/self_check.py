@@ -15,6 +15,7 @@ import torch
 from rwkv7.kernels.sample import SamplerState, Settings
 from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.model.backends.base import Backend
+from rwkv7.model.deferred_updates import FEWEST_DECODES
 from rwkv7.model.loader import load_network
 from rwkv7.model.memory import release_memory
 from rwkv7.model.reader import round_up
@@ -27,8 +28,9 @@ from rwkv7.weights.synthetic import random_checkpoint
 
 log = logging.getLogger(__name__)
 
+_DEFERRING = [1] * FEWEST_DECODES  # twice, as the second reads what the first has logged
 # Each sequence's new tokens, in batches that between them launch every kernel of a forward pass.
-BATCHES = ([1, 1, 70, 120], [1], [1] * 4, [1] * 16, [1] * 64, [1] * 64, [1, 1023])
+BATCHES = ([1, 1, 70, 120], [1], [1] * 4, [1] * 16, [1] * 64, _DEFERRING, _DEFERRING, [1, 1023])
 _ROUND, _KEPT = (3, 1), 2  # then likewise in a verifying pass, and the rows that the first sequence keeps
 _WINDOW = 256  # at most, so that rings wrap around and take little memory. Their kernels are compiled for it.
 _LIMIT, _EIGHT_BIT_INPUT_LIMIT = 0.02, 0.06  # of a result's norm: several times what rounding does

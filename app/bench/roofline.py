@@ -11,6 +11,7 @@ import torch
 from rwkv7.bench.cases import Case, LongPrompt, Result
 from rwkv7.bench.clock import median_seconds
 from rwkv7.kernels.matmul.reference import multiply
+from rwkv7.kernels.wkv.deferred import PERIOD
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.backends.choice import choose_backend
 from rwkv7.model.device import choose_device
@@ -96,6 +97,12 @@ def add_shares(results: list[Result], backend: Backend, least: Callable[[Ceiling
             log.warning("%s beats the limit: its data fits in a cache, or another model ran", result.case)
 
 
+def state_passes(case: Case, backend: Backend) -> float:
+    """Return how often a pass moves a state: once in and once out, unless the batch is large enough to defer writes."""
+    defers = case.tokens == 1 and backend.logged_slots(case.sequences) > 0
+    return 1 + 1 / PERIOD if defers else 2
+
+
 def _work(case: Case, shape: ModelShape, backend: Backend) -> tuple[float, float]:
     """The bytes and the operations of one pass."""
     head = shape.vocab * shape.width
@@ -103,7 +110,8 @@ def _work(case: Case, shape: ModelShape, backend: Backend) -> tuple[float, float
     skipped = shape.all_layers * shape.width * shape.hidden * _ZEROS**case.total
     moved: float = backend.format.weight_bytes(shape) - backend.format.embedding_bytes(shape)
     moved -= skipped * backend.format.bytes_per_weight
-    moved += 2 * case.sequences * backend.state_layout(shape).after(0).nbytes  # attention is left out
+    state = backend.state_layout(shape).after(0).nbytes  # attention is left out
+    moved += state_passes(case, backend) * case.sequences * state
     operations = 2 * (body * case.total + head * case.sequences)
     if backend.on_gpu and backend.format.input_dtype:
         operations //= 2  # eight-bit tensor cores run at twice the rate

@@ -11,7 +11,7 @@ import torch
 from rwkv7.bench.cases import Case, Result
 from rwkv7.bench.clock import median_seconds
 from rwkv7.bench.peers import fla_rates
-from rwkv7.bench.roofline import add_shares, shape_and_backend
+from rwkv7.bench.roofline import add_shares, shape_and_backend, state_passes
 from rwkv7.kernels.batch import Capacity, pack
 from rwkv7.kernels.matmul.expand import Expansion
 from rwkv7.kernels.sequence_feed import Feed
@@ -37,9 +37,8 @@ def time_wkv(options: EngineOptions, cases: Sequence[Case], peers: bool) -> list
         raise LoadError("The WKV kernels are timed on a GPU in float16: choose another mode here.")
 
     def state_bytes(case: Case) -> float:
-        defers = case.tokens == 1 and backend.logged_slots(case.sequences) > 0
-        reads_and_writes = 1 + 1 / PERIOD if defers else 2
-        return reads_and_writes * case.sequences * shape.width * shape.head_size * backend.state_dtype.itemsize
+        state = shape.width * shape.head_size * backend.state_dtype.itemsize
+        return state_passes(case, backend) * case.sequences * state
 
     def moved_bytes(case: Case) -> float:
         tensors = _DECODE_TENSORS if case.tokens == 1 else _PREFILL_TENSORS

@@ -1,7 +1,7 @@
 """Split-K: adding up several programs' shares of one sum, in a fixed order.
 
 Atomic additions would round in the order of arrival, and a seeded request would not repeat. So each program stores its
-share, and whichever arrives last adds them all.
+share. Whichever arrives last adds them all (`add_shares`), or a later launch does (`sum_shares`).
 """
 
 from __future__ import annotations
@@ -20,9 +20,8 @@ class SplitKScratch(NamedTuple):
     arrivals: torch.Tensor  # int32, one a tile; zero between launches
 
     @classmethod
-    def allocate(cls, width: int, hidden: int, device: torch.device) -> SplitKScratch:
-        """Allocate enough for SHARE_ROWS, and for 16 rows that are split once for every 1,024 hidden values."""
-        shares = torch.empty(width * max(SHARE_ROWS, 16 * -(-hidden // 1024)), device=device)
+    def allocate(cls, width: int, device: torch.device) -> SplitKScratch:
+        shares = torch.empty(width * SHARE_ROWS, device=device)
         return cls(shares, torch.zeros(16 * width // 64, dtype=torch.int32, device=device))
 
 

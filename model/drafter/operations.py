@@ -116,7 +116,7 @@ class TritonOperations(DrafterOperations):
         if size not in HEAD_SIZES or hidden % 128 or len(source.vocabulary) % 16:
             raise LoadError(f"The GPU kernels cannot run a drafter of these sizes: {source.shape}.")
         self._backend, self._gpu = backend, backend.gpu
-        split_k = SplitKScratch.allocate(source.config.width, hidden, device)
+        split_k = SplitKScratch.allocate(source.config.width, device)
         self._context = LaunchContext(self._gpu, split_k, converted=torch.empty(0, device=device))
         no_prefills = Capacity(0, 0, 0, 0)  # only those in int8 need room
         self._scratch = AttentionScratch.allocate(self._gpu, no_prefills, heads, key_heads, size, device, int8=False)

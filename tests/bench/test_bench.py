@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from models import CPU_HALF, EXACT, make_runner, quantized
+from models import CPU_HALF, EXACT, TRITON, make_runner, quantized
 from random_model import write_random_model
 from server import RWKV7, environment, serve
 
@@ -126,6 +126,12 @@ def test_limits_agree_with_those_worked_out_separately_for_an_h100(case, limit):
     half = replace(CPU_HALF, state_dtype=torch.float16)
     seconds = Ceilings(3.09e12, 656e12).forward_seconds(case, synthetic_checkpoint("1.5B").shape, half)
     assert case.total / seconds == pytest.approx(limit, rel=0.03)
+
+
+def test_a_limit_leaves_out_the_writes_that_are_deferred():
+    seconds = Ceilings(3.09e12, 656e12).forward_seconds(Case(256, 1), synthetic_checkpoint("1.5B").shape, TRITON)
+    weights, states = 2.79e9, 256 * 6.3e6
+    assert seconds == pytest.approx((weights + 1.25 * states) / 3.09e12, rel=0.03)
 
 
 @pytest.mark.parametrize(

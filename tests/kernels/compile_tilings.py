@@ -59,7 +59,7 @@ def longest_pipelines(weight, gpus):
 if __name__ == "__main__":
     capability, shared_memory = int(sys.argv[1]), int(sys.argv[2])
     gpus = [Gpu(sm_count, shared_memory, has_hopper_features=capability >= 90) for sm_count in range(16, 300, 2)]
-    kernels, scratch = compile_instead_of_launching(capability), SplitKScratch.allocate(WIDTH, WIDTH, META)
+    kernels, scratch = compile_instead_of_launching(capability), SplitKScratch.allocate(WIDTH, META)
     needed = {}
     for name, weight in weights(capability):
         for tiling, gpu, rows in longest_pipelines(weight, gpus):

@@ -38,7 +38,7 @@ pytestmark = needs_triton
 
 @pytest.fixture(scope="module")
 def scratch():
-    return SplitKScratch.allocate(4096 if ON_GPU else 384, 1152, DEVICE)
+    return SplitKScratch.allocate(4096 if ON_GPU else 384, DEVICE)
 
 
 def random_matrix(layout, outputs, inputs):

@@ -43,7 +43,7 @@ GROUPED = (
 
 @pytest.fixture(scope="module")
 def scratch():
-    return SplitKScratch.allocate(192, 1152, DEVICE)
+    return SplitKScratch.allocate(192, DEVICE)
 
 
 @pytest.mark.parametrize("rows", ROWS)

@@ -46,7 +46,7 @@ RKV = (ProjectionPart(192, 0), ProjectionPart(192, 1), ProjectionPart(192, 2))
 
 @pytest.fixture(scope="module")
 def scratch():
-    return SplitKScratch.allocate(4096 if ON_GPU else 384, 1152, DEVICE)
+    return SplitKScratch.allocate(4096 if ON_GPU else 384, DEVICE)
 
 
 def empty_like(matrix, dtype):

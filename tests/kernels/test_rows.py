@@ -58,7 +58,7 @@ def test_norm_shift_is_the_same_however_many_rows_a_program_takes():
     before = normal(len(lengths), WIDTH)
     expected_state = before.float()
     expected = norm_shift_reference(x, shift, expected_state, batch)
-    for sm_count in (1, 4, 8):
+    for sm_count in (4, 8, 16):
         state, out = before.clone(), poisoned(6, 48, WIDTH)
         norm_shift(replace(GPU, sm_count=sm_count), x, shift, state, batch, out)
         assert error(out[:, :41], expected[:, :41]) < LIMIT

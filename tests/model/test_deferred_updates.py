@@ -15,7 +15,7 @@ from rwkv7.model.memory import plan_memory
 from rwkv7.weights.checkpoint import open_checkpoint
 from rwkv7.weights.releases import SIZES
 
-pytestmark = [needs_triton, pytest.mark.slow]
+pytestmark = needs_triton
 
 LIMIT = 0.005
 SLOTS = 4
@@ -60,6 +60,7 @@ def park_and_fetch(pool):
     host.fetch(0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "between",
     [copy, clear, restart, park_and_fetch, {0: 1}, {0: 5}, {0: 1, 1: 3}],

@@ -76,6 +76,14 @@ def test_published_shapes_pass(size, mode, caplog):
     assert caplog.messages == []
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["backends.triton.operations.wkv_deferred", "deferred_updates.merge_log"])
+def test_faulty_deferred_updates_are_found(monkeypatch, kernel):
+    assert self_check.checked(TRITON, TINY, 60) == TRITON
+    monkeypatch.setattr(f"rwkv7.model.{kernel}", do_nothing)
+    assert self_check.checked(TRITON, TINY, 60) != TRITON
+
+
 def test_faulty_training_kernels_are_found(monkeypatch):
     dtypes = [torch.float16] * 6 + [torch.float32]
     assert autograd.find_fault(DEVICE, 1, dtypes) is None

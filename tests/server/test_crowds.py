@@ -77,6 +77,14 @@ def test_streams_leave_the_loop_to_new_requests_until_they_are_late(monkeypatch)
     assert len(others) == 20
 
 
+def test_first_tokens_go_in_the_order_of_their_arrival():
+    async def crowd():
+        waiters = [generation_waiters.LoopWaiter() for _ in range(200)]
+        return await serve_streams(waiters[::-1])
+
+    assert asyncio.run(crowd())[0] == set(range(128))
+
+
 def test_a_thousand_open_streams_start_no_collection():
     engine, body, thresholds = ScriptedEngine(), {"prompt": "a", "stream": True}, gc.get_threshold()
     with many_streams(), serve_scripted(engine) as http, ExitStack() as connections:

@@ -49,7 +49,7 @@ class Buffers:
         self._projected = empty(2, rows, 3 * width + sum(padded_ranks(shape)))
         self._fused_projected = empty(2, MOST_FUSED_ROWS, self._projected.shape[2], dtype=torch.float32)
         self._gates_or_hidden = empty(rows * max(4 * width, hidden))
-        self.split_k = SplitKScratch.allocate(width, hidden, device)
+        self.split_k = SplitKScratch.allocate(width, device)
 
         carried = self._mixed[:2].flatten().view(torch.float32)  # the mixes are spent by the time the WKV kernels run
         self._arrived = empty(capacity.chunks, shape.heads, dtype=torch.int32).zero_()

@@ -151,7 +151,8 @@ class EightBitOperations(TritonOperations):
     def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor) -> Intermediate:
         mixed, _, hidden = self._quantized
         hidden_scales = None if shift.key_columns is None else hidden.scales
-        norm_shift(self._gpu, x, shift, state, self._batch, self._out.mixed, mixed, hidden_scales)
+        shares = self._take_shares()
+        norm_shift(self._gpu, x, shift, state, self._batch, self._out.mixed, mixed, hidden_scales, shares=shares)
         return mixed
 
 
