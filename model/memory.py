@@ -157,9 +157,18 @@ def _remedy(
     return f"The widest mode that fits is {widest.name}: use {option}"
 
 
-def host_budget(pool: StatePool, plan: MemoryPlan, asked: int | None) -> int:
-    """Return the bytes for the states that are parked in host memory."""
-    free = free_memory(torch.device("cpu"))
+def host_cache_slots(pool: StatePool, plan: MemoryPlan, asked: int | None, slot_bytes: int) -> int:
+    """Return how many cached states the host has room for. One is the least, besides the `parking_slots`."""
+    free, least = free_memory(torch.device("cpu")), (1 + parking_slots(pool)) * slot_bytes
+    if least > free:
+        remedy = "Give a smaller --attention-window, or free some" if pool.layout.rings else "Free some"
+        raise LoadError(
+            f"Not enough host memory: idle states need {least / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {remedy}."
+        )
+    return max(_host_budget(pool, plan, asked, free) // slot_bytes, 1)
+
+
+def _host_budget(pool: StatePool, plan: MemoryPlan, asked: int | None, free: int) -> int:
     if asked is None:
         return min(free // 8, _MOST_HOST_BYTES, _HOST_STATES_PER_SEQUENCE * plan.sequences * pool.layout.nbytes)
     if asked > free:

@@ -22,6 +22,7 @@ GUESSED_TOKENS = 16384  # the commonest. Reading the whole head for every guess 
 
 _LONGEST_WINDOW = 2**15
 _NORMS = ("lh", "lhd", "le", "blk.ln0", "blk.ln1", "blk.ln2", "lo")
+_NORM_EPSILON = 1e-5  # of the kernels' layer norms
 # What tells two releases of one size apart in their names: the generation, and the date.
 _RELEASE_MARKS = (r"(?<![a-z])(?:world|g[01][a-z]?\d?)(?![a-z])", r"(?<!\d)20\d{6}(?!\d)")
 
@@ -51,6 +52,8 @@ class DrafterConfig:
     def _parse(cls, meta: dict[str, Any]) -> Self:
         if meta["version"] != 1:
             raise ValueError(f"its version is {meta['version']!r}, and only 1 is known")
+        if float(meta.get("ln_eps", _NORM_EPSILON)) != _NORM_EPSILON:
+            raise ValueError(f"its ln_eps is {meta['ln_eps']}, and only {_NORM_EPSILON} is supported")
         attention = meta.get("attn") or {}
         config = cls(
             base_model=str(meta["base_model"]),

@@ -21,8 +21,8 @@ from rwkv7.kernels.sequence_feed import Feed
 from rwkv7.model.backends.triton.backend import TritonBackend
 from rwkv7.options.engine import EngineOptions
 from rwkv7.weights.errors import LoadError
+from rwkv7.weights.shape import FULL_ATTENTION_TOKENS
 
-_WINDOW = 6144  # the most that RWKV-X reads exactly
 _MOST_LAYERS, _UNCACHED_BYTES = 256, 2**28  # layers take turns, so that none finds its ring in the L2 cache
 _SDPA_BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 
@@ -39,7 +39,7 @@ def time_attention(options: EngineOptions, cases: Sequence[Case], peers: bool) -
     shape, backend = shape_and_backend(options)
     if not isinstance(backend, TritonBackend):
         raise LoadError("The attention kernels are timed on a GPU in float16: choose another mode here.")
-    attention = AttentionShape(shape.heads, shape.heads, shape.head_size, _WINDOW)
+    attention = AttentionShape(shape.heads, shape.heads, shape.head_size, FULL_ATTENTION_TOKENS)
     with backend.current():
         return [time_case(attention, backend, case, peers) for case in cases]
 

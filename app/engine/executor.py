@@ -22,7 +22,7 @@ from rwkv7.model.device import choose_device
 from rwkv7.model.formats.choice import choose_dtype, choose_format, format_for, warn_of_losses
 from rwkv7.model.host_pool import HostPool
 from rwkv7.model.loader import load_network
-from rwkv7.model.memory import MemoryPlan, free_memory, host_budget, parking_slots, plan_memory, release_memory
+from rwkv7.model.memory import MemoryPlan, free_memory, host_cache_slots, parking_slots, plan_memory, release_memory
 from rwkv7.model.network import Network
 from rwkv7.model.runner import Runner
 from rwkv7.model.self_check import checked
@@ -73,8 +73,7 @@ class Executor:
                 pool = self.runner.pool
                 for name, slot in named.items():
                     pool.start_from(slot, {"wkv": tuned[name].wkv})
-                slot_bytes = pool.layout.nbytes + added.per_slot
-                host_slots = max(host_budget(pool, plan, options.host_cache) // slot_bytes, 1)
+                host_slots = host_cache_slots(pool, plan, options.host_cache, pool.layout.nbytes + added.per_slot)
                 self.host = HostPool(pool, host_slots + parking_slots(pool))
                 self._warm_up()
         except torch.OutOfMemoryError:

@@ -37,8 +37,8 @@ class EngineOptions:
     )
     speculate: str | None = option(
         text("off|lookup|PATH"),
-        "Guess tokens and verify several in one step, which changes no reply. lookup guesses from the request's own "
-        "text, and PATH is a drafter for this model, in a folder or on the hub. By default lookup.",
+        "Guess tokens and verify several in one step, which changes no reply beyond rounding. lookup guesses from the "
+        "request's own text, and PATH is a drafter for this model, in a folder or on the hub. By default lookup.",
     )
     max_batch: int | None = option(
         INTEGER, "The most sequences that run at once. By default it follows from the free memory."

@@ -11,7 +11,7 @@ import torch
 from rwkv7.kernels.attention.common import Ring
 from rwkv7.kernels.batch import CHUNK, NONE, Capacity, pack
 from rwkv7.kernels.drafter.follow_round import Origins
-from rwkv7.kernels.sequence_feed import SAMPLED, Feed
+from rwkv7.kernels.sequence_feed import MOST_DRAFTS, SAMPLED, Feed
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.drafter.block import Activations, DrafterBlock, DrafterState
 from rwkv7.model.drafter.operations import choose_operations
@@ -23,7 +23,6 @@ from rwkv7.model.verifier import Verifier
 from rwkv7.weights.checkpoint import Checkpoint
 from rwkv7.weights.drafter import DEPTHS, DrafterSource
 
-TRAINED_GUESSES = 3
 _MOST_ROWS, _MOST_SEQUENCES = 256, 32  # of one batch. More are read in several.
 _SCRATCH_BYTES = 2**25  # features, split sums, logits and graphs
 
@@ -78,7 +77,7 @@ class Drafter:
             self._upload([], [], _MOST_ROWS)
             self._read = ops.capture(self._run_read, self._row_sizes)
             self._read_round = ops.capture(self._run_read_round, verifier.sizes)
-            self._draft = ops.capture(self._run_draft, [*product(self._sequence_sizes, range(1, TRAINED_GUESSES + 1))])
+            self._draft = ops.capture(self._run_draft, [*product(self._sequence_sizes, range(1, MOST_DRAFTS + 1))])
 
     def read(self, spans: Sequence[Span], guesses: int) -> None:
         """Follow a plain pass and its sampler, and guess for the spans that end in SAMPLED."""

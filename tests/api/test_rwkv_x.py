@@ -124,6 +124,12 @@ def test_a_sliding_window_has_no_limit(model):
         assert len(llm.generate("a" * 6200, GREEDY).token_ids) == 12
 
 
+def test_a_window_that_the_host_cannot_park_is_refused(model, monkeypatch):
+    monkeypatch.setattr("rwkv7.model.memory.free_memory", lambda device: 10**6)  # the plan has asked already
+    with pytest.raises(LoadError, match=r"Not enough host memory.*--attention-window"):
+        LLM(model, max_batch=1)
+
+
 def test_refusals(model, llm, tmp_path):
     state = tmp_path / "state.pth"
     torch.save({f"blocks.{layer}.att.time_state": torch.zeros(2, 64, 64) for layer in range(2)}, state)

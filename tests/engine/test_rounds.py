@@ -16,6 +16,7 @@ from rwkv7.engine.step import SpeculationConfig
 from rwkv7.kernels.gpu import Gpu
 from rwkv7.model.backends.triton.backend import TritonBackend
 from rwkv7.sampling_params import Sampling
+from rwkv7.states.state_ref import StateRef
 from rwkv7.weights.releases import SIZES
 
 WINDOW = 5
@@ -119,8 +120,8 @@ def guesses_chosen(costs, rate, sequences=1):
     return sum(costs.choose([Offer(rate, 7)] * sequences, sequences, waits=1))
 
 
-def test_a_gpu_guesses_past_the_sparse_channel_mix_only_if_it_is_sure():
-    assert [guesses_chosen(costs(), rate) for rate in (0.1, 0.6, 0.95)] == [0, 3, 7]
+def test_a_gpu_guesses_more_the_surer_it_is():
+    assert [guesses_chosen(costs(), rate) for rate in (0.1, 0.4, 0.95)] == [0, 3, 7]
 
 
 def test_more_sequences_a_smaller_model_and_a_cpu_get_fewer_guesses():
@@ -159,6 +160,13 @@ def test_a_drafter_reads_the_end_of_a_prompt_and_every_later_token():
     rig.finish()
     text = prompt + rig.tokens(0)
     assert rig.drafter_read == list(enumerate(text[1:]))[len(prompt) - WINDOW - 1 :]
+
+
+def test_a_drafter_reads_the_window_before_a_state_that_is_saved():
+    rig, prompt = device(repeats, drafter_window=WINDOW), [index % 7 + 1 for index in range(67)]
+    rig.scheduler.add(0, EngineRequest(prompt, Sampling(max_tokens=1), save=(StateRef(20, "0a", "0b"),)))
+    rig.finish()
+    assert [position for position, _ in rig.drafter_read] == [*range(19 - WINDOW, 20), *range(66 - WINDOW, 67)]
 
 
 def followed(prompt, generated):

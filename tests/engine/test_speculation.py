@@ -201,13 +201,21 @@ def fork_and_go_on(llm, session_id, text, settings):
     return llm.generate(text, settings, session_id="fork")
 
 
-def test_the_demo_model_answers_alike_through_the_python_api(tmp_path, monkeypatch):
+def test_a_drafter_that_cannot_pay_gives_way_to_lookup(caplog):
+    with LLM("demo", speculate="synthetic", device="cpu", max_batch=1) as llm:
+        answer = llm.generate("A river", SamplingParams(max_tokens=40, logit_bias={1000: 100}))
+    assert "lookup guesses instead" in caplog.text
+    assert answer.accepted_prediction_tokens
+
+
+def test_the_demo_model_answers_alike_through_the_python_api(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(speculator, "drafter_bytes", lambda *_: 0)  # or it would never pay, being larger than the model
     answers = {}
     for speculate in ("off", None, "synthetic"):
         options = {"device": "cpu", "max_batch": 2, "data_dir": tmp_path / str(speculate)}
         with LLM("demo", speculate=speculate, **options) as llm:
             answers[speculate] = converse(llm)
+    assert "lookup guesses instead" not in caplog.text
     for off, *others in zip(*answers.values(), strict=True):
         assert off.accepted_prediction_tokens == off.rejected_prediction_tokens == 0
         for other in others:

@@ -92,6 +92,7 @@ def test_one_for_another_model_is_refused(write):
     ("changes", "cause"),
     [
         ({"version": 2}, "version is 2"),
+        ({"ln_eps": 1e-3}, "ln_eps is 0.001"),
         ({"n_embd": None}, "no 'n_embd'"),
         ({"fuse_layers": [0, 3]}, "fuse_layers"),
         ({"fuse_layers": 1}, "does not describe a drafter"),

@@ -10,6 +10,7 @@ from rwkv7.weights.shape import ModelShape
 # For the fastest GPUs. On a slower one a wait weighs less than this makes it, which errs towards plain steps.
 _BYTES_PER_SECOND, _LAYER_SECONDS, _WAIT_SECONDS = 4.8e12, 12e-6, 200e-6
 _CPU_BYTES_PER_SECOND, _CPU_ROUND_SECONDS = 50e9, 250e-6  # a round's further Python, which only a tiny model notices
+_CPU_DRAFT_SECONDS = 2e-3  # likewise, of the PyTorch calls in a drafter's pass
 _DRAFTER_LAYERS = 4  # that take as many launches as one of its passes
 # In plain steps of one sequence.
 _GPU_BATCH, _GPU_ROW, _GPU_ROUND = 0.22, 0.012, 0.05
@@ -22,8 +23,10 @@ def estimate_costs(shape: ModelShape, backend: Backend, round_sizes: Sequence[in
     rows, model_bytes = range(round_sizes[-1] + 1), backend.weight_bytes(shape)
     if not backend.on_gpu:  # it runs one step at a time anyway, so it never waits
         plain = [_cpu_pass(count) for count in rows]
-        overhead = _CPU_ROUND + _CPU_ROUND_SECONDS / (model_bytes / _CPU_BYTES_PER_SECOND)
-        return StepCosts(plain, [cost + overhead for cost in plain], draft=drafter_bytes / model_bytes)
+        step_seconds = model_bytes / _CPU_BYTES_PER_SECOND
+        overhead = _CPU_ROUND + _CPU_ROUND_SECONDS / step_seconds
+        draft = drafter_bytes / model_bytes + _CPU_DRAFT_SECONDS / step_seconds if drafter_bytes else 0
+        return StepCosts(plain, [cost + overhead for cost in plain], draft=draft)
     step_seconds = _gpu_seconds(model_bytes, shape.all_layers)
     return StepCosts(
         plain=[_gpu_pass(count) for count in rows],

@@ -7,8 +7,6 @@ from rwkv7.engine.speculation.policy import Acceptance
 from rwkv7.engine.step import DrafterChunk
 from rwkv7.kernels.sequence_feed import DRAFTED, SAMPLED, Feed
 
-MOST_DRAFTS = 3  # as many as the published drafters were trained for
-
 
 class Drafted:
     """The guesses that wait on the device for one sequence's next step."""
@@ -30,11 +28,12 @@ class Drafted:
 
 
 def chunks_to_read(feeds: abc.Sequence[Feed], sequences: abc.Iterable[Sequence], window: int) -> list[DrafterChunk]:
-    """Return what a drafter needs of these sequences' feeds: no position that leaves its window within the prompt."""
+    """Return what a drafter needs of these sequences' feeds: the window before each saved state and the reply."""
     by_slot, chunks = {sequence.slot: sequence for sequence in sequences}, []
     for index, feed in enumerate(feeds):
         sequence = by_slot[feed.slot]
-        start, end = max(feed.position, sequence.prompt_end - window - 1), feed.position + len(feed.tokens)
+        saves = (state_ref.position for state_ref in sequence.requested_saves if state_ref.position > feed.position)
+        start, end = max(feed.position, next(saves, sequence.prompt_end) - window - 1), feed.position + len(feed.tokens)
         next_tokens = [*sequence.prompt_tokens(start + 1, end + 1), *[SAMPLED] * feed.predict]
         if next_tokens and (sequence.sampling.max_tokens or sequence.requested_saves):
             chunks.append(DrafterChunk(index, start, next_tokens))

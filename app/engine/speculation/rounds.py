@@ -5,11 +5,11 @@ from itertools import groupby
 
 from rwkv7.engine.messages import Update
 from rwkv7.engine.sequence import Sequence
-from rwkv7.engine.speculation.drafted import MOST_DRAFTS, Drafted, chunks_to_read
+from rwkv7.engine.speculation.drafted import Drafted, chunks_to_read
 from rwkv7.engine.speculation.lookup import Lookup
 from rwkv7.engine.speculation.policy import Offer
 from rwkv7.engine.step import SpeculationConfig, Step, StepOutput
-from rwkv7.kernels.sequence_feed import DISCARDED, SAMPLED, Feed
+from rwkv7.kernels.sequence_feed import DISCARDED, MOST_DRAFTS, SAMPLED, Feed
 
 Guesser = Lookup | Drafted
 

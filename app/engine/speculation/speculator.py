@@ -1,12 +1,16 @@
 """The device's side of speculation: what `--speculate` asks for, and the passes that it adds."""
 
+import logging
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from rwkv7.engine.sampler import Sampler
 from rwkv7.engine.speculation.costs import estimate_costs
+from rwkv7.engine.speculation.policy import Offer
 from rwkv7.engine.step import DrafterChunk, SpeculationConfig, Step
+from rwkv7.kernels.sequence_feed import MOST_DRAFTS
 from rwkv7.model.backends.base import Backend
 from rwkv7.model.drafter.drafter import Drafter, Span, drafter_bytes, drafter_state
 from rwkv7.model.memory import SpeculationBytes
@@ -19,6 +23,8 @@ from rwkv7.weights.drafter import DrafterSource
 from rwkv7.weights.drafter_source import open_drafter
 from rwkv7.weights.errors import LoadError
 from rwkv7.weights.source import ModelSource
+
+log = logging.getLogger(__name__)
 
 
 class Speculation(NamedTuple):
@@ -62,11 +68,14 @@ class Speculator:
     def __init__(self, speculation: Speculation, runner: Runner, sampler: Sampler) -> None:
         backend, source = runner.network.backend, speculation.drafter
         self._runner, self._verifier = runner, Verifier(runner)
-        self._drafter = Drafter(source, speculation.model, runner, self._verifier) if source else None
         self.logits, self.tokens = self._verifier.logits, self._verifier.next_tokens
         self.sample = sampler.for_rounds(self._verifier, self.tokens)
-        drafter_size = speculation.nbytes(backend).drafter
-        costs = estimate_costs(runner.network.shape, backend, self._verifier.sizes, drafter_size)
+        estimate = partial(estimate_costs, runner.network.shape, backend, self._verifier.sizes)
+        costs = estimate(speculation.nbytes(backend).drafter)
+        if source and not (speculation.fixed_guesses or any(costs.choose([Offer(1, MOST_DRAFTS)], sequences=1))):
+            log.warning("On %s the drafter takes longer than this model, so lookup guesses instead.", backend.device)
+            source, costs = None, estimate(0)
+        self._drafter = Drafter(source, speculation.model, runner, self._verifier) if source else None
         window = self._drafter.window if self._drafter else 0
         self.config = SpeculationConfig(costs, window, speculation.fixed_guesses)
 
