@@ -63,7 +63,8 @@ def start_next_kernel(OVERLAP: tl.constexpr):
 @triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr):
     if OVERLAP:
-        cuda.gdc_wait()
+        # With its own `gdc_wait` in a loop, Triton 3.9 no longer queues that loop's loads in shared memory.
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, pack=1)
 
 
 @triton.jit

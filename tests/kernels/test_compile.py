@@ -44,6 +44,8 @@ def test_all_kernels_compile_and_fit(capability):
     assert {kernel["name"] for kernel in kernels} == launched_in_the_source() - unused
     assert [kernel["name"] for kernel in kernels if not kernel["fuses"]] == []
     assert [kernel for kernel in kernels if kernel["shared_memory"] > SHARED_MEMORY[capability]] == []
+    queued = max(kernel["shared_memory"] for kernel in kernels if kernel["name"] == "_shift_matvec")
+    assert queued > 2**14, "grouped rows wait in shared memory"
     prefetching = {kernel["name"] for kernel in kernels if kernel["prefetches"]}
     assert prefetching == (PREFETCHING if capability >= 90 else set())
 
