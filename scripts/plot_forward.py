@@ -1,4 +1,4 @@
-"""Draw docs/images/forward.svg from the table in docs/performance.md. Needs matplotlib."""
+"""Draw docs/images/forward.svg from the table of peers in docs/performance.md. Needs matplotlib."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
-ROW = re.compile(r"^\| ([\d.]+B) \| (\d+x\d+) \| ([\d,]+) \| \d+% \| ([\d,]+) \|$", re.MULTILINE)
+ROW = re.compile(r"^\| ([\d.]+B) \| (\d+x\d+) \| ([\d,]+) \| ([\d,]+) \|$", re.MULTILINE)
 
 
 def main() -> None:
