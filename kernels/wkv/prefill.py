@@ -59,7 +59,7 @@ from rwkv7.kernels.wkv.tiles import (
 )
 
 _LONGEST_TAIL, _RANK_MULTIPLE = tl.constexpr(LONGEST_TAIL), tl.constexpr(RANK_MULTIPLE)
-_UNLIFT = tl.constexpr(1 / LIFT.value)
+_UNLIFT = tl.constexpr(1 / LIFT)
 _REGISTERS = 255  # the most that a thread can have. Three programs on an SM would spill, and be slower than two.
 _REFERENCE_CHUNK = 32  # a CPU pays for every operation, and those within a chunk grow with its length
 
