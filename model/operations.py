@@ -62,5 +62,5 @@ class Operations(ABC):
         """Return x + hidden @ matrixᵀ, for the result of `relu_squared`, most of which is zero."""
 
     def settle(self, x: Tensor) -> Tensor:
-        """Return x for reading. Until then a backend may leave the last addition to the next `token_shift`."""
+        """Return x with every product added. A backend may otherwise leave the last one to the next `token_shift`."""
         return x

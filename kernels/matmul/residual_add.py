@@ -1,8 +1,8 @@
 """x += inputs @ weightᵀ: a product that is added to the residual stream.
 
 With few rows the result has too few tiles to keep every SM reading, so its sum is split into shares. The first share
-includes x. The kernel that needs the new x adds them up as it reads them, which is quicker than any meeting of the
-programs that wrote them.
+includes x. The kernel that needs the new x adds them up as it reads them, so the programs that write them need not
+wait for each other.
 """
 
 from __future__ import annotations

@@ -32,7 +32,8 @@ from rwkv7.model.state import StatePool
 from rwkv7.weights.shape import ModelShape
 
 _OPERATIONS = {None: TritonOperations, torch.int8: Int8Operations, FP8: Fp8Operations}  # by the products' inputs
-_MOST_SHARED_ROW_BYTES = 3072  # of a matrix. With longer rows, reading each twice costs more than the launches save.
+# Each fused decode reads the weights for itself. With longer rows of them, only a lone decode gains by fusing.
+_MOST_REREAD_ROW_BYTES = 3072
 
 
 @dataclass(frozen=True)
@@ -124,4 +125,4 @@ class TritonWorkspace:
 
     def _fuses(self, decodes: int) -> bool:
         row_bytes = self._network.shape.width * self._network.backend.format.bytes_per_weight
-        return decodes <= (MOST_FUSED_ROWS if row_bytes <= _MOST_SHARED_ROW_BYTES else 1)
+        return decodes <= (MOST_FUSED_ROWS if row_bytes <= _MOST_REREAD_ROW_BYTES else 1)

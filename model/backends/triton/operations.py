@@ -1,7 +1,7 @@
 """The operations as Triton launches, for any batch, for eight-bit inputs, and for a row or two."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -35,7 +35,6 @@ class TritonOperations(Operations):
     """A launch or so for each operation, on fp16 activations."""
 
     attends_in_int8 = False
-    _expansion: Expansion
     _shares: Tensor | None = None  # of the latest x, if they have yet to be added up
 
     def __init__(
@@ -55,18 +54,19 @@ class TritonOperations(Operations):
         return self._out.x
 
     def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor) -> Intermediate:
-        norm_shift(self._gpu, x, shift, state, self._batch, self._out.mixed, shares=self._take_shares())
+        self._norm_shift(x, shift, state)
         return self._out.mixed
 
-    def settle(self, x: Tensor) -> Tensor:
-        shares = self._take_shares()
-        if shares is not None:
-            add_up(self._gpu, shares, x)
-        return x
+    def _norm_shift(self, x: Tensor, shift: TokenShift, state: Tensor, **outputs: Any) -> None:
+        """Launch `norm_shift`, which first adds up any shares of x."""
+        norm_shift(self._gpu, x, shift, state, self._batch, self._out.mixed, shares=self._shares, **outputs)
+        self._shares = None
 
-    def _take_shares(self) -> Tensor | None:
-        shares, self._shares = self._shares, None
-        return shares
+    def settle(self, x: Tensor) -> Tensor:
+        if self._shares is not None:
+            add_up(self._gpu, self._shares, x)
+            self._shares = None
+        return x
 
     def project(self, mixed: Intermediate, projections: Sequence[Projection[Matrix]], *, keep: bool) -> Tensor:
         room = self._out.first_projected if keep else self._out.projected
@@ -90,24 +90,22 @@ class TritonOperations(Operations):
             first.weight.project(self._context, mixed, first.parts, target)
 
     def expand(self, inner: Tensor, expansion: Expansion) -> Intermediate:
-        """Only the decodes' gates are written. The prefill kernel works out its own."""
-        self._expansion = expansion
+        """Write the decodes' gates, and return the expansion, from which the prefill kernel works out its own."""
         decodes = len(self._batch.decode_ends)
         if decodes:
             expand(self._gpu, inner[:decodes], expansion, self._out.gates[:decodes])
-        return self._out.gates
+        return expansion
 
     def wkv(
         self, projected: Tensor, first_projected: Tensor, gates: Intermediate, weights: WkvWeights, state: Tensor
     ) -> Tensor:
-        inputs = WkvInputs(projected, first_projected, gates)
+        inputs, expansion = WkvInputs(projected, first_projected, self._out.gates), gates
         if self._layer_logs:
             wkv_deferred(self._gpu, inputs, weights, state, next(self._layer_logs), self._batch, self._out.y)
         elif len(self._batch.decode_ends):
             wkv_decode(self._gpu, inputs, weights, state, self._batch, self._out.y)
         if len(self._batch.prefill_slots):
-            scratch = self._prefill_scratch
-            wkv_prefill(self._gpu, scratch, inputs, self._expansion, weights, state, self._batch, self._out.y)
+            wkv_prefill(self._gpu, self._prefill_scratch, inputs, expansion, weights, state, self._batch, self._out.y)
         return self._out.y
 
     def attend(self, projected: Tensor, ring: Ring, window: int) -> Tensor:
@@ -124,9 +122,10 @@ class TritonOperations(Operations):
 
     def add_sparse_product(self, x: Tensor, hidden: Intermediate, matrix: Matrix) -> Tensor:
         weight = matrix.stored
-        # In fp16 the split product skips weights too. A data-centre GPU reads quantised ones sooner than it picks them.
-        picks = len(x) <= MOST_SPARSE_ROWS and not isinstance(weight, Tensor) and not self._gpu.is_data_centre
-        if not (picks and is_input_major(weight)):
+        # In fp16, `split_product` skips the weights of zeros itself. On a data-centre GPU, reading all quantised
+        # weights is faster than choosing among them.
+        sparse_pays = len(x) <= MOST_SPARSE_ROWS and not isinstance(weight, Tensor) and not self._gpu.is_data_centre
+        if not (sparse_pays and is_input_major(weight)):
             return self._accumulate(x, hidden, matrix)
         sparse_matvec(self._gpu, self._context.split_k, hidden, weight, x)
         return x
@@ -151,8 +150,7 @@ class EightBitOperations(TritonOperations):
     def token_shift(self, x: Tensor, shift: TokenShift, state: Tensor) -> Intermediate:
         mixed, _, hidden = self._quantized
         hidden_scales = None if shift.key_columns is None else hidden.scales
-        shares = self._take_shares()
-        norm_shift(self._gpu, x, shift, state, self._batch, self._out.mixed, mixed, hidden_scales, shares=shares)
+        self._norm_shift(x, shift, state, quantized=mixed, hidden_scales=hidden_scales)
         return mixed
 
 

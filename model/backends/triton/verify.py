@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from rwkv7.kernels.attention.common import Ring
-from rwkv7.kernels.norm.token_shift import TokenShift, norm_shift
+from rwkv7.kernels.norm.token_shift import TokenShift
 from rwkv7.kernels.row_log import Rows
 from rwkv7.kernels.wkv.common import WkvInputs, WkvWeights
 from rwkv7.kernels.wkv.verify import wkv_verify
@@ -23,15 +23,14 @@ class VerifyingOperations(TritonOperations):
         self._rows = rows
 
     def token_shift(self, x: Tensor, shift: TokenShift, state: Any) -> Intermediate:
-        norm_shift(
-            self._gpu, x, shift, state.state, self._batch, self._out.mixed, log=state.log, shares=self._take_shares()
-        )
+        self._norm_shift(x, shift, state.state, log=state.log)
         return self._out.mixed
 
     def wkv(
         self, projected: Tensor, first_projected: Tensor, gates: Intermediate, weights: WkvWeights, state: Any
     ) -> Tensor:
-        wkv_verify(self._gpu, WkvInputs(projected, first_projected, gates), weights, state, self._rows, self._out.y)
+        inputs = WkvInputs(projected, first_projected, self._out.gates)
+        wkv_verify(self._gpu, inputs, weights, state, self._rows, self._out.y)
         return self._out.y
 
     def attend(self, projected: Tensor, ring: Ring, window: int) -> Tensor:
